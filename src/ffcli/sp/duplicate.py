@@ -28,7 +28,7 @@ class _Step(NamedTuple):
 
 
 def duplicated_tree(graph: Digraph) -> Tree[int]:
-    """The tree of a transitively reduced graph. Repeats share memory, so it is sized before it is unfolded."""
+    """The tree of a transitively reduced graph. Copies share memory until its size is known."""
     trie = _Trie(graph.size + MAX_REPEATS)
     history: list[int] = []
     for node, sources in enumerate(graph.pred):

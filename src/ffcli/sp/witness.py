@@ -8,7 +8,7 @@ from ffcli.sp.tree import Tree
 
 
 def find_witness(graph: Digraph) -> list[int]:
-    """`[a, b, c, d]` with paths a to c, a to d and b to d and no others, in a reduced graph that is not SP."""
+    """`[a, b, c, d]` with only the paths a to c, a to d and b to d, in a reduced graph that is not SP."""
     knots = []
 
     def note(knot: list[int]) -> Tree[int]:
