@@ -1,10 +1,16 @@
 """Fixtures for every test: the reference data, the command line, and seeded properties."""
 
+import io
+import json
 import os
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from ffcli.cli.app import main
 
 settings.register_profile(
     "quick",
@@ -24,3 +30,36 @@ def reference_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("FFCLI_REFERENCE_DATA does not name the folder of reference data")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def cli(monkeypatch, capsysbinary):
+    """Run the program in this process: `cli("infer-shapes", "-", stdin=graph)`."""
+
+    def run(*arguments, stdin=b""):
+        if isinstance(stdin, dict):
+            stdin = json.dumps(stdin)
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+        monkeypatch.setattr(sys, "argv", ["ffcli", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsysbinary.readouterr()
+        return Result(stop.value.code or 0, out, err.decode())
+
+    return run
+
+
+class Result(NamedTuple):
+    code: int
+    data: bytes
+    err: str
+
+    @property
+    def out(self):
+        return self.data.decode()
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.data)

@@ -1,0 +1,5 @@
+"""`python -m ffcli`."""
+
+from ffcli.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Making graphs. Shapes and parallel shapes are inferred as each node is added."""

@@ -1,0 +1,177 @@
+"""The one place where graphs are made. Readers and rewrites add nodes here, with names of their choosing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from ffcli.builder.inference import Inference, check_arity, infer
+from ffcli.builder.stated import Stated, reconcile
+from ffcli.errors import Error, quote, unknown
+from ffcli.ir.frozen import FrozenMap
+from ffcli.ir.graph import MAX_DEVICES, MAX_NODES, Graph, Mesh, Node, mesh_size
+from ffcli.ir.initializer import Initializer
+from ffcli.ir.op import Op, WeightSpec
+from ffcli.ir.sizes import Constraint, Sizes
+from ffcli.ir.tensor import Parallel, Tensor, TensorType, spell_shape
+from ffcli.ops.parallel import ParallelOp
+from ffcli.ops.source import Constant, Weight
+from ffcli.parallel.redistribution import chain
+
+
+class Assembler:
+    """Adds nodes in topological order, inferring each one's outputs and the weights that it leaves out."""
+
+    def __init__(self, mesh: Mesh = ()) -> None:
+        _check_mesh(mesh)
+        self.mesh = mesh
+        self.sizes = Sizes()
+        self.nodes: dict[str, Node] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self._reserved: set[str] = set()
+        self._suffixes: dict[str, int] = {}
+        # Models repeat their layers, so most nodes have been inferred before.
+        self._inferred: dict[tuple[object, ...], tuple[Op, Inference]] = {}
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Keep made-up names away from nodes and tensors that are still to come."""
+        self._reserved.update(names)
+
+    def unused_name(self, stem: str) -> str:
+        """`stem`, or else `stem_N`: a name that no node or tensor has."""
+        name = stem
+        while name in self.nodes or name in self.tensors or name in self._reserved:
+            self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        return name
+
+    def assume(self, constraint: Constraint) -> None:
+        self.sizes.require(constraint, f"the constraint {quote(str(constraint))} cannot hold")
+
+    def add(
+        self,
+        name: str,
+        op: Op,
+        inputs: Sequence[str] = (),
+        outputs: Sequence[Stated] | None = None,
+        *,
+        scope: tuple[str, ...] = (),
+        stage: int = 0,
+        initializers: Mapping[str, Initializer] | None = None,
+    ) -> Node:
+        """Add a node. `initializers` replace the defaults of the weights that it leaves out, by weight name."""
+        try:
+            self._check_name(name, self.nodes, "node")
+            made = len(self.sizes.fresh_symbols)
+            op, inference = self._infer(op, inputs)
+            fresh = self.sizes.fresh_symbols[made:]
+            tensors = self._outputs(name, inference.outputs, outputs, fresh)
+        except Error as error:
+            error.details = error.details or self._describe(op, inputs)
+            raise error.within(f"node {quote(name)} ({op.name})") from None
+        if inference.missing:
+            self.reserve(tensor.name for tensor in tensors)
+            inputs = [*inputs, *[""] * (inference.missing[-1][0] + 1 - len(inputs))]
+            for index, spec, weight in inference.missing:
+                spec = spec._replace(initializer=(initializers or {}).get(spec.name, spec.initializer))
+                inputs[index] = self._add_weight(f"{name}.{spec.name}", spec, weight, scope, stage)
+        node = self.nodes[name] = Node(name, op, tuple(inputs), tensors, scope, inference.mapping, stage)
+        for tensor in tensors:
+            self.tensors[tensor.name] = tensor
+        return node
+
+    def copy(self, node: Node, inputs: Sequence[str] | None = None) -> Node:
+        """Add a node of another graph, on the same inputs or on others."""
+        inputs = node.inputs if inputs is None else inputs
+        outputs = [Stated.of(tensor) for tensor in node.outputs]
+        return self.add(node.name, node.op, inputs, outputs, scope=node.scope, stage=node.stage)
+
+    def redistribute(self, name: str, ops: Iterable[ParallelOp], scope: tuple[str, ...] = (), stage: int = 0) -> str:
+        """Apply parallel operators to a tensor, and return the name of the result."""
+        stem = name
+        for op in ops:
+            name = self.add(self.unused_name(f"{stem}.{op.name}"), op, [name], scope=scope, stage=stage).name
+        return name
+
+    def finish(self, name: str, outputs: Sequence[str] | None = None, plan: FrozenMap | None = None) -> Graph:
+        """The graph. By default its outputs are the tensors that nothing reads, weights and constants aside."""
+        nodes = tuple(self.nodes.values())
+        if outputs is None:
+            read = {tensor for node in nodes for tensor in node.inputs}
+            computed = (node for node in nodes if not isinstance(node.op, Weight | Constant))
+            outputs = [tensor.name for node in computed for tensor in node.outputs if tensor.name not in read]
+        for output in outputs:
+            if output not in self.tensors:
+                raise unknown("tensor", output, self.tensors).within("outputs")
+        return Graph(name, nodes, tuple(outputs), tuple(self.sizes.constraints), self.mesh, plan)
+
+    def _infer(self, op: Op, inputs: Sequence[str]) -> tuple[Op, Inference]:
+        try:
+            types = [self.tensors[name].type if name else None for name in inputs]
+        except KeyError as missing:
+            raise unknown("tensor", missing.args[0], self.tensors, hint="no node has such an output") from None
+        key = (type(op), *vars(op).values(), *types)
+        if known := self._inferred.get(key):
+            return known
+        check_arity(op, inputs)
+        given = list(op.operands_among(types))
+        while op.optional and given[-1] is None:
+            given.pop()
+        made = len(self.sizes.fresh_symbols)
+        known = op, infer(op, given, self.mesh, self.sizes)
+        if len(self.sizes.fresh_symbols) == made:
+            self._inferred[key] = known
+        return known
+
+    def _outputs(
+        self, name: str, types: Sequence[TensorType], stated: Sequence[Stated] | None, fresh: Sequence[str]
+    ) -> tuple[Tensor, ...]:
+        if stated is None:
+            stated = [Stated(name if len(types) == 1 else self.unused_name(f"{name}.{i}")) for i in range(len(types))]
+        if len(stated) != len(types):
+            raise Error(f"it has {len(types)} output{'s' * (len(types) != 1)}, but {len(stated)} are listed")
+        tensors: dict[str, Tensor] = {}
+        for claim, inferred in zip(stated, types, strict=True):
+            self._check_name(claim.name, tensors if claim.name in tensors else self.tensors, "tensor")
+            tensors[claim.name] = reconcile(claim, inferred, fresh)
+        return tuple(tensors.values())
+
+    def _add_weight(self, stem: str, spec: WeightSpec, weight: TensorType, scope: tuple[str, ...], stage: int) -> str:
+        op = Weight(
+            shape=spec.shape,
+            dtype=weight.dtype or "float32",
+            initializer=spec.initializer,
+            trainable=not spec.statistic,
+            statistic=spec.statistic,
+        )
+        name = self.add(self.unused_name(stem), op, scope=scope, stage=stage).name
+        whole = Parallel((1,) * len(spec.shape))
+        return self.redistribute(
+            name, chain(whole, weight.parallel, self.mesh) if weight.parallel else (), scope, stage
+        )
+
+    def _check_name(self, name: str, taken: Mapping[str, object], noun: str) -> None:
+        if not name:
+            raise Error(f"a {noun}'s name cannot be empty")
+        if name in taken:
+            raise Error(f"the {noun} name {quote(name)} is used twice", hint=f"give each {noun} a name of its own")
+        if len(taken) >= MAX_NODES:
+            raise Error(f"the graph is past the limit of {MAX_NODES:,} {noun}s")
+
+    def _describe(self, op: Op, inputs: Sequence[str]) -> list[str]:
+        """A line for each operand, in columns."""
+        found = [(op.operand_name(i), self.tensors[name]) for i, name in enumerate(inputs[:12]) if name in self.tensors]
+        rows = [(role, quote(tensor.name)[1:-1], _spell_type(tensor.type)) for role, tensor in found]
+        widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
+        return [f"{role:{widths[0]}}  {name:{widths[1]}}  {kind}" for role, name, kind in rows]
+
+
+def _spell_type(tensor: TensorType) -> str:
+    dtype = "" if tensor.dtype in ("float32", None) else f" {tensor.dtype}"
+    return spell_shape(tensor.shape) + dtype + (f" in {tensor.parallel}" if tensor.parallel else "")
+
+
+def _check_mesh(mesh: Mesh) -> None:
+    if len(dict(mesh)) < len(mesh):
+        raise Error("two axes of the mesh have the same name")
+    if any(size < 1 for _, size in mesh) or mesh_size(mesh) > MAX_DEVICES:
+        raise Error(f"a mesh has from 1 to {MAX_DEVICES:,} devices, and each axis at least 1")

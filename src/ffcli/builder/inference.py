@@ -1,0 +1,93 @@
+"""All that follows for one node from its operator and the types of its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ffcli.errors import Error
+from ffcli.ir.graph import Mesh, TaskAxis
+from ffcli.ir.op import Op, WeightSpec
+from ffcli.ir.sizes import Sizes
+from ffcli.ir.tensor import MAX_RANK, MAX_SIZE, TensorType, spell_shape
+from ffcli.ir.values import fold
+from ffcli.ops.parallel import ParallelOp
+from ffcli.parallel.redistribution import redistributed
+from ffcli.parallel.solver import solve
+
+
+class Inference(NamedTuple):
+    outputs: Sequence[TensorType]
+    mapping: tuple[TaskAxis, ...] = ()
+    #: The weights that were left out: each one's place among the operands, what it is, and its type.
+    missing: Sequence[tuple[int, WeightSpec, TensorType]] = ()
+
+
+def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) -> Inference:
+    """Infer a node. `given` has None for an operand that is left out, and may stop short of the weights."""
+    specs = _weight_specs(op, given)
+    padded = [*given, *[None] * (len(op.operands) + len(specs) - len(given))]
+    missing = [index for index in specs if padded[index] is None]
+    operands = [tensor or TensorType(None, None) for tensor in padded]
+    for index in missing:
+        operands[index] = TensorType(specs[index].shape, specs[index].dtype or operands[0].dtype or "float32")
+
+    outputs = op.infer(sizes, operands)
+    for index, spec in specs.items():
+        _check_weight(spec, operands[index], sizes)
+    for output in outputs:
+        _check_limits(output)
+
+    mapping: tuple[TaskAxis, ...] = ()
+    if isinstance(op, ParallelOp):
+        outputs = [outputs[0]._replace(parallel=redistributed(op, operands[0], mesh, sizes))]
+    elif any(tensor.parallel for tensor in operands):
+        fixed = [index for index, tensor in enumerate(padded) if tensor is not None]
+        mapping, ins, outs = solve(op, operands, outputs, fixed, mesh, sizes)
+        operands = [tensor._replace(parallel=parallel) for tensor, parallel in zip(operands, ins, strict=True)]
+        outputs = [TensorType(t.shape, t.dtype, parallel) for t, parallel in zip(outputs, outs, strict=True)]
+    else:
+        outputs = fold(op, operands, outputs)
+    return Inference(outputs, mapping, [(index, specs[index], operands[index]) for index in missing])
+
+
+def check_arity(op: Op, inputs: Sequence[str]) -> None:
+    least = len(op.operands)
+    names = (*op.operands, *op.optional, *op.weight_names())
+    if len(inputs) < least or (len(inputs) > len(names) + op.settled and not op.variadic):
+        count = f"at least {least}" if op.variadic else f"{least} to {len(names)}" if len(names) > least else least
+        what = f" ({', '.join(names)})" if names and not op.variadic else ""
+        raise Error(f"expected {count} input{'s' * (count != 1)}{what}, found {len(inputs)}")
+    if "" in inputs[: len(inputs) if op.variadic and least else least]:
+        raise Error(f"its {op.operand_name(inputs.index(''))} cannot be left out")
+
+
+def _weight_specs(op: Op, given: Sequence[TensorType | None]) -> dict[int, WeightSpec]:
+    names, first = op.weight_names(), len(op.operands)
+    shapes = [tensor and tensor.shape for tensor in given[:first]]
+    if names and None not in shapes:
+        return dict(enumerate(op.weights(*shapes), first))
+    if names and (len(given) < first + len(names) or None in given):
+        raise Error("its weights cannot be derived, since its input's shape is unknown", hint="name them")
+    return {}
+
+
+def _check_weight(spec: WeightSpec, weight: TensorType, sizes: Sizes) -> None:
+    if weight.shape is None or weight.shape == spec.shape:
+        return
+    cause = f"the {spec.name} has shape {spell_shape(weight.shape)}, but must be {spell_shape(spec.shape)}"
+    hint = f"leave the {spec.name} out to have its shape derived"
+    if len(weight.shape) != len(spec.shape):
+        raise Error(cause, hint=hint)
+    for found, expected in zip(weight.shape, spec.shape, strict=True):
+        sizes.equal(found, expected, cause, hint)
+
+
+def _check_limits(output: TensorType) -> None:
+    if output.shape is None:
+        return
+    if len(output.shape) > MAX_RANK:
+        raise Error(f"a tensor of {len(output.shape):,} dimensions is past the limit of {MAX_RANK}")
+    for size in output.shape:
+        if isinstance(size, int) and not 0 <= size <= MAX_SIZE:
+            raise Error(f"the output would have a size that is {'negative' if size < 0 else 'past 64 bits'}")

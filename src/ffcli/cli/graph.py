@@ -1,0 +1,27 @@
+"""The commands that print a model as a graph."""
+
+from ffcli.cli.options import Output, Report, command
+from ffcli.formats.graph_file import to_json
+from ffcli.formats.source import Source
+from ffcli.ir.graph import Graph
+
+
+def emit_graph(graph: Graph, report: Report) -> None:
+    def table() -> object:
+        from ffcli.render.graph_table import graph_table
+
+        return graph_table(graph)
+
+    report.emit(json=lambda: to_json(graph), table=table)
+
+
+@command
+def infer_shapes(source: Source, report: Report) -> None:
+    """Print the graph with every tensor's shape, parallel shape and mapping."""
+    emit_graph(source.load(), report)
+
+
+@command
+def export_json(source: Source, output: Output) -> None:
+    """Print the model as an ffcli graph file."""
+    output.emit("json", lambda: to_json(source.load()))

@@ -1,0 +1,161 @@
+"""The arguments that commands share, each declared once."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ffcli.cli.output import check_extension, write
+from ffcli.errors import Error, quote, within
+from ffcli.formats.builtin import built_in_models
+from ffcli.formats.source import Source
+from ffcli.ir.dim import Dim
+from ffcli.ir.dim_syntax import to_dim
+from ffcli.ir.tensor import MAX_SIZE
+
+_MODEL = "Model"
+
+
+class Form(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where a command with one format puts its result."""
+
+    path: Path | None
+
+    def emit(self, kind: str, make: Callable[[], str | bytes]) -> None:
+        """Write a result of a kind such as "svg". It is made only once the file's name has been checked."""
+        check_extension(self.path, kind)
+        write(make(), self.path)
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where a command with both a table and a JSON form puts its result."""
+
+    path: Path | None
+    form: Form
+
+    def emit(self, *, json: Callable[[], str], table: Callable[[], Any]) -> None:
+        """Write one of the two. `table` returns anything that rich can draw."""
+        if self.form is Form.JSON:
+            write(json(), self.path)
+            return
+        from ffcli.render.terminal import draw
+
+        write(draw(table(), terminal=self.path is None and sys.stdout.isatty()), self.path)
+
+
+def pairs(items: list[str] | None, flag: str) -> dict[str, str]:
+    """The `KEY=VALUE` items of a repeated flag. The last value for a key stands."""
+    for item in items or ():
+        if not item.partition("=")[1] or not item.partition("=")[0].strip():
+            raise typer.BadParameter(f"expected NAME=VALUE, found {quote(item)}", param_hint=flag)
+    return {key.strip(): value.strip() for key, _, value in (item.partition("=") for item in items or ())}
+
+
+def _size(text: str, *, symbolic: bool) -> Dim:
+    size = to_dim(text)
+    if not (0 <= size <= MAX_SIZE if isinstance(size, int) else symbolic):
+        raise Error(f"expected a size from 0 to 2^63 - 1, found {quote(text)}")
+    return size
+
+
+def _complete_model(incomplete: str) -> list[str]:
+    return [name for name in built_in_models() if name.startswith(incomplete)]
+
+
+def _source(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A built-in's name, a file (ffcli JSON, FlexFlow V1, ONNX, config.json), or - for standard input.",
+            autocompletion=_complete_model,
+            show_default=False,
+        ),
+    ],
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change the model's configuration.", rich_help_panel=_MODEL),
+    ] = None,
+    dims: Annotated[
+        list[str] | None,
+        typer.Option("--dim", metavar="NAME=VALUE", help="Give a symbolic size a value.", rich_help_panel=_MODEL),
+    ] = None,
+    input_shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input-shape",
+            metavar="NAME=D1,D2,...",
+            help="Replace an ONNX input's shape.",
+            rich_help_panel=_MODEL,
+        ),
+    ] = None,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", help="Fail on an ONNX operator with no shape rule.", rich_help_panel=_MODEL),
+    ] = False,
+) -> Source:
+    values, shapes = {}, {}
+    for name, text in pairs(dims, "--dim").items():
+        with within(f"--dim {name}"):
+            values[name] = _size(text, symbolic=False)
+    for name, text in pairs(input_shapes, "--input-shape").items():
+        with within(f"--input-shape {name}"):
+            shapes[name] = tuple(_size(size, symbolic=True) for size in text.strip("[]()").split(",") if size.strip())
+    return Source(model, pairs(settings, "--set"), values, shapes, strict)
+
+
+_Path = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="FILE", readable=False, help="Write here, not to standard output."),
+]
+
+
+def _output(output: _Path = None) -> Output:
+    return Output(None if output == Path("-") else output)
+
+
+def _report(
+    output: _Path = None,
+    form: Annotated[
+        Form | None,
+        typer.Option("--format", case_sensitive=False, help="By default, a table on a terminal and JSON elsewhere."),
+    ] = None,
+) -> Report:
+    path = _output(output).path
+    form = form or (Form.TABLE if path is None and sys.stdout.isatty() else Form.JSON)
+    check_extension(path, form)
+    return Report(path, form)
+
+
+_GROUPS: dict[Any, Callable[..., Any]] = {Source: _source, Output: _output, Report: _report}
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the shared arguments: a parameter of type `Source`, `Output` or `Report` stands for a group."""
+    own = inspect.signature(function, eval_str=True).parameters.values()
+    groups = {p.name: _GROUPS[p.annotation] for p in own if isinstance(p.annotation, type) and p.annotation in _GROUPS}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(function)
+    def run(**arguments: Any) -> None:
+        for name, group in groups.items():
+            arguments[name] = group(**{key: arguments.pop(key) for key in members[name]})
+        function(**arguments)
+
+    flat = [p for p in own if p.name not in groups] + [p for group in members.values() for p in group.values()]
+    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run

@@ -1,0 +1,87 @@
+"""Where results and messages go. A file is replaced whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from ffcli.errors import Error
+
+#: The command that makes each kind of file.
+_MAKERS = {
+    "json": "export-json",
+    "dot": "export-dot",
+    "svg": "export-svg",
+    "png": "export-png",
+    "html": "export-html",
+    "onnx": "export-onnx",
+}
+_SYNONYMS = {"gv": "dot", "htm": "html"}
+
+
+def say(message: str) -> None:
+    """Print on stderr. Control characters in users' text are shown, so that the terminal does not obey them."""
+    print(
+        re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], message),
+        file=sys.stderr,
+    )
+
+
+def check_extension(path: Path | None, kind: str) -> None:
+    """Refuse to write one of our formats under the extension of another."""
+    extension = path.suffix[1:].lower() if path else ""
+    extension = _SYNONYMS.get(extension, extension)
+    if extension in _MAKERS and extension != kind:
+        advice = "leave out --format table" if kind == "table" and extension == "json" else None
+        raise Error(
+            f"{path}: the result is {'a table' if kind == 'table' else kind.upper()}, not {extension.upper()}",
+            hint=advice or f"use `ffcli {_MAKERS[extension]}`, or another file name",
+        )
+
+
+def write(result: str | bytes, path: Path | None) -> None:
+    # The escape for a lone surrogate is also the one that JSON has for it.
+    data = result if isinstance(result, bytes) else result.encode("utf-8", "backslashreplace")
+    try:
+        if path is None:
+            _write_stream(data)
+        elif path.exists() and not path.is_file():
+            path.write_bytes(data)  # a device or a pipe, which cannot be replaced
+        else:
+            _replace(Path(os.path.realpath(path)), data)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        cause = (error.strerror or str(error)).lower()
+        raise Error(f"{path or 'standard output'}: cannot write: {cause}") from None
+
+
+def _write_stream(data: bytes) -> None:
+    try:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except OSError:
+        # Python flushes again as it exits, and would report the same failure.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _replace(path: Path, data: bytes) -> None:
+    if path.exists() and not os.access(path, os.W_OK):
+        raise PermissionError("the file is read-only")
+    draft = path.with_name(f".ffcli-{os.urandom(6).hex()}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,66 @@
+"""JSON as bytes: parsing with messages that name the cause, and the one way that results are laid out."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ffcli.errors import Error, quote
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return json.loads(data, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        cause = f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg[0].lower()}{error.msg[1:]}"
+        raise Error(cause.removesuffix(" at").removesuffix(" starting"), hint=_advice(error)) from None
+    except UnicodeDecodeError as error:
+        raise Error(f"byte {error.start} is not valid {error.encoding}", hint="save the file as UTF-8") from None
+    except ValueError:
+        raise Error("a number has too many digits") from None
+    except RecursionError:
+        raise Error("the JSON is nested too deeply") from None
+
+
+def one_line(value: object) -> str:
+    return _ENCODER.encode(value)
+
+
+def layout_json(document: Mapping[str, Any]) -> str:
+    """A line for each key, and for each object in a key's list: easy to read, diff and grep."""
+
+    def spell(value: Any) -> str:
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return "[\n    " + ",\n    ".join(map(one_line, value)) + "\n  ]"
+        if isinstance(value, dict) and value:
+            return "{\n    " + ",\n    ".join(f"{one_line(k)}: {one_line(v)}" for k, v in value.items()) + "\n  }"
+        return one_line(value)
+
+    return "{\n" + ",\n".join(f"  {one_line(key)}: {spell(value)}" for key, value in document.items()) + "\n}\n"
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        seen: set[str] = set()
+        key = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+        where = f" of {quote(result['name'])}" if isinstance(result.get("name"), str) else ""
+        raise Error(f"the key {quote(key)} is repeated in the object{where}", hint="keep the one that you mean")
+    return result
+
+
+def _advice(error: json.JSONDecodeError) -> str | None:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments: remove this one"
+    if (before.endswith(",") and after.startswith(("]", "}"))) or "trailing comma" in error.msg:
+        return "remove the trailing comma"
+    if after.startswith(("'", "\u201c", "\u201d")):
+        return "JSON strings take straight double quotes"
+    if after.startswith(("True", "False", "None")):
+        return "JSON spells these true, false and null"
+    return None if after and "Unterminated" not in error.msg else "the file ends early: was it cut short?"

@@ -1,0 +1,46 @@
+"""Telling a file's syntax from its first bytes, and naming the kinds that are often given by mistake."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Literal, TypeAlias
+
+from ffcli.errors import Error
+
+Syntax: TypeAlias = Literal["json", "xml", "onnx"]
+
+_EXPORT = "export the model with torch.onnx.export(model, inputs, 'model.onnx'), or give its config.json"
+
+_MISTAKES = [
+    (rb"version https://git-lfs", "a Git LFS pointer, not the file itself", "fetch it with `git lfs pull`"),
+    (
+        rb"PK\x03\x04|\x80[\x02-\x05]",
+        "a PyTorch checkpoint, pickle or zip archive, which is never opened",
+        _EXPORT,
+    ),
+    (rb'(?s).{4}\0{4}\{\s*"', "a safetensors file, which has weights but no graph", _EXPORT),
+    (rb"GGUF", "a GGUF file", "give the model's config.json, or an ONNX export"),
+    (rb"\x89HDF", "an HDF5 file", "convert the model to ONNX"),
+    (rb"\x1f\x8b", "compressed with gzip", "unpack it first"),
+]
+
+#: The first field of a serialized ModelProto is its IR version, or failing that its producer or its graph.
+_ONNX = re.compile(rb"\x08|[\x12\x1a\x3a\x42][\x00-\xff]{0,64}?[\x00-\x08\x80-\xff]")
+_YAML = re.compile(r"(#.*\n\s*)*(---|%YAML|-? ?[\w.]+:(\s|$))")
+
+
+def syntax_of(data: bytes) -> Syntax:
+    for pattern, what, hint in _MISTAKES:
+        if re.match(pattern, data):
+            raise Error(f"this is {what}", hint=hint)
+    head = data[:4096].decode(json.detect_encoding(data), "replace").lstrip()
+    if not head and len(data) <= 4096:
+        raise Error("the file is empty")
+    if head.startswith("<"):
+        if re.match(r"(?i)<!doctype html|<html", head):
+            raise Error("this is a web page", hint="download the raw file")
+        return "xml"
+    if _YAML.match(head):
+        raise Error("this looks like YAML", hint="convert it to JSON")
+    return "onnx" if not head.startswith(("{", "[")) and _ONNX.match(data) else "json"

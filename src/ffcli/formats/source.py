@@ -1,0 +1,121 @@
+"""From what a user calls a model to a graph: finding the bytes, and telling their format by content."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ffcli.builder.binding import bind
+from ffcli.errors import Error, Notice, listing, quote, unknown, within
+from ffcli.formats.builtin import build_model, built_in_models
+from ffcli.formats.graph_file import read_graph
+from ffcli.formats.json_text import parse_json
+from ffcli.formats.signatures import Syntax, syntax_of
+from ffcli.ir.dim import Dim
+from ffcli.ir.graph import Graph
+from ffcli.ir.tensor import Shape
+
+#: Protocol buffers, and so ONNX files, cannot be larger.
+MAX_FILE_BYTES = 2**31
+MAX_TEXT_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Source:
+    """A built-in's name, a path, or `-` for standard input, with the options that say how to read it."""
+
+    model: str | os.PathLike[str]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    dims: Mapping[str, Dim] = field(default_factory=dict)
+    input_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    strict: bool = False
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return "standard input" if self.model == "-" else os.fspath(self.model)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.model in built_in_models()
+
+    @cached_property
+    def data(self) -> bytes:
+        return sys.stdin.buffer.read(MAX_FILE_BYTES + 1) if self.model == "-" else _read_model(Path(self.model))
+
+    @cached_property
+    def syntax(self) -> Syntax | None:
+        """None for a built-in."""
+        return None if self.is_built_in else syntax_of(self.data)
+
+    @cached_property
+    def document(self) -> Any:
+        """The parsed JSON, or None for another syntax."""
+        if self.syntax != "json":
+            return None
+        if len(self.data) > MAX_TEXT_BYTES:
+            raise Error(f"the JSON is past the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        return parse_json(self.data)
+
+    def load(self) -> Graph:
+        with within(self.label):
+            return bind(self._read(), self.dims)
+
+    def _read(self) -> Graph:
+        if self.syntax != "onnx" and self.input_shapes:
+            raise Error("--input-shape is for ONNX files", hint="use --dim or --set for other models")
+        if self.is_built_in:
+            if os.path.lexists(self.model):
+                warnings.warn(f"using the built-in {self.model}; write ./{self.model} for the file", Notice, 2)
+            return build_model(str(self.model), self.settings)
+        keys = self.document.keys() if isinstance(self.document, dict) else set()
+        if keys & {"model_type", "architectures"} and "nodes" not in keys:
+            from ffcli.formats.hugging_face import read_config
+
+            return read_config(self.document, self.settings)
+        if self.settings:
+            raise Error(
+                f"it has no configuration, so {listing(map(quote, self.settings))} cannot be set",
+                hint="--set is for built-ins and config.json files; --dim gives a symbolic size its value",
+            )
+        if self.syntax == "onnx":
+            from ffcli.formats.onnx.reader import read_onnx
+
+            return read_onnx(self.data, input_shapes=self.input_shapes, strict=self.strict)
+        if keys & {"raw_graph", "computation_graph"}:
+            from ffcli.formats.v1.reader import read_v1
+
+            return read_v1(self.document)
+        if self.syntax == "xml" or keys & {"edges", "links"}:
+            raise Error("this is a plain DAG, with no tensors in it", hint="`ffcli sp-decompose` reads those")
+        if "nodes" in keys or "format" in keys:
+            return read_graph(self.document)
+        found = f"the keys {listing(map(quote, keys))}" if keys else quote(self.document, 40)
+        raise Error(f'expected a model, such as an object with "nodes", but found {found}')
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise Error(f"the file is past the limit of {MAX_FILE_BYTES >> 30} GiB")
+            return file.read()
+    except OSError as error:
+        raise Error(f"cannot read it: {(error.strerror or str(error)).lower()}") from None
+
+
+def _read_model(path: Path) -> bytes:
+    if os.path.isdir(path):  # noqa: PTH112  (unlike Path.is_dir, it never raises)
+        path = path / "config.json"
+        if not os.path.lexists(path):
+            raise Error("this is a folder with no config.json in it", hint="name the model's file")
+    if not os.path.lexists(path) and not path.suffix and len(path.parts) == 1:
+        names = built_in_models()
+        raise unknown("model", str(path), names, hint=f"give a file, or one of {listing(names, 24)}")
+    return read_file(path)

@@ -1,0 +1,96 @@
+"""Reading sizes and constraints as people write them. The text is parsed, never evaluated."""
+
+from __future__ import annotations
+
+import ast
+import operator
+import warnings
+from collections.abc import Callable
+from functools import lru_cache
+from numbers import Integral
+
+from ffcli.errors import Error, quote
+from ffcli.ir.dim import MAX_CHARACTERS, MAX_NESTING, MAX_TERMS, Dim, Expr, maximum, minimum, symbol
+from ffcli.ir.sizes import Constraint
+
+_OPERATORS: dict[type[ast.operator], Callable[[Dim, Dim], Dim]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_GRAMMAR = "a size is made of integers, symbols, + - * // %, min and max"
+
+
+def to_dim(value: object) -> Dim:
+    """A size from an integer (also spelt `"256"` or `256.0`), an expression or its text."""
+    if type(value) is int or isinstance(value, Expr):
+        return value
+    if isinstance(value, str):
+        return _parse_dim(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    raise Error(f'expected an integer or a formula such as "batch", found {quote(value)}')
+
+
+def to_constraint(text: str) -> Constraint:
+    match _syntax(text):
+        case ast.Compare(ast.BinOp(left, ast.Mod(), right), [ast.Eq()], [ast.Constant(0)]):
+            return Constraint(_dim(left, text), "%", _dim(right, text))
+        case ast.Compare(left, [ast.Eq() | ast.GtE() as relation], [right]):
+            return Constraint(_dim(left, text), "==" if isinstance(relation, ast.Eq) else ">=", _dim(right, text))
+        case ast.Compare(left, [ast.LtE()], [right]):
+            return Constraint(_dim(right, text), ">=", _dim(left, text))
+    raise Error(f"{quote(text)} is not a constraint", hint='write "a == b", "a >= b", "a <= b" or "a % b == 0"')
+
+
+@lru_cache(maxsize=1 << 12)
+def _parse_dim(text: str) -> Dim:
+    return _dim(_syntax(text), text)
+
+
+def _syntax(text: str) -> ast.expr:
+    # Spaces and brackets are not counted in the limit on a formula, so its text may be longer.
+    if len(text) > 4 * MAX_CHARACTERS:
+        raise Error(f"a formula of {len(text):,} characters is past the limit of {4 * MAX_CHARACTERS:,}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError):
+        raise Error(f"{quote(text)} is not a formula", hint=_GRAMMAR) from None
+    except (RecursionError, MemoryError):
+        raise Error(f"{quote(text)} is past the limit of {MAX_TERMS} terms or {MAX_NESTING} levels") from None
+
+
+def _dim(node: ast.expr, text: str, depth: int = 0) -> Dim:
+    if depth > 4 * MAX_NESTING:
+        raise Error(f"{quote(text)} is past the limit of {MAX_NESTING} levels")
+    steps = []  # a long sum leans left, and is walked with a loop
+    while isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+        steps.append((_OPERATORS[type(node.op)], node.right))
+        node = node.left
+    value = _operand(node, text, depth + 1)
+    for apply, right in reversed(steps):
+        try:
+            value = apply(value, _dim(right, text, depth + 1))
+        except ZeroDivisionError:
+            raise Error(f"{quote(text)} divides by zero") from None
+    return value
+
+
+def _operand(node: ast.expr, text: str, depth: int) -> Dim:
+    match node:
+        case ast.Constant(int() | float() as number):
+            return to_dim(number)
+        case ast.Name(name):
+            return symbol(name)
+        case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
+            return _dim(operand, text, depth) * (-1 if isinstance(sign, ast.USub) else 1)
+        case ast.Call(ast.Name("min" | "max" as name), [_, *_] as args, []):
+            return (minimum if name == "min" else maximum)(*(_dim(arg, text, depth) for arg in args))
+        case ast.BinOp(op=ast.Div()):
+            raise Error(f"{quote(text)} uses /", hint="sizes are integers: divide with //")
+    raise Error(f"{quote(text)} is not a formula", hint=_GRAMMAR)

@@ -1,0 +1,114 @@
+"""The dataflow graph. It is made by an assembler, so every tensor in one has its type."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ffcli.errors import quote
+from ffcli.ir.dim import symbols
+from ffcli.ir.frozen import FrozenMap
+from ffcli.ir.op import Op
+from ffcli.ir.sizes import Constraint
+from ffcli.ir.tensor import Role, Tensor, TensorType
+
+MAX_NODES = 1_000_000
+MAX_DEVICES = 1 << 20
+
+
+class MeshAxis(NamedTuple):
+    name: str
+    size: int
+
+
+Mesh = tuple[MeshAxis, ...]
+
+
+def mesh_size(mesh: Mesh) -> int:
+    return math.prod(axis.size for axis in mesh)
+
+
+class TaskAxis(NamedTuple):
+    """One axis of an operator's grid of tasks, with the role that each operand and output has along it."""
+
+    degree: int
+    inputs: tuple[Role, ...]
+    outputs: tuple[Role, ...]
+    mesh_axes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """An operator applied to tensors. An input that is `""` is an optional one, left out."""
+
+    name: str
+    op: Op
+    inputs: tuple[str, ...]
+    outputs: tuple[Tensor, ...]
+    scope: tuple[str, ...] = ()
+    mapping: tuple[TaskAxis, ...] = ()
+    stage: int = 0
+
+    @property
+    def operands(self) -> Sequence[str]:
+        """The inputs that the operator computes with."""
+        return self.op.operands_among(self.inputs)
+
+    def __str__(self) -> str:
+        return f"node {quote(self.name)} ({self.op.name})"
+
+
+@dataclass(frozen=True, repr=False)
+class Graph:
+    """Nodes in topological order, and the names of the tensors that are the model's results."""
+
+    name: str
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    constraints: tuple[Constraint, ...] = ()
+    mesh: Mesh = ()
+    #: The planner's record, which only the planner interprets.
+    plan: FrozenMap | None = None
+
+    def __repr__(self) -> str:
+        return f"<Graph {quote(self.name)} of {len(self.nodes)} nodes>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        return {tensor.name: tensor for node in self.nodes for tensor in node.outputs}
+
+    @cached_property
+    def producers(self) -> Mapping[str, Node]:
+        """The node that makes each tensor."""
+        return {tensor.name: node for node in self.nodes for tensor in node.outputs}
+
+    @cached_property
+    def consumers(self) -> Mapping[str, Sequence[Node]]:
+        """The nodes that read each tensor, each one once."""
+        readers: dict[str, list[Node]] = {name: [] for name in self.tensors}
+        for node in self.nodes:
+            for name in dict.fromkeys(filter(None, node.inputs)):
+                readers[name].append(node)
+        return readers
+
+    @cached_property
+    def symbols(self) -> tuple[str, ...]:
+        """The symbols that have no value yet, in alphabetical order."""
+        in_shapes = symbols(size for tensor in self.tensors.values() for size in tensor.type.shape or ())
+        in_attrs = (op.symbols() for op in {id(node.op): node.op for node in self.nodes}.values())
+        in_constraints = symbols(side for constraint in self.constraints for side in constraint)
+        return tuple(sorted(in_shapes.union(in_constraints, *in_attrs)))
+
+    def operand_types(self, node: Node) -> list[TensorType]:
+        """The types of a node's operands, with an unknown one for each that is left out."""
+        return [self.tensors[name].type if name else TensorType(None, None) for name in node.operands]
+
+    def edges(self) -> Iterator[tuple[Node, Node]]:
+        """Producer and consumer, once for each input of each node."""
+        return ((self.producers[name], node) for node in self.nodes for name in node.inputs if name)

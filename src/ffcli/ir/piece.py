@@ -1,0 +1,48 @@
+"""Where the arrays that an operator is run on lie within their whole tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ffcli.errors import Error
+from ffcli.ir.tensor import TensorType, integer_shape, spell_shape
+
+
+class Region(NamedTuple):
+    """A box of `size` at `start`, within a tensor whose whole shape is `logical`."""
+
+    logical: tuple[int, ...]
+    start: tuple[int, ...]
+    size: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, tensor: TensorType, slices: Sequence[int] | None = None) -> Region:
+        """The whole of a tensor, or the piece with the given slice number along each dimension."""
+        logical = integer_shape(tensor.shape)
+        if logical is None or tensor.dtype is None:
+            raise Error(f"a tensor of shape {spell_shape(tensor.shape)} has no definite size")
+        if slices is None:
+            return cls(logical, (0,) * len(logical), logical, tensor.dtype)
+        size = tuple(whole // degree for whole, degree in zip(logical, tensor.degrees.shard, strict=True))
+        return cls(logical, tuple(i * n for i, n in zip(slices, size, strict=True)), size, tensor.dtype)
+
+    def span(self, axis: int) -> tuple[int, int]:
+        """The first logical index along an axis, and the one past the last."""
+        return self.start[axis], self.start[axis] + self.size[axis]
+
+
+class Piece(NamedTuple):
+    """One task of an operator: the region of each operand that it reads, and of each output that it makes."""
+
+    operands: Sequence[Region]
+    outputs: Sequence[Region]
+
+    @classmethod
+    def whole(cls, operands: Sequence[TensorType], outputs: Sequence[TensorType]) -> Piece:
+        return cls([Region.of(tensor) for tensor in operands], [Region.of(tensor) for tensor in outputs])
+
+    @property
+    def output(self) -> Region:
+        return self.outputs[0]

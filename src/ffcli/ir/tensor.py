@@ -1,0 +1,145 @@
+"""Tensors and their types: shape, data type, pieces, and the values of small ones."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from ffcli.errors import Error, quote
+from ffcli.ir.dim import Dim, Expr
+
+MAX_RANK = 64
+MAX_SIZE = 2**63 - 1
+
+Shape: TypeAlias = tuple[Dim, ...]
+
+#: One element of a small tensor. None is an element that is not known, beside others that are.
+Element: TypeAlias = "int | float | bool | Expr | None"
+
+#: How a tensor's pieces differ along one axis of devices: slices of that dimension, partial sums, or copies.
+Role: TypeAlias = int | Literal["sum", "copy"]
+
+
+class Layout(NamedTuple):
+    """The mesh axes behind each parallel degree, outermost first.
+
+    Along a mesh axis that it does not name, a tensor is on the first device alone.
+    """
+
+    shard: tuple[tuple[str, ...], ...]
+    sum: tuple[str, ...] = ()
+    copy: tuple[str, ...] = ()
+
+    def axes(self, role: Role) -> tuple[str, ...]:
+        return self.sum if role == "sum" else self.copy if role == "copy" else self.shard[role]
+
+
+class Parallel(NamedTuple):
+    """The numbers of slices along each dimension, of partial sums and of copies."""
+
+    shard: tuple[int, ...]
+    sum: int = 1
+    copy: int = 1
+    layout: Layout | None = None
+
+    @property
+    def pieces(self) -> int:
+        return math.prod(self.shard) * self.sum * self.copy
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return (*range(len(self.shard)), "sum", "copy")
+
+    def degree(self, role: Role) -> int:
+        return self.sum if role == "sum" else self.copy if role == "copy" else self.shard[role]
+
+    def axes(self, role: Role) -> tuple[str, ...]:
+        return self.layout.axes(role) if self.layout else ()
+
+    def role_on(self, mesh_axis: str) -> Role | None:
+        return next((role for role in self.roles if mesh_axis in self.axes(role)), None)
+
+    def phrase(self, role: Role) -> str:
+        """One degree in words."""
+        noun = {"sum": "partial sums", "copy": "copies"}.get(str(role), f"slices of axis {role}")
+        return f"{self.degree(role)} {noun}" + (f" over {', '.join(self.axes(role))}" if self.layout else "")
+
+    def __str__(self) -> str:
+        return " x ".join(self.phrase(role) for role in self.roles if self.degree(role) > 1) or "one piece"
+
+
+class TensorType(NamedTuple):
+    """All that inference knows of a tensor. None is unknown, but for `parallel`, where it is one piece."""
+
+    shape: Shape | None
+    dtype: str | None
+    parallel: Parallel | None = None
+    #: The elements of a small tensor in row-major order, where they follow from constants and sizes.
+    value: tuple[Element, ...] | None = None
+
+    @property
+    def dims(self) -> Shape:
+        """The shape, for callers that cannot do without it."""
+        if self.shape is None:
+            raise Error("a tensor's shape is unknown")
+        return self.shape
+
+    @property
+    def degrees(self) -> Parallel:
+        """`parallel`, spelt out for a tensor in one piece too."""
+        return self.parallel or Parallel((1,) * len(self.shape or ()))
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """One output of a node."""
+
+    name: str
+    type: TensorType
+    #: FlexFlow's flag for whether the tensor gets a gradient.
+    create_grad: bool = True
+    #: The shape is a file's claim, which no rule could check.
+    declared: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        """The logical shape. An `Error` if it is unknown; `type.shape` is then None."""
+        if self.type.shape is None:
+            raise Error(f"the shape of {quote(self.name)} is unknown")
+        return self.type.shape
+
+    @property
+    def dtype(self) -> str:
+        if self.type.dtype is None:
+            raise Error(f"the data type of {quote(self.name)} is unknown")
+        return self.type.dtype
+
+
+def spell_shape(shape: Shape | None) -> str:
+    return "unknown" if shape is None else f"[{', '.join(map(str, shape))}]"
+
+
+def integer_shape(shape: Shape | None) -> tuple[int, ...] | None:
+    """The shape, if it has no symbol in it."""
+    sizes = tuple(size for size in shape or () if isinstance(size, int))
+    return sizes if shape is not None and len(sizes) == len(shape) else None
+
+
+def axis_index(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise Error(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank
+
+
+def axis_indices(axes: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    indices = tuple(axis_index(axis, rank) for axis in axes)
+    if len(set(indices)) < len(indices):
+        raise Error(f"axes {list(axes)} name one axis twice")
+    return indices
+
+
+def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
+    axis = axis_index(axis, len(shape))
+    return (*shape[:axis], size, *shape[axis + 1 :])

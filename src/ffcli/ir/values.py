@@ -1,0 +1,61 @@
+"""The values of small tensors, followed through operators because shapes may be computed from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ffcli.ir.dim import Expr
+from ffcli.ir.dtype import BITS, is_float, numpy_dtype
+from ffcli.ir.op import Op
+from ffcli.ir.piece import Piece
+from ffcli.ir.tensor import Element, TensorType, integer_shape
+from ffcli.lazy import Array, np
+
+#: The most elements that a tensor with known values has.
+MAX_ELEMENTS = 1024
+
+
+def is_small(tensor: TensorType) -> bool:
+    """Whether a tensor is of a kind that may carry its values."""
+    shape = integer_shape(tensor.shape)
+    numeric = tensor.dtype is not None and BITS[tensor.dtype] is not None and "complex" not in tensor.dtype
+    return numeric and shape is not None and math.prod(max(size, 1) for size in shape) <= MAX_ELEMENTS
+
+
+def is_symbolic(value: Sequence[Element]) -> bool:
+    return any(element is None or isinstance(element, Expr) for element in value)
+
+
+def to_array(tensor: TensorType, *, symbolic: bool = False) -> Array:
+    """A tensor's known values as an array: of its own type, or of objects."""
+    dtype = object if symbolic else numpy_dtype(tensor.dtype)
+    return np.array(tensor.value, dtype=dtype).reshape(integer_shape(tensor.shape) or ())
+
+
+def to_value(array: Array, dtype: str | None) -> tuple[Element, ...]:
+    array = np.asarray(array)
+    elements = array.ravel().tolist()
+    if array.dtype != object or not is_symbolic(elements):
+        elements = array.astype(numpy_dtype(dtype)).ravel().tolist()
+    # One object for every NaN, so that types compare equal.
+    return tuple(math.nan if x != x else x for x in elements) if is_float(dtype) else tuple(elements)
+
+
+def fold(op: Op, operands: Sequence[TensorType], outputs: Sequence[TensorType]) -> Sequence[TensorType]:
+    """`outputs`, with their values where those follow from the operands'."""
+    if not op.foldable or any(tensor.value is None for tensor in operands) or not all(map(is_small, outputs)):
+        return outputs
+    if op.symbols():
+        return outputs
+    symbolic = any(is_symbolic(tensor.value or ()) for tensor in operands)
+    arrays = [to_array(tensor, symbolic=symbolic) for tensor in operands]
+    with np.errstate(all="ignore"):
+        try:
+            result = (op.on_sizes if symbolic else op.numpy)(Piece.whole(operands, outputs), *arrays)
+        except (ArithmeticError, IndexError, ValueError):
+            return outputs  # such as an index out of range, which matters only if the node is ever run
+        if result is None:
+            return outputs
+        results = result if isinstance(result, tuple) else (result,)
+        return [t._replace(value=to_value(array, t.dtype)) for t, array in zip(outputs, results, strict=True)]

@@ -1,0 +1,241 @@
+"""Attention, and rotary position embeddings."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from ffcli.errors import Error
+from ffcli.ir.dim import Dim, product
+from ffcli.ir.factors import Factors
+from ffcli.ir.fields import Count, Finite, Positive, Probability
+from ffcli.ir.initializer import GlorotUniform, Zero
+from ffcli.ir.op import Op, WeightSpec, need_rank, same_dtype
+from ffcli.ir.piece import Piece
+from ffcli.ir.sizes import Sizes, broadcast
+from ffcli.ir.tensor import Shape, TensorType
+from ffcli.lazy import Array, F, np, torch
+from ffcli.ops.norm import softmax
+
+
+class Attending(Op):
+    """An operator that weighs values by a softmax over scores, one for each query and key."""
+
+    family = "attention"
+    operands = ("query", "key", "value")
+
+    def scores(self, *shapes: Shape) -> tuple[Dim, Dim]:
+        """How many scores there are, and the multiply-accumulates spent on each to make it and to use it."""
+        raise NotImplementedError
+
+    def _positions(self, sizes: Sizes, query: Shape, key: Shape, value: Shape, rank: int) -> None:
+        for shape, what in zip((query, key, value), self.operands, strict=True):
+            need_rank(shape, rank, f"the {what}")
+        sizes.equal(key[-2], value[-2], f"there are {key[-2]} keys but {value[-2]} values")
+
+
+class Attention(Attending):
+    """Scaled dot-product attention on `[..., heads, positions, features]`; key heads may be fewer."""
+
+    name = "attention"
+    aliases = ("scaled_dot_product_attention", "sdpa")
+    #: True where a query may look, or a number to add to the score.
+    optional = ("mask",)
+
+    #: Query i sees only the keys up to i.
+    causal: bool = False
+    #: By default, 1/sqrt(features).
+    scale: Finite | None = None
+    dropout: Probability = 0.0
+    #: Query i sees no key before i - window + 1.
+    window: Count | None = None
+
+    def infer_shape(self, sizes: Sizes, query: Shape, key: Shape, value: Shape, mask: Shape = ()) -> Shape:
+        self._positions(sizes, query, key, value, 3)
+        sizes.equal(query[-1], key[-1], f"the query has {query[-1]} features but the key has {key[-1]}")
+        sizes.equal(key[-3], value[-3], f"the key has {key[-3]} heads but the value has {value[-3]}")
+        sizes.divide(query[-3], key[-3], f"{key[-3]} key heads do not divide {query[-3]} query heads")
+        rows = (*broadcast(query[:-3], key[:-3], value[:-3]), *query[-3:-1])
+        scores = (*rows, key[-2])
+        widened = broadcast(scores, mask)
+        if len(widened) > len(scores) or any(a == 1 != b for a, b in zip(scores, widened, strict=True)):
+            raise Error("the mask is larger than the scores, which are [..., heads, queries, keys]")
+        return (*rows, value[-1])
+
+    def infer_dtype(self, query: str, key: str, value: str, mask: str = "bool") -> str:
+        return same_dtype(query, key, value, *[mask] * (mask != "bool"))
+
+    def factors(self, query: TensorType, key: TensorType, value: TensorType, *mask: TensorType) -> Factors:
+        rank = len(mask[0].dims) if mask else 0
+        masked = " ".join(["...", "(k r)", "s", "_"][-rank:] if 0 < rank < 4 else ["... (k r) s _"] * (rank > 0))
+        spec = f"... (k r) s _, ... k _ _, ... k _ v, {masked} -> ... (k r) s v"
+        return Factors(spec, linear=[[2]], sizes={"k": key.dims[-3]})
+
+    def scores(self, *shapes: Shape) -> tuple[Dim, Dim]:
+        query, key, value = shapes[:3]
+        batch = broadcast(query[:-3], key[:-3], value[:-3])
+        return product((*batch, *query[-3:-1], key[-2])), query[-1] + value[-1]
+
+    def macs(self, y: Shape, *shapes: Shape) -> Dim:
+        return product(self.scores(*shapes))
+
+    def numpy(self, at: Piece, query: Array, key: Array, value: Array, mask: Array = None) -> Array:
+        key, value = (np.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        scale = query.shape[-1] ** -0.5 if self.scale is None else self.scale
+        scores = query @ key.swapaxes(-1, -2) * scale + self._bias(at, np, mask)
+        sees_nothing = np.isneginf(scores).all(-1, keepdims=True)
+        return np.where(sees_nothing, 0, softmax(scores)) @ value
+
+    def pytorch(self, at: Piece, query: Array, key: Array, value: Array, mask: Array = None) -> Array:
+        plain = mask is None and self.window is None and at.output.start[-2] == 0
+        bias = None if plain else self._bias(at, torch, mask).to(query.dtype)
+        query, key, value = (x.expand(*at.output.size[:-3], *x.shape[-3:]) for x in (query, key, value))
+        return F.scaled_dot_product_attention(
+            query, key, value, bias, is_causal=self.causal and plain, scale=self.scale, enable_gqa=True
+        )
+
+    def _bias(self, at: Piece, library: Any, mask: Array) -> Array:
+        """What is added to the scores. Positions count in the whole sequence."""
+        distance = library.arange(*at.output.span(-2))[:, None] - library.arange(at.operands[1].size[-2])
+        seen = (distance >= (0 if self.causal else -math.inf)) & (distance < (self.window or math.inf))
+        if mask is not None and at.operands[3].dtype == "bool":
+            seen, mask = seen & mask, None
+        return library.where(seen, 0.0 if mask is None else mask, -math.inf)
+
+
+class MultiHeadAttention(Attending):
+    """Attention on `[..., positions, features]` with its four projections, in FlexFlow's packing.
+
+    Column h of `weight` holds head h's query, key, value and output projections, each flattened
+    from `[inputs, outputs]`. Column h of `input_bias` holds the biases of the first three.
+    """
+
+    name = "multi_head_attention"
+    aliases = ("mha",)
+
+    embed_dim: Count
+    num_heads: Count
+    #: Features of a key, and of a value, in each head. By default, embed_dim // num_heads.
+    kdim: Count | None = None
+    vdim: Count | None = None
+    dropout: Probability = 0.0
+    use_bias: bool = True
+    #: Carried for FlexFlow, which has no weights for it. It changes no result here.
+    add_bias_kv: bool = False
+    #: Add a key and a value that are all zeros.
+    add_zero_attn: bool = False
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if None in (self.kdim, self.vdim) and self.embed_dim % self.num_heads:
+            raise ValueError(f"{self.num_heads} heads do not divide embed_dim {self.embed_dim}; give kdim and vdim")
+        return self
+
+    @property
+    def head_sizes(self) -> tuple[int, int, int]:
+        """The features of a query, a key and a value in one head."""
+        default = self.embed_dim // self.num_heads
+        return self.kdim or default, self.kdim or default, self.vdim or default
+
+    def projections(self, *inputs: Shape) -> list[tuple[Any, int]]:
+        """The inputs and outputs of one head's four projections."""
+        pairs: list[tuple[Any, int]] = [(x[-1], size) for x, size in zip(inputs, self.head_sizes, strict=False)]
+        return [*pairs, (self.head_sizes[2], self.embed_dim)]
+
+    def weight_names(self) -> tuple[str, ...]:
+        return ("weight", "input_bias", "output_bias")[: 1 + 2 * self.use_bias]
+
+    def weights(self, *inputs: Shape) -> list[WeightSpec]:
+        for shape, what in zip(inputs, self.operands, strict=True):
+            need_rank(shape, 2, f"the {what}")
+        return [
+            WeightSpec("weight", (sum(map(product, self.projections(*inputs))), self.num_heads), GlorotUniform()),
+            WeightSpec("input_bias", (sum(self.head_sizes), self.num_heads), Zero()),
+            WeightSpec("output_bias", (self.embed_dim,), Zero()),
+        ][: 1 + 2 * self.use_bias]
+
+    def infer_shape(self, sizes: Sizes, query: Shape, key: Shape, value: Shape, *weights: Shape) -> Shape:
+        self._positions(sizes, query, key, value, 2)
+        return (*broadcast(query[:-2], key[:-2], value[:-2]), query[-2], self.embed_dim)
+
+    def factors(self, *operands: TensorType) -> Factors:
+        return Factors("... s _, ... _ _, ... _ _, _ h, _ h, _ -> ... s _", bias=[5])
+
+    def scores(self, *shapes: Shape) -> tuple[Dim, Dim]:
+        query, key, value = shapes[:3]
+        batch = product(broadcast(query[:-2], key[:-2], value[:-2]))
+        return batch * shapes[3][1] * query[-2] * (key[-2] + self.add_zero_attn), sum(self.head_sizes[1:])
+
+    def macs(self, y: Shape, *shapes: Shape) -> Dim:
+        rows = (product(shape[:-1]) for shape in (*shapes[:3], y))
+        projecting = sum(n * product(matrix) for n, matrix in zip(rows, self.projections(*shapes), strict=True))
+        return shapes[3][1] * projecting + product(self.scores(*shapes))
+
+    def numpy(self, at: Piece, *operands: Array) -> Array:
+        return self._attend(np, lambda q, k, v: softmax(q @ k.mT / math.sqrt(q.shape[-1])) @ v, *operands)
+
+    def pytorch(self, at: Piece, *operands: Array) -> Array:
+        return self._attend(torch, F.scaled_dot_product_attention, *operands)
+
+    def _attend(self, library: Any, attend: Any, *operands: Array) -> Array:
+        inputs, weight, biases = operands[:3], operands[3].T, operands[4:]
+        shapes = self.projections(*(x.shape for x in inputs))
+        *ins, out = (
+            part.reshape(len(weight), *shape)
+            for part, shape in zip(_cut(weight, list(map(math.prod, shapes))), shapes, strict=True)
+        )
+        shifts = _cut(biases[0].T[:, None], list(self.head_sizes)) if biases else [0, 0, 0]
+        q, k, v = (x[..., None, :, :] @ w + shift for x, w, shift in zip(inputs, ins, shifts, strict=True))
+        if self.add_zero_attn:
+            k, v = (library.concat([x, library.zeros_like(x[..., :1, :])], axis=-2) for x in (k, v))
+        return (attend(q, k, v) @ out).sum(-3) + (biases[1] if biases else 0)
+
+
+def _cut(x: Array, sizes: list[int]) -> list[Array]:
+    return [x[..., end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+
+class RotaryEmbedding(Op):
+    """Rotates features i and i + n/2 of `[..., positions, n]` by the position times `theta ** (-2i/n)`."""
+
+    name = "rotary_embedding"
+    aliases = ("rope",)
+    family = "elementwise"
+    saves = "nothing"
+
+    theta: Positive = 10000.0
+    #: The n/2 angles per position, in place of those from `theta`.
+    frequencies: tuple[Finite, ...] | None = None
+    #: What the result is multiplied by.
+    magnitude: Finite = 1.0
+
+    def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
+        need_rank(x, 2)
+        pairs = sizes.divide(x[-1], 2, f"the input has an odd number of features, {x[-1]}")
+        if self.frequencies is not None:
+            count = len(self.frequencies)
+            sizes.equal(pairs, count, f"there are {count} frequencies for {pairs} pairs of features")
+        return x
+
+    def factors(self, x: TensorType) -> Factors:
+        return Factors("... s _ -> ... s _", linear=[[0]])
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return self._rotate(np, x, *self._waves(at))
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return self._rotate(torch, x, *(torch.as_tensor(wave).to(x) for wave in self._waves(at)))
+
+    def _waves(self, at: Piece) -> tuple[Array, Array]:
+        half = at.output.size[-1] // 2
+        frequencies = self.frequencies or self.theta ** -(np.arange(half) / max(half, 1))
+        angles = np.outer(np.arange(*at.output.span(-2)), frequencies)
+        return self.magnitude * np.cos(angles), self.magnitude * np.sin(angles)
+
+    @staticmethod
+    def _rotate(library: Any, x: Array, cos: Array, sin: Array) -> Array:
+        a, b = _cut(x, [x.shape[-1] // 2] * 2)
+        return library.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)

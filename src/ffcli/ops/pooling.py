@@ -1,0 +1,90 @@
+"""Pools: the maximum or the mean over a sliding window."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any
+
+from ffcli.ir.dtype import is_float
+from ffcli.ir.factors import Factors
+from ffcli.ir.fields import Activation
+from ffcli.ir.piece import Piece
+from ffcli.ir.sizes import Sizes
+from ffcli.ir.tensor import Shape, TensorType
+from ffcli.lazy import Array, F, np, torch
+from ffcli.ops.unary import activate
+from ffcli.ops.window import Counts, Naturals, Padding, Windowed
+
+
+class _Pool(Windowed):
+    family = "reduction"
+
+    kernel: Counts
+    #: By default, the kernel.
+    stride: Counts | None = None
+    padding: Padding = (0,)
+    dilation: Counts = (1,)
+    ceil_mode: bool = False
+    activation: Activation | None = None
+    #: The padding at the end of each dimension, where it differs from that at the start.
+    padding_end: Naturals | None = None
+    #: Pad so that each output size is ceil(size / stride), in place of `padding`.
+    same_padding: bool = False
+
+    def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
+        space = self.space(x, self.ceil_mode)
+        return (*x[:2], *space)
+
+    def _factors(self, x: TensorType, linear: bool) -> Factors:
+        space = self.space_factors(x.dims)
+        return Factors(f"b c {space} -> b c {space}", linear=[[0]] if linear else (), then=self.activation)
+
+    def _seen(self, at: Piece, x: Array, fill: float, beyond: float | None = None) -> list[Array]:
+        """What each point of the kernel sees."""
+        space = at.output.size[2:]
+        padded = self.padded(x, space, fill, beyond)
+        return [padded[touched] for _, touched in self.taps(tuple(x.shape), space)]
+
+
+class MaxPool(_Pool):
+    """The largest element in each window."""
+
+    name = "max_pool"
+    aliases = ("max_pool1d", "max_pool2d", "max_pool3d", "max_pooling")
+
+    def factors(self, x: TensorType) -> Factors:
+        return self._factors(x, linear=False)
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -math.inf
+        return activate(self.activation, at, reduce(np.maximum, self._seen(at, x, lowest)))
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        _, kernel, stride, dilation, _, _ = zip(*self.sweeps(tuple(x.shape)), strict=True)
+        padded = self.padded(x, space := at.output.size[2:], -math.inf)
+        y = getattr(F, f"max_pool{x.ndim - 2}d")(padded, kernel, stride, 0, dilation)
+        return activate(self.activation, at, y[..., *map(slice, space)], pytorch=True)
+
+
+class AvgPool(_Pool):
+    """The mean of each window."""
+
+    name = "avg_pool"
+    aliases = ("avg_pool1d", "avg_pool2d", "avg_pool3d", "average_pool", "average_pooling")
+    saves = "nothing"
+
+    count_include_pad: bool = True
+
+    def factors(self, x: TensorType) -> Factors:
+        return self._factors(x, linear=is_float(x.dtype))
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return activate(self.activation, at, self._mean(at, x, np))
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return activate(self.activation, at, self._mean(at, x, torch), pytorch=True)
+
+    def _mean(self, at: Piece, x: Array, library: Any) -> Array:
+        counts = self._seen(at, library.ones_like(x[:1, :1]), int(self.count_include_pad), beyond=0)
+        return sum(self._seen(at, x, 0)) / sum(counts)

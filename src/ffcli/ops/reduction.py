@@ -1,0 +1,238 @@
+"""Operators that combine or rank the elements along axes."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+from ffcli.errors import Error
+from ffcli.ir.dtype import is_float
+from ffcli.ir.factors import Factors, aligned, spec, words
+from ffcli.ir.fields import Axes, Integer, Size
+from ffcli.ir.op import Op
+from ffcli.ir.piece import Piece
+from ffcli.ir.sizes import Sizes
+from ffcli.ir.tensor import Shape, TensorType, axis_index, axis_indices, with_size
+from ffcli.lazy import Array, np
+
+
+class Reduce(Op):
+    family = "reduction"
+    settled = 1
+
+    #: Whether the results for slices add up to the result for the whole.
+    additive: ClassVar[bool] = False
+    #: Whether it has no value for an empty axis.
+    needs_elements: ClassVar[bool] = False
+
+    def reduced(self, rank: int) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def _after(self, items: tuple[object, ...], one: object) -> Array:
+        axes, keep = self.reduced(len(items)), vars(self)["keepdims"]
+        return tuple(one if axis in axes else item for axis, item in enumerate(items) if keep or axis not in axes)
+
+    def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
+        if self.needs_elements and any(x[axis] == 0 for axis in self.reduced(len(x))):
+            raise Error("an axis that is reduced has no elements")
+        shape: Shape = self._after(x, 1)
+        return shape
+
+    def is_additive(self, x: TensorType) -> bool:
+        return self.additive
+
+    def factors(self, x: TensorType) -> Factors:
+        additive, rank = self.is_additive(x), len(x.dims)
+        names = words(rank, () if additive else self.reduced(rank))
+        return Factors(spec([names], [self._after(tuple(names), "_")]), linear=[[0]] if additive else ())
+
+
+class _OverAxes(Reduce):
+    #: By default, all of them.
+    axes: Axes | None = None
+    keepdims: bool = False
+
+    def reduced(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(rank)) if self.axes is None else axis_indices(self.axes, rank)
+
+    def _in_pytorch(self, at: Piece, x: Array, method: str) -> Array:
+        # Given no axes, PyTorch reduces all of them, so go one at a time.
+        for axis in self.reduced(x.ndim):
+            x = getattr(x, method)(axis, keepdim=True)
+        return x.reshape(at.output.size)
+
+
+def _all_sizes(x: Array) -> bool:
+    return not any(item is None or isinstance(item, float) for item in x.flat)
+
+
+class ReduceSum(_OverAxes):
+    """The sum over `axes`."""
+
+    name = "reduce_sum"
+    aliases = ("sum",)
+    additive = True
+    saves = "nothing"
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return np.sum(x, self.reduced(x.ndim), keepdims=self.keepdims)
+
+    def on_sizes(self, at: Piece, x: Array) -> Array:
+        return self.numpy(at, x) if _all_sizes(x) else None
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return self._in_pytorch(at, x, "sum")
+
+
+class ReduceMean(_OverAxes):
+    """The mean over `axes`."""
+
+    name = "reduce_mean"
+    aliases = ("mean",)
+    saves = "nothing"
+
+    def is_additive(self, x: TensorType) -> bool:
+        return is_float(x.dtype)
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return np.sum(x, self.reduced(x.ndim), keepdims=self.keepdims) / self._count(at)
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return self._in_pytorch(at, x, "sum") / self._count(at)
+
+    def _count(self, at: Piece) -> int:
+        whole = at.operands[0].logical
+        return math.prod(whole[axis] for axis in self.reduced(len(whole)))
+
+
+class ReduceProd(_OverAxes):
+    """The product over `axes`."""
+
+    name = "reduce_prod"
+    aliases = ("prod",)
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return np.prod(x, self.reduced(x.ndim), keepdims=self.keepdims)
+
+    def on_sizes(self, at: Piece, x: Array) -> Array:
+        return self.numpy(at, x) if _all_sizes(x) else None
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return self._in_pytorch(at, x, "prod")
+
+
+class ReduceMax(_OverAxes):
+    """The largest element over `axes`."""
+
+    name = "reduce_max"
+    aliases = ("amax",)
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return np.max(x, self.reduced(x.ndim), keepdims=self.keepdims)
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return self._in_pytorch(at, x, "amax")
+
+
+class ReduceMin(_OverAxes):
+    """The smallest element over `axes`."""
+
+    name = "reduce_min"
+    aliases = ("amin",)
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return np.min(x, self.reduced(x.ndim), keepdims=self.keepdims)
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return self._in_pytorch(at, x, "amin")
+
+
+class Argmax(Reduce):
+    """The index of the first largest element along an axis."""
+
+    name = "argmax"
+    needs_elements = True
+    saves = "nothing"
+
+    axis: Integer = -1
+    keepdims: bool = False
+
+    def reduced(self, rank: int) -> tuple[int, ...]:
+        return (axis_index(self.axis, rank),)
+
+    def infer_dtype(self, x: str) -> str:
+        return "int64"
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return getattr(np, self.name)(x, self.axis, keepdims=self.keepdims)
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return getattr(x, self.name)(self.axis, keepdim=self.keepdims)
+
+
+class Argmin(Argmax):
+    """The index of the first smallest element along an axis."""
+
+    name = "argmin"
+
+
+class Cumsum(Op):
+    """Running totals along an axis."""
+
+    name = "cumsum"
+    family = "reduction"
+    settled = 1
+    saves = "nothing"
+
+    axis: Integer
+
+    def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
+        axis_index(self.axis, len(x))
+        return x
+
+    def factors(self, x: TensorType) -> Factors:
+        return Factors(aligned(len(x.dims), [axis_index(self.axis, len(x.dims))]), linear=[[0]])
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return x.cumsum(self.axis)
+
+    pytorch = numpy
+
+
+class TopK(Op):
+    """The `k` largest elements along an axis, and their indices. Of equal ones, the first comes first."""
+
+    name = "topk"
+    family = "reduction"
+    settled = 1
+    saves = "output"
+
+    k: Size
+    axis: Integer = -1
+    largest: bool = True
+    #: Whether the order matters. The references sort in either case.
+    sorted: bool = True
+
+    @property
+    def output_count(self) -> int:
+        return 2
+
+    def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
+        size = x[axis_index(self.axis, len(x))]
+        sizes.at_least(size, self.k, f"k is {self.k}, but axis {self.axis} has only {size} elements")
+        return with_size(x, self.axis, self.k)
+
+    def infer_dtype(self, x: str) -> list[str]:
+        return [x, "int64"]
+
+    def factors(self, x: TensorType) -> Factors:
+        return Factors(aligned(len(x.dims), [axis_index(self.axis, len(x.dims))], outputs=2))
+
+    def numpy(self, at: Piece, x: Array) -> tuple[Array, Array]:
+        keys = x if not self.largest else ~x if x.dtype.kind in "iub" else -x
+        indices = np.argsort(keys, self.axis, stable=True).take(np.arange(at.output.size[self.axis]), self.axis)
+        return np.take_along_axis(x, indices, self.axis), indices
+
+    def pytorch(self, at: Piece, x: Array) -> tuple[Array, ...]:
+        ranked = x.sort(dim=self.axis, descending=self.largest, stable=True)
+        return tuple(part.narrow(self.axis, 0, self.k) for part in ranked)

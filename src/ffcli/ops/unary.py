@@ -1,0 +1,244 @@
+"""Elementwise operators of one tensor."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import model_validator
+
+from ffcli.ir.dim import maximum
+from ffcli.ir.dtype import is_float, is_integer
+from ffcli.ir.factors import Factors
+from ffcli.ir.fields import ANY_CASE, DType, Finite, Integer, Positive, Probability, Real, Scalar
+from ffcli.ir.op import make_op
+from ffcli.ir.piece import Piece
+from ffcli.ir.tensor import TensorType
+from ffcli.lazy import Array, F, np, torch
+from ffcli.ops.pointwise import Pointwise, row
+
+
+class WithScalar(Pointwise):
+    rounds = True
+
+    value: Scalar
+
+
+def _erf(x: Array) -> Array:
+    return np.vectorize(math.erf, otypes=[float])(x)
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _same(x: Array) -> Array:
+    return x
+
+
+_PASSES: dict[str, Any] = {"linear": [[0]], "saves": "nothing", "view": True, "on_elements": _same}
+_OUTPUT: dict[str, Any] = {"saves": "output"}
+_STEP: dict[str, Any] = {"saves": "nothing", "on_elements": _same}
+_TEST: dict[str, Any] = {"saves": "nothing", "predicate": True}
+_SHIFT: dict[str, Any] = {"saves": "nothing"}
+_SCALE: dict[str, Any] = {"saves": "nothing", "linear": [[0]]}
+
+# fmt: off
+row(Pointwise, "identity", "The input itself.", _same, _same, **_PASSES)
+row(Pointwise, "noop", "The input itself; FlexFlow tells this from `identity`.", _same, _same, **_PASSES)
+row(Pointwise, "neg", "-x", operator.neg, operator.neg, on_elements=operator.neg, **_SCALE)
+row(Pointwise, "abs", "The absolute value.", abs, abs, on_elements=lambda x: maximum(x, -x))
+row(Pointwise, "sign", "-1, 0 or 1.", lambda x: (x > 0) * 1 - (x < 0), lambda x: x.sign(), **_SHIFT)
+row(Pointwise, "reciprocal", "1 / x", lambda x: 1 / x, lambda x: x.reciprocal(), **_OUTPUT)
+row(Pointwise, "sqrt", "The square root.", lambda x: np.sqrt(x), lambda x: x.sqrt(), **_OUTPUT)
+row(Pointwise, "rsqrt", "1 / sqrt(x)", lambda x: 1 / np.sqrt(x), lambda x: x.rsqrt(), **_OUTPUT)
+row(Pointwise, "exp", "e to the x.", lambda x: np.exp(x), lambda x: x.exp(), **_OUTPUT)
+row(Pointwise, "log", "The natural logarithm.", lambda x: np.log(x), lambda x: x.log())
+row(Pointwise, "sin", "The sine.", lambda x: np.sin(x), lambda x: x.sin())
+row(Pointwise, "cos", "The cosine.", lambda x: np.cos(x), lambda x: x.cos())
+row(Pointwise, "erf", "The error function.", _erf, lambda x: x.erf())
+row(Pointwise, "floor", "Rounds down.", lambda x: np.floor(x), lambda x: x.floor(), **_STEP)
+row(Pointwise, "ceil", "Rounds up.", lambda x: np.ceil(x), lambda x: x.ceil(), **_STEP)
+row(Pointwise, "round", "Rounds, with halves to even.", lambda x: np.round(x), lambda x: x.round(), **_STEP)
+row(Pointwise, "relu", "max(x, 0)", lambda x: np.maximum(x, 0), lambda x: x.relu(), **_OUTPUT)
+row(Pointwise, "sigmoid", "1 / (1 + exp(-x))", _sigmoid, lambda x: x.sigmoid(), **_OUTPUT)
+row(Pointwise, "tanh", "The hyperbolic tangent.", lambda x: np.tanh(x), lambda x: x.tanh(), **_OUTPUT)
+row(Pointwise, "silu", "x * sigmoid(x)", lambda x: x * _sigmoid(x), lambda x: F.silu(x), aliases=("swish",))
+row(Pointwise, "softplus", "log(1 + exp(x))", lambda x: np.logaddexp(0, x), lambda x: F.softplus(x))
+row(Pointwise, "elu", "x above 0, and exp(x) - 1 below.", lambda x: np.where(x > 0, x, np.expm1(x)),
+    lambda x: F.elu(x), **_OUTPUT)
+row(Pointwise, "hard_swish", "x * clip(x + 3, 0, 6) / 6", lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    lambda x: F.hardswish(x))
+row(Pointwise, "isnan", "Whether x is NaN.", lambda x: np.isnan(x), lambda x: x.isnan(), **_TEST)
+row(Pointwise, "isinf", "Whether x is infinite.", lambda x: np.isinf(x), lambda x: x.isinf(), **_TEST)
+row(Pointwise, "logical_not", "Whether x is false.", lambda x: x == 0, lambda x: x == 0, aliases=("not",),
+    on_elements=lambda x: not x if isinstance(x, int) else None, **_TEST)
+row(WithScalar, "scalar_add", "x + value", operator.add, operator.add, **_SHIFT)
+row(WithScalar, "scalar_sub", "x - value", operator.sub, operator.sub, **_SHIFT)
+row(WithScalar, "scalar_mul", "x * value", operator.mul, operator.mul, aliases=("scalar_multiply",), **_SCALE)
+row(WithScalar, "scalar_div", "x / value", operator.truediv, operator.truediv, aliases=("scalar_true_div",),
+    **_SCALE)
+row(WithScalar, "scalar_pow", "x ** value", lambda x, p: x ** float(p), lambda x, p: x ** float(p))
+# fmt: on
+
+
+def activate(activation: str | None, at: Piece, x: Array, *, pytorch: bool = False) -> Array:
+    """Apply the activation that is fused into a layer, if there is one."""
+    if activation is None:
+        return x
+    op = make_op(activation)
+    return op.pytorch(at, x) if pytorch else op.numpy(at, x)
+
+
+class Gelu(Pointwise):
+    """x times the normal distribution function of x, exactly or through tanh."""
+
+    name = "gelu"
+
+    approximate: Annotated[Literal["none", "tanh"], ANY_CASE] = "none"
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        if self.approximate == "tanh":
+            return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        return x / 2 * (1 + _erf(x / math.sqrt(2)))
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return F.gelu(x, approximate=self.approximate)
+
+
+class LeakyRelu(Pointwise):
+    """x above 0, and `negative_slope` times x below."""
+
+    name = "leaky_relu"
+
+    negative_slope: Finite = 0.01
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return np.where(x > 0, x, x * self.negative_slope)
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return F.leaky_relu(x, self.negative_slope)
+
+
+class Clip(Pointwise):
+    """x, held between `min` and `max`."""
+
+    name = "clip"
+    aliases = ("clamp",)
+    settled = 2
+
+    min: Scalar | None = None
+    max: Scalar | None = None
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return np.clip(x, self.min, self.max)
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return x if self.min is None and self.max is None else x.clamp(self.min, self.max)
+
+
+class Cast(Pointwise):
+    """The same numbers in another type. Floats become integers by rounding towards zero."""
+
+    name = "cast"
+    settled = 1
+    saves = "nothing"
+
+    dtype: DType
+
+    def infer_dtype(self, dtype: str) -> str:  # type: ignore[override]
+        return self.dtype
+
+    def factors(self, *operands: TensorType) -> Factors:
+        linear = is_float(self.dtype) and is_float(operands[0].dtype)
+        return Factors("... -> ...", linear=[[0]] if linear or self.dtype == operands[0].dtype else ())
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return x
+
+    pytorch = numpy
+
+    def on_sizes(self, at: Piece, *arrays: Array) -> Array:
+        def convert(x: Any) -> Any:
+            if isinstance(x, int | float):
+                return int(x) if is_integer(self.dtype) else float(x)
+            return x
+
+        wide = self.dtype in ("int32", "int64", "float32", "float64")
+        return np.asarray(np.frompyfunc(convert, 1, 1)(arrays[0]), dtype=object) if wide else None
+
+
+class Dropout(Pointwise):
+    """Zeroes elements at random in training. The references are the identity."""
+
+    name = "dropout"
+    settled = 2
+    saves = "mask"
+    foldable = False
+
+    rate: Probability = 0.5
+    seed: Integer = 0
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return x
+
+    pytorch = numpy
+
+
+class NanToNum(Pointwise):
+    """Replaces NaN and the infinities; by default with 0 and the type's extreme finite numbers."""
+
+    name = "nan_to_num"
+
+    nan: Real = 0.0
+    posinf: Real | None = None
+    neginf: Real | None = None
+
+    def bounds(self, dtype: str) -> tuple[float, float]:
+        """What -inf and inf become in a floating-point type."""
+        import ml_dtypes
+
+        from ffcli.ir.dtype import numpy_dtype
+
+        largest = float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
+        return (
+            -largest if self.neginf is None else self.neginf,
+            largest if self.posinf is None else self.posinf,
+        )
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        if not is_float(at.output.dtype):
+            return x
+        low, high = self.bounds(at.output.dtype)
+        return np.select([np.isnan(x), x == np.inf, x == -np.inf], [self.nan, high, low], x)
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return x.nan_to_num(self.nan, self.posinf, self.neginf)
+
+
+class FakeQuantize(Pointwise):
+    """Rounds to the numbers that an affine integer code can stand for."""
+
+    name = "fake_quantize_per_tensor_affine"
+    saves = "mask"
+
+    scale: Positive
+    zero_point: Integer
+    quant_min: Integer
+    quant_max: Integer
+
+    @model_validator(mode="after")
+    def _in_range(self) -> Self:
+        if not self.quant_min <= self.zero_point <= self.quant_max:
+            raise ValueError("expected quant_min <= zero_point <= quant_max")
+        return self
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        # PyTorch multiplies by a single-precision reciprocal, which decides the ties; it sends NaN to the floor.
+        scale = np.float32(self.scale)
+        code = np.round(x * (np.float32(1) / scale)) + self.zero_point
+        return (np.fmin(np.fmax(code, self.quant_min), self.quant_max) - self.zero_point) * scale
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return torch.fake_quantize_per_tensor_affine(x, self.scale, self.zero_point, self.quant_min, self.quant_max)

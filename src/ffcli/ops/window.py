@@ -1,0 +1,133 @@
+"""The sliding window that convolutions and pools share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator
+
+from ffcli.errors import Error
+from ffcli.ir.dim import Dim, ceil_divide, maximum, minimum
+from ffcli.ir.fields import ONE_OR_MORE, Count, Natural
+from ffcli.ir.op import Op, need_rank
+from ffcli.ir.tensor import Shape
+from ffcli.lazy import Array, F, np
+
+#: One number for each spatial dimension, or one for all.
+Counts = Annotated[tuple[Count, ...], ONE_OR_MORE]
+Naturals = Annotated[tuple[Natural, ...], ONE_OR_MORE]
+
+
+def _refuse_words(value: object) -> object:
+    if isinstance(value, str) and value.strip().lower() in ("same", "valid"):
+        raise ValueError('expected numbers; leave the padding out for "valid", or set "same_padding": true')
+    return value
+
+
+Padding = Annotated[Naturals, BeforeValidator(_refuse_words)]
+
+
+class Sweep(NamedTuple):
+    """How a window moves along one dimension of a given size."""
+
+    size: Any
+    kernel: int
+    stride: int
+    dilation: int
+    before: Any
+    after: Any
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    def steps(self, ceil_mode: bool = False) -> Dim:
+        room: Dim = self.size + self.before + self.after - self.reach
+        if not ceil_mode:
+            return room // self.stride + 1
+        # A last window that would start in the padding at the end is dropped.
+        return minimum(ceil_divide(room, self.stride) + 1, ceil_divide(self.size + self.before, self.stride))
+
+
+class Windowed(Op):
+    """An operator on `[batch, channels, *space]` that slides a window over the space."""
+
+    if TYPE_CHECKING:  # subclasses declare these, in the order that suits each
+        kernel: tuple[int, ...]
+        padding: tuple[int, ...]
+        padding_end: tuple[int, ...] | None
+        same_padding: bool
+        dilation: tuple[int, ...]
+
+    def strides(self) -> tuple[int, ...]:
+        stride: tuple[int, ...] = vars(self)["stride"] or self.kernel
+        return stride
+
+    def sweeps(self, x: Shape) -> list[Sweep]:
+        need_rank(x, 3)
+        given = {
+            "kernel": self.kernel,
+            "stride": self.strides(),
+            "dilation": self.dilation,
+            "padding": self.padding,
+            "padding_end": self.padding if self.padding_end is None else self.padding_end,
+        }
+        columns = (per_axis(name, values, len(x) - 2) for name, values in given.items())
+        sweeps = list(map(Sweep, x[2:], *columns))
+        return list(map(_padded_to_fit, sweeps)) if self.same_padding else sweeps
+
+    def space(self, x: Shape, ceil_mode: bool = False) -> Shape:
+        """The output's spatial sizes."""
+        for axis, sweep in enumerate(sweeps := self.sweeps(x), 2):
+            padded = sweep.size + sweep.before + sweep.after
+            if isinstance(steps := sweep.steps(ceil_mode), int) and steps < 1:
+                raise Error(
+                    f"the kernel spans {sweep.reach} but the padded input has only {padded} along axis {axis}",
+                    hint="use a smaller kernel, or more padding",
+                )
+        if self.same_padding:
+            return tuple(ceil_divide(sweep.size, sweep.stride) for sweep in sweeps)
+        return tuple(sweep.steps(ceil_mode) for sweep in sweeps)
+
+    def space_factors(self, x: Shape) -> str:
+        """Only a dimension along which the window is a single point can be split."""
+        return " ".join(f"s{axis}" if s[1:3] + s[4:] == (1, 1, 0, 0) else "_" for axis, s in enumerate(self.sweeps(x)))
+
+    def padded(self, x: Array, space: tuple[int, ...], fill: float, beyond: float | None = None) -> Array:
+        """`x` with its padding, and with `beyond` where a last window runs past that. For arrays and tensors."""
+        sweeps = self.sweeps(tuple(x.shape))
+        x = pad_space(x, [(s.before, s.after) for s in sweeps], fill)
+        short = (s.stride * (n - 1) + s.reach - have for s, n, have in zip(sweeps, space, x.shape[2:], strict=True))
+        return pad_space(x, [(0, max(0, n)) for n in short], fill if beyond is None else beyond)
+
+    def taps(self, x: Shape, space: tuple[int, ...]) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+        """For each point of the kernel: its index, and the index of all that it touches in the padded input."""
+        sweeps = self.sweeps(x)
+        for point in itertools.product(*(range(sweep.kernel) for sweep in sweeps)):
+            touched = (
+                slice(k * s.dilation, k * s.dilation + s.stride * (n - 1) + 1, s.stride)
+                for k, s, n in zip(point, sweeps, space, strict=True)
+            )
+            yield (..., *point), (..., *touched)
+
+
+def per_axis(name: str, values: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    if len(values) not in (1, rank):
+        raise Error(f"{name} has {len(values)} entries, but the input has {rank} dimensions after batch and channels")
+    return values * rank if len(values) == 1 else values
+
+
+def pad_space(x: Array, widths: list[tuple[int, int]], fill: float) -> Array:
+    if not any(map(any, widths)):
+        return x
+    if isinstance(x, np.ndarray):
+        return np.pad(x, [(0, 0), (0, 0), *widths], constant_values=fill)
+    return F.pad(x, [width for pair in reversed(widths) for width in pair], value=fill)
+
+
+def _padded_to_fit(sweep: Sweep) -> Sweep:
+    """Padding that gives ceil(size / stride) steps, with any odd element at the end."""
+    total = maximum(0, (ceil_divide(sweep.size, sweep.stride) - 1) * sweep.stride + sweep.reach - sweep.size)
+    return sweep._replace(before=total // 2, after=total - total // 2)

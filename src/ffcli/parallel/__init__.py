@@ -1,0 +1,1 @@
+"""Parallel shapes and mappings, derived for every operator from its factors."""
