@@ -65,9 +65,7 @@ def main(most: int) -> None:
     for size in range(4, most + 1):
         found = list(ratios(size))
         share = found.count(1) / len(found)
-        print(
-            f"| {size} | {len(found):,} | {share:.3%} | {fmean(found):.5f} | {max(found):.3f} |", flush=True
-        )
+        print(f"| {size} | {len(found):,} | {share:.3%} | {fmean(found):.5f} | {max(found):.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -37,9 +37,7 @@ def random_tree(rng, names, kind=Series):
         return names[0]
     cuts = sorted(rng.sample(range(1, len(names)), min(len(names) - 1, rng.randint(1, 3))))
     other = Parallel if kind is Series else Series
-    return kind(
-        *(random_tree(rng, names[i:j], other) for i, j in zip([0, *cuts], [*cuts, None], strict=True))
-    )
+    return kind(*(random_tree(rng, names[i:j], other) for i, j in zip([0, *cuts], [*cuts, None], strict=True)))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -7,9 +7,7 @@ from ffcli.errors import Error
 from ffcli.sp import BinaryParallel, BinarySeries, Dag, Parallel, Series, decompose, to_nary
 from tests.sp.oracle import N_EDGES, N, dags, has_n, orderings, paths
 
-BRANCHES = Dag(
-    ["x", "w", "copy", "left", "right"], [("w", "copy"), ("x", "left"), ("x", "right"), ("copy", "right")]
-)
+BRANCHES = Dag(["x", "w", "copy", "left", "right"], [("w", "copy"), ("x", "left"), ("x", "right"), ("copy", "right")])
 
 
 def test_sources_go_first_and_keep_the_order_among_themselves():
@@ -66,7 +64,7 @@ def recorded_graph(v1):
     kind = {node: label["op_attrs"]["type"] for node, label in raw["node_labels"]}
     sources = set()
     for node, before in zip(dag.order, dag.digraph.pred, strict=True):
-        is_parallel = kind[node].endswith(("partition", "replicate", "combine", "reduce", "reduction"))
+        is_parallel = kind[node].endswith("_distributed")
         if not before or (is_parallel and dag.order[before[0]] in sources):
             sources.add(node)
     return dag, sources

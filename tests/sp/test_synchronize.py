@@ -113,3 +113,10 @@ def test_the_reference_dags_lose_under_one_percent_and_never_trail_flexflow(refe
         assert length <= min([1.07 * own, *data["graph"]["flexflow"].values()])
         found.append(length / own)
     assert fmean(found) <= 1.01
+
+
+def test_a_wide_graph_does_no_worse_than_a_barrier_after_each_layer():
+    rng = random.Random(0)
+    costs = [rng.randint(1, 100) for _ in range(1000)]
+    result = decompose(Dag(range(1000), layered(1000, 200), dict(enumerate(costs))))
+    assert result.critical_path.tree <= sum(max(costs[i : i + 200]) for i in range(0, 1000, 200))

@@ -32,9 +32,7 @@ def read_node_link(value: object) -> Dag:
         raise Error(f'expected an object with "nodes" and "edges", found {quote(value)}')
     directed = value.get("directed", True)
     if directed is False:
-        raise Error(
-            _UNDIRECTED, hint='set "directed" to true if each edge runs from its source to its target'
-        )
+        raise Error(_UNDIRECTED, hint='set "directed" to true if each edge runs from its source to its target')
     if directed is not True:
         raise Error(f'"directed": expected true, found {quote(directed)}')
     if "edges" in value and "links" in value:

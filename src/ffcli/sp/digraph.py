@@ -34,20 +34,35 @@ class Digraph(NamedTuple):
 
     def finishes(self, cost: Sequence[int]) -> list[int]:
         """For each node, the cost of the longest path that ends with it."""
-        return longest_paths(self.pred, range(self.size), cost)
+        return _longest_paths(self.pred, range(self.size), cost)
 
     def tails(self, cost: Sequence[int]) -> list[int]:
         """For each node, the cost of the longest path that starts with it."""
-        return longest_paths(self.succ, reversed(range(self.size)), cost)
+        return _longest_paths(self.succ, reversed(range(self.size)), cost)
+
+    def depths(self) -> list[int]:
+        """For each node, how many nodes the longest path that ends with it has."""
+        return self.finishes([1] * self.size)
+
+    def layers(self) -> list[list[int]]:
+        """The nodes of each depth."""
+        depths = self.depths()
+        layers: list[list[int]] = [[] for _ in range(max(depths))]
+        for node, depth in enumerate(depths):
+            layers[depth - 1].append(node)
+        return layers
 
     def ancestors(self, node: int) -> set[int]:
-        return _reached(self.pred, node)
+        found: set[int] = set()
+        pending = [node]
+        while pending:
+            fresh = [source for source in self.pred[pending.pop()] if source not in found]
+            found.update(fresh)
+            pending += fresh
+        return found
 
-    def descendants(self, node: int) -> set[int]:
-        return _reached(self.succ, node)
 
-
-def longest_paths(behind: Sequence[Sequence[int]], order: Iterable[int], cost: Sequence[int]) -> list[int]:
+def _longest_paths(behind: Sequence[Sequence[int]], order: Iterable[int], cost: Sequence[int]) -> list[int]:
     """Each node's cost plus the greatest such total among the nodes `behind` it, which `order` has first."""
     total = list(cost)
     for node in order:
@@ -57,13 +72,3 @@ def longest_paths(behind: Sequence[Sequence[int]], order: Iterable[int], cost: S
                 longest = total[other]
         total[node] += longest
     return total
-
-
-def _reached(neighbours: Sequence[Sequence[int]], start: int) -> set[int]:
-    found: set[int] = set()
-    pending = [start]
-    while pending:
-        fresh = [node for node in neighbours[pending.pop()] if node not in found]
-        found.update(fresh)
-        pending += fresh
-    return found

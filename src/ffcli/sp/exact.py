@@ -45,9 +45,7 @@ def merge_blocks(graph: Digraph) -> list[Block]:
         if complete[middle] and arcs.count_in[middle] == arcs.count_out[middle] == 1:
             tail, head = arcs.tails_in[middle], arcs.heads_out[middle]
             early, late = arcs.remove(tail, middle), arcs.remove(middle, head)
-            if arcs.add(
-                tail, head, Block(early.first, late.last, compose("series", (early.tree, late.tree)))
-            ):
+            if arcs.add(tail, head, Block(early.first, late.last, compose("series", (early.tree, late.tree)))):
                 pending += (tail, head)
     return sorted(arcs.blocks.values())
 
@@ -97,9 +95,7 @@ def _junctions(graph: Digraph) -> tuple[list[int], list[int], list[bool]]:
     for targets, head in after.items():
         if targets:
             tail = tails[targets[0]]
-            if all(tails[v] == tail for v in targets) and all(
-                heads[u] == head for u in graph.pred[targets[0]]
-            ):
+            if all(tails[v] == tail for v in targets) and all(heads[u] == head for u in graph.pred[targets[0]]):
                 same[head], complete[tail] = tail, True
     return tails, [same[head] for head in heads], complete
 

@@ -30,9 +30,7 @@ from ffcli.sp.tree import (
 from ffcli.sp.witness import find_witness
 
 
-def decompose(
-    dag: Dag, method: Method | None = None, *, sources: Iterable[Node] | None = None
-) -> Decomposition:
+def decompose(dag: Dag, method: Method | None = None, *, sources: Iterable[Node] | None = None) -> Decomposition:
     """A series-parallel tree for the DAG, by default from the first method that applies.
 
     `sources` are the nodes that `sources-first` puts ahead of the rest, and must include their own
@@ -115,9 +113,7 @@ def _measured(dag: Dag, method: Method, tree: Tree[int], witness: Witness | None
             barriers.append(Barrier(*(tuple(dag.order[node] for node in side) for side in sides)))
     work = sum(cost[node] for node in leaves(tree)) if method == "duplicate" else sum(cost)
     named = _named(tree, dag.order)
-    return Decomposition(
-        method, named, compare(longest, length), compare(sum(cost), work), witness, (*barriers,)
-    )
+    return Decomposition(method, named, compare(longest, length), compare(sum(cost), work), witness, (*barriers,))
 
 
 def _named(tree: Tree[int], names: Sequence[Node]) -> Tree[Node]:

@@ -74,9 +74,7 @@ def outline(graph: Digraph, untie: Callable[[list[int]], Tree[int]]) -> Tree[int
     return run(_outline(quotient(graph, blocks), blocks, untie))
 
 
-def _outline(
-    graph: Digraph, blocks: Sequence[Block], untie: Callable[[list[int]], Tree[int]]
-) -> Call[Tree[int]]:
+def _outline(graph: Digraph, blocks: Sequence[Block], untie: Callable[[list[int]], Tree[int]]) -> Call[Tree[int]]:
     if len(blocks) == 1:
         return blocks[0].tree
     layers, core = _peel(graph)

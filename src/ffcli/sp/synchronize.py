@@ -25,6 +25,8 @@ _Part: TypeAlias = tuple[int, ...]
 _ROUNDS = ((3, 3), (6, 4), (6, 8), (12, 6), (24, 12))
 # The nodes that the rounds may visit: so many for a graph, and so many more for each of its nodes.
 _EFFORT, _EFFORT_PER_NODE = 60_000, 8
+# A loss of one part in so many is not worth a search.
+_NEGLIGIBLE = 10_000
 # A larger part is never searched as a whole.
 _SMALL = 160
 # A split is uneven if it takes off less than one node in so many.
@@ -97,8 +99,8 @@ class _Search:
 
     def __init__(self, graph: Digraph, cost: Sequence[int], effort: int) -> None:
         self.graph, self.cost, self.effort = graph, cost, effort
-        self.best = {(node,): _Plan((node,), own, tree=node) for node, own in enumerate(cost)}
-        self.bounds = {(node,): own for node, own in enumerate(cost)}
+        self.best: dict[_Part, _Plan] = {(node,): _Plan((node,), own, tree=node) for node, own in enumerate(cost)}
+        self.bounds: dict[_Part, int] = {(node,): own for node, own in enumerate(cost)}
         self.cut: set[_Part] = set()
         self.tried: dict[_Part, int] = {}
 
@@ -124,7 +126,9 @@ class _Search:
         return self.bounds[part]
 
     def _settled(self, plan: _Plan) -> bool:
-        return self.effort <= 0 or not plan.children or plan.length == self._bound(plan.part)
+        if self.effort <= 0 or not plan.children:
+            return True
+        return (plan.length - self._bound(plan.part)) * _NEGLIGIBLE <= plan.length
 
     def _greedy(self, part: _Part, uneven: int = 0) -> Call[_Plan]:
         if part in self.best:
@@ -138,14 +142,25 @@ class _Search:
         least = len(part) // _EVEN
         if len(pieces) == 1 or (streak >= _TOO_MANY and _rest(pieces) < least):
             self.cut.add(part)
-            weight = cost if any(cost) else [1] * len(part)
-            kind, pieces = "series", next(ranked_cuts(graph, weight, least if streak >= _TOO_MANY else 1))[1:]
+            cuts = ranked_cuts(graph, cost, least if streak >= _TOO_MANY else 1)
+            kind, pieces = "series", next(cuts).sides
         uneven = uneven + 1 if _rest(pieces) < least else 0
         children = []
         for piece in _select(part, pieces):
             children.append(self.best.get(piece) or (yield self._greedy(piece, uneven)))
-        self.best[part] = _joined(part, kind, children)
+        plan = _joined(part, kind, children)
+        self.best[part] = self._or_layers(plan, graph, cost) if part in self.cut else plan
         return self.best[part]
+
+    def _or_layers(self, plan: _Plan, graph: Digraph, cost: Sequence[int]) -> _Plan:
+        """A barrier after each layer of equal depth, where that beats the plan, as it can in a wide graph."""
+        layers = graph.layers()
+        if sum([max([cost[node] for node in layer]) for layer in layers]) >= plan.length:
+            return plan
+        slabs = [
+            _joined(layer, "parallel", [self.best[node,] for node in layer]) for layer in _select(plan.part, layers)
+        ]
+        return _joined(plan.part, "series", slabs)
 
     def _foresee(self, part: _Part, breadth: int) -> Call[_Plan]:
         """Choose each cut by how its two sides turn out when they are finished greedily."""
@@ -154,14 +169,12 @@ class _Search:
             return plan
         self.tried[part] = breadth
         if part in self.cut:
-            for bound, *sides in islice(ranked_cuts(*self._visit(part)), breadth):
-                if bound >= plan.length or self.effort <= 0:
-                    break
-                rival = _joined(part, "series", (yield each(map(self._greedy, _select(part, sides)))))
-                plan = min(plan, rival, key=lambda found: found.length)
-        plan = yield self._deepen(plan, lambda child: self._foresee(child.part, breadth))
-        self.best[part] = plan
-        return plan
+            for bound, sides in islice(ranked_cuts(*self._visit(part)), breadth):
+                if bound < plan.length and self.effort > 0:
+                    rival = _joined(part, "series", (yield each(map(self._greedy, _select(part, sides)))))
+                    plan = min(plan, rival, key=lambda found: found.length)
+        self.best[part] = yield self._deepen(plan, lambda child: self._foresee(child.part, breadth))
+        return self.best[part]
 
     def _deepen(self, plan: _Plan, improve: Callable[[_Plan], Call[_Plan]]) -> Call[_Plan]:
         """Improve the children whose length counts."""
@@ -183,11 +196,7 @@ class _Search:
             pending = _slabs(plan)[::-1]
             while pending:
                 window = [pending.pop()]
-                while (
-                    pending
-                    and len(window) < width
-                    and sum(len(s.part) for s in (*window, pending[-1])) <= _SMALL
-                ):
+                while pending and len(window) < width and sum(len(s.part) for s in (*window, pending[-1])) <= _SMALL:
                     window.append(pending.pop())
                 window = yield self._recut(window, breadth)
                 keep = len(window) // 2 if pending else 0

@@ -39,7 +39,7 @@ def shortest_edges(graph: Digraph) -> Digraph:
 
     No other path implies one of these. In a series-parallel graph other paths imply all the rest.
     """
-    depth = graph.finishes([1] * graph.size)
+    depth = graph.depths()
     succ = list(graph.succ)
     for node, targets in enumerate(succ):
         if len(targets) > 1:
