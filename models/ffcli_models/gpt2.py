@@ -1,0 +1,92 @@
+"""GPT-2, the decoder with learned positions; by default the smallest, of 124 million parameters."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
+from ffcli_models.blocks import (
+    Activation,
+    activate,
+    classify_sequence,
+    dropout,
+    embed_tokens,
+    heads,
+    lm_head,
+    merge_heads,
+)
+from ffcli_models.keys import DType, Layers, Positions, Positive, Rate, TextHead, Width, check_divides
+
+
+class Config(ModelConfig):
+    vocab_size: Width = 50257
+    n_positions: Positions = 1024
+    n_embd: Width = 768
+    n_layer: Layers = 12
+    n_head: Width = 12
+    #: By default, 4 * n_embd.
+    n_inner: Width | None = None
+    activation_function: Activation = "gelu_new"
+    resid_pdrop: Rate = 0.1
+    embd_pdrop: Rate = 0.1
+    attn_pdrop: Rate = 0.1
+    layer_norm_epsilon: Positive = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+    head: TextHead | None = "lm"
+    num_labels: Width = 2
+    classifier_dropout: Rate = 0.1
+    dtype: DType = "float32"
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        check_divides("n_head", self.n_head, "n_embd", self.n_embd)
+        return self
+
+
+def build(config: Config) -> Graph:
+    b = GraphBuilder("gpt2")
+    b.assume(f"seq <= {config.n_positions}")
+    tokens, table = embed_tokens(b, "wte", config.vocab_size, config.n_embd, config.dtype)
+    ids = b.arange("seq", name="position_ids")
+    positions = b.embedding(ids, config.n_positions, config.n_embd, dtype=config.dtype, name="wpe")
+    x = dropout(b, b.add(tokens, positions, name="embeddings"), config.embd_pdrop, "drop")
+    for layer in range(config.n_layer):
+        with b.scope("h", layer):
+            x = block(b, x, layer, config)
+    x = b.layer_norm(x, eps=config.layer_norm_epsilon, name="ln_f")
+    match config.head:
+        case "lm":
+            x = lm_head(b, x, table, tied=config.tie_word_embeddings)
+        case "sequence_classification":
+            x = classify_sequence(b, x, config.num_labels)
+        case "token_classification":
+            x = b.linear(dropout(b, x, config.classifier_dropout), config.num_labels, name="classifier")
+    return b.build(x)
+
+
+def block(b: GraphBuilder, x: Tensor, layer: int, config: Config) -> Tensor:
+    normed = b.layer_norm(x, eps=config.layer_norm_epsilon, name="ln_1")
+    x = b.add(x, self_attention(b, normed, layer, config), name="attn_residual")
+    normed = b.layer_norm(x, eps=config.layer_norm_epsilon, name="ln_2")
+    return b.add(x, feed_forward(b, normed, config), name="mlp_residual")
+
+
+def self_attention(b: GraphBuilder, x: Tensor, layer: int, config: Config) -> Tensor:
+    features = config.n_embd // config.n_head
+    scale = None if config.scale_attn_weights else 1.0
+    if config.scale_attn_by_inverse_layer_idx:
+        scale = (scale or features**-0.5) / (layer + 1)
+    with b.scope("attn"):
+        q, k, v = (heads(b, x, role, config.n_head, features, use_bias=True) for role in "qkv")
+        x = b.attention(q, k, v, causal=True, scale=scale, dropout=config.attn_pdrop, name="attention")
+        x = b.linear(merge_heads(b, x), config.n_embd, name="c_proj")
+        return dropout(b, x, config.resid_pdrop, "resid_dropout")
+
+
+def feed_forward(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
+    with b.scope("mlp"):
+        x = b.linear(x, config.n_inner or 4 * config.n_embd, name="c_fc")
+        x = b.linear(activate(b, x, config.activation_function), config.n_embd, name="c_proj")
+        return dropout(b, x, config.resid_pdrop)

@@ -1,0 +1,44 @@
+"""The types of the configuration keys that the Hugging Face architectures share, with their limits."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+MAX_LAYERS = 4096
+MAX_WIDTH = 2**24
+MAX_POSITIONS = 2**31
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, found {str(value).lower()}")
+    return value
+
+
+def _word(value: object) -> object:
+    return value.strip().lower().removeprefix("torch.") if isinstance(value, str) else value
+
+
+def _pair(value: object) -> object:
+    sides = tuple(value) if isinstance(value, list | tuple) else (value,)
+    return sides * 2 if len(sides) == 1 else sides
+
+
+NUMBER = BeforeValidator(_number)
+WORD = BeforeValidator(_word)
+
+Layers = Annotated[int, Field(ge=1, le=MAX_LAYERS), NUMBER]
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH), NUMBER]
+Positions = Annotated[int, Field(ge=1, le=MAX_POSITIONS), NUMBER]
+#: A height and a width, or one number for both.
+Extent = Annotated[tuple[Width, Width], BeforeValidator(_pair)]
+Rate = Annotated[float, Field(ge=0, le=1), NUMBER]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NUMBER]
+DType = Annotated[Literal["float32", "bfloat16", "float16", "float64"], WORD]
+#: What follows a language model's last layer.
+TextHead = Annotated[Literal["lm", "sequence_classification", "token_classification"], WORD]
+
+
+def check_divides(part: str, size: int, whole: str, total: int) -> None:
+    if total % size:
+        raise ValueError(f"{part} ({size}) does not divide {whole} ({total}); change one of them")
