@@ -1,0 +1,24 @@
+"""A small perceptron that forks and joins twice, from FlexFlow."""
+
+from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
+from ffcli_models.config_types import Size
+from ffcli_models.flexflow_layers import dense
+
+
+class Config(ModelConfig):
+    batch_size: Size = 8
+
+
+def fork_and_join(b: GraphBuilder, x: Tensor, features: int) -> Tensor:
+    return b.relu(b.add(dense(b, x, features, name="left"), dense(b, x, features, name="right")))
+
+
+def build(config: Config) -> Graph:
+    b = GraphBuilder("split_test")
+    x = b.input([config.batch_size, 256], name="input")
+    with b.scope("stem"):
+        x = b.relu(dense(b, x, 128, name="linear"))
+    for index, features in enumerate((64, 32)):
+        with b.scope("fork", index):
+            x = fork_and_join(b, x, features)
+    return b.build(b.softmax(x, name="probabilities"))
