@@ -1,0 +1,130 @@
+"""A series-parallel decomposition for the terminal: the tree, and then how it differs from the graph."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console, ConsoleOptions
+from rich.segment import Segment
+from rich.style import Style
+
+from ffcli import sp
+from ffcli.analysis.structure import has_work
+from ffcli.errors import listing
+from ffcli.ir.graph import Graph, Node
+from ffcli.ir.tensor import spell_shape
+from ffcli.render.terminal import Columns, printable
+
+#: A subtree below this depth is printed later as a part of its own, so indentation does not grow with the graph.
+MAX_DEPTH = 10
+
+_DIM, _BOLD, _NOTE = Style(dim=True), Style(bold=True), Style(color="yellow")
+_KINDS = {"series": Style(color="blue", bold=True), "parallel": Style(color="green", bold=True)}
+
+_VERDICTS = {
+    "exact": "the graph is series-parallel, and the tree orders two nodes exactly when it does.",
+    "sources-first": "the tree is exact, but for putting the graph's sources ahead of everything else.",
+    "synchronize": "the graph is not series-parallel, so the tree adds orderings.",
+    "duplicate": "the graph is not series-parallel, so the tree repeats nodes.",
+}
+
+
+class SpTree:
+    """What rich draws for the decomposition of a model or a plain DAG."""
+
+    def __init__(self, graph: Graph | sp.Dag, result: sp.Decomposition, binary: sp.Associativity | None = None) -> None:
+        self._graph = graph
+        self._result = result
+        self._tree = sp.to_binary(result.tree, binary) if binary and result.tree is not None else result.tree
+        self._details = _details(graph)
+        self._notes = _notes(result)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment | Columns]:
+        parts = [] if self._tree is None else [self._tree]
+        for number, part in enumerate(parts, 1):  # drawing a part appends those below it
+            if number > 1:
+                yield Segment(f"part {number}: ", _BOLD)
+            yield from self._part(part, parts)
+            yield Segment.line()
+        for paragraph in self._explanation():
+            for line in textwrap.wrap(printable(paragraph), min(options.max_width, 120), break_on_hyphens=False):
+                yield from (Segment(line), Segment.line())
+        yield Segment.line()
+        rows = [_compared("critical path", self._result.critical_path), _compared("work", self._result.work)]
+        yield Columns(["measure", "graph", "tree", "ratio"], rows, right=["graph", "tree", "ratio"])
+
+    def _part(self, root: sp.Tree[sp.Node], parts: list[sp.Tree[sp.Node]]) -> Iterator[Segment]:
+        stack = [(root, 0, "", "")]
+        while stack:
+            tree, depth, guide, below = stack.pop()
+            yield Segment(guide, _DIM)
+            if not isinstance(tree, sp.Composition):
+                yield from self._leaf(tree)
+            elif depth == MAX_DEPTH:
+                parts.append(tree)
+                yield Segment(f"see part {len(parts)}", _BOLD)
+            else:
+                yield Segment(tree.kind, _KINDS[tree.kind])
+                *others, last = tree.children
+                stack.append((last, depth + 1, below + "└─ ", below + "   "))
+                stack += [(child, depth + 1, below + "├─ ", below + "│  ") for child in reversed(others)]
+            yield Segment.line()
+
+    def _leaf(self, name: sp.Node) -> Iterator[Segment]:
+        yield Segment(printable(str(name)))
+        for texts, style in ((self._details, _DIM), (self._notes, _NOTE)):
+            if name in texts:
+                yield Segment("  " + printable(texts[name]), style)
+
+    def _explanation(self) -> Iterator[str]:
+        result = self._result
+        yield "The graph is empty." if result.tree is None else f"Method {result.method}: {_VERDICTS[result.method]}"
+        if result.witness:
+            yield f"Witness: {result.witness}."
+        if result.method == "synchronize":
+            count = len(result.added_orderings)
+            yield f'Added: {count:,} barrier{"s" * (count != 1)}. Nodes that wait at one are marked "waits for".'
+        if isinstance(self._graph, Graph):
+            yield (
+                "A node costs its multiply-accumulates, or else its elements; sources are free."
+                if has_work(self._graph)
+                else "Each node costs 1, since not every size is known (--dim gives a symbol its value)."
+            )
+
+
+def _details(graph: Graph | sp.Dag) -> dict[sp.Node, str]:
+    if isinstance(graph, Graph):
+        return {node.name: _describe(node) for node in graph.nodes}
+    plain = all(cost == 1 for cost in graph.costs)
+    return {} if plain else {name: f"cost {_number(cost)}" for name, cost in graph.cost_of().items()}
+
+
+def _describe(node: Node) -> str:
+    types = [tensor.type for tensor in node.outputs]
+    shapes = (spell_shape(t.shape) + (f" in {t.parallel}" if t.parallel else "") for t in types)
+    return f"{node.op.name} {listing(shapes, 3)}"
+
+
+def _notes(result: sp.Decomposition) -> dict[sp.Node, str]:
+    """What the method did to each node that it changed."""
+    if result.method == "duplicate" and result.tree is not None:
+        return {name: f"runs {count:,} times" for name, count in Counter(sp.leaves(result.tree)).items() if count > 1}
+    notes: dict[sp.Node, str] = {}
+    for barrier in result.added_orderings if result.method == "synchronize" else ():
+        notes.update(dict.fromkeys(barrier.after, f"waits for {_names(barrier.before)}"))
+    return notes
+
+
+def _names(nodes: Iterable[sp.Node]) -> str:
+    return listing((str(node)[:80] for node in nodes), 3)
+
+
+def _compared(what: str, measure: sp.Comparison) -> list[str]:
+    ratio = f"{measure.tree / measure.graph:.3f}" if measure.graph else ""
+    return [what, _number(measure.graph), _number(measure.tree), ratio]
+
+
+def _number(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) and value < 10**18 else f"{value:,.10g}"
