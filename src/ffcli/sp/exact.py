@@ -3,7 +3,8 @@
 Think of a node as an arc from the junction where its predecessors meet to the one where its successors
 start. Arcs between the same junctions merge in parallel. The only arc into a junction and the only arc out
 of it merge in series, provided that the junction is a complete bipartite cut. The graph is SP when one arc
-is left. The approach is that of Valdes, Tarjan and Lawler.
+is left. The link to two-terminal graphs is from Valdes, "Parsing Flowcharts and Series-Parallel
+Graphs" (1978).
 """
 
 from __future__ import annotations
