@@ -120,3 +120,23 @@ def test_a_wide_graph_does_no_worse_than_a_barrier_after_each_layer():
     costs = [rng.randint(1, 100) for _ in range(1000)]
     result = decompose(Dag(range(1000), layered(1000, 200), dict(enumerate(costs))))
     assert result.critical_path.tree <= sum(max(costs[i : i + 200]) for i in range(0, 1000, 200))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_knots_at_every_level_of_nesting_are_each_mended_by_themselves(seed):
+    rng, edges = random.Random(seed), []
+    sources = sinks = [0]
+    for level in range(120):
+        a, b, c, d = range(4 * level + 1, 4 * level + 5)
+        edges += [(a, c), (a, d), (b, d)]
+        place = rng.choice(["before", "beside", "after"])
+        if place == "before":
+            edges, sources = edges + [(u, v) for u in (c, d) for v in sources], [a, b]
+        elif place == "after":
+            edges, sinks = edges + [(u, v) for u in sinks for v in (a, b)], [c, d]
+        else:
+            sources, sinks = [*sources, a, b], [*sinks, c, d]
+    dag = Dag(rng.sample(range(481), 481), edges)
+    result = decompose(dag)
+    assert_keeps_every_edge(dag, result.tree)
+    assert sorted(result.added_orderings) == [((b,), (b + 1,)) for b in range(2, 481, 4)]

@@ -15,8 +15,9 @@ from typing import NamedTuple, TypeAlias
 from ffcli.sp.cuts import ranked_cuts
 from ffcli.sp.digraph import Digraph
 from ffcli.sp.exact import exact_tree
+from ffcli.sp.outline import outline
 from ffcli.sp.recursion import Call, each, run
-from ffcli.sp.split import outline, split
+from ffcli.sp.split import split
 from ffcli.sp.tree import Kind, Tree, compose, critical_path, map_leaves
 
 _Part: TypeAlias = tuple[int, ...]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ffcli.sp.digraph import Digraph
-from ffcli.sp.split import components, outline
+from ffcli.sp.outline import outline
+from ffcli.sp.split import components
 from ffcli.sp.tree import Tree
 
 
@@ -16,10 +17,10 @@ def find_witness(graph: Digraph) -> list[int]:
         return knot[0]
 
     outline(graph, note)
-    return witness_in(graph, min(knots, key=len))
+    return _witness_in(graph, min(knots, key=len))
 
 
-def witness_in(graph: Digraph, knot: list[int]) -> list[int]:
+def _witness_in(graph: Digraph, knot: list[int]) -> list[int]:
     """An N inside a knot, in linear time.
 
     Let d be the last node that joins separate components of the prefix before it. Any a and b from two
