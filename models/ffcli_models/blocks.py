@@ -1,6 +1,6 @@
 """The layers that the Hugging Face architectures share."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from ffcli import GraphBuilder, Tensor
 from ffcli_models.keys import WORD
@@ -45,13 +45,13 @@ def heads(b: GraphBuilder, x: Tensor, role: str, count: int, features: int, *, u
     Queries, keys and values each get a layer of their own, since a fused one cannot be sliced by heads.
     """
     x = b.linear(x, count * features, use_bias=use_bias, name=f"{role}_proj")
-    x = b.reshape(x, [*_sizes(x)[:2], count, features], name=f"{role}_split")
+    x = b.reshape(x, [*x.shape[:2], count, features], name=f"{role}_split")
     return b.transpose(x, [0, 2, 1, 3], name=role)
 
 
 def merge_heads(b: GraphBuilder, x: Tensor) -> Tensor:
     """From `[batch, heads, positions, features]` to `[batch, positions, heads * features]`."""
-    batch, count, positions, features = _sizes(x)
+    batch, count, positions, features = x.shape
     x = b.transpose(x, [0, 2, 1, 3], name="by_position")
     return b.reshape(x, [batch, positions, count * features], name="merged")
 
@@ -71,14 +71,10 @@ def embed_tokens(b: GraphBuilder, name: str, vocabulary: int, features: int, dty
 
 def lm_head(b: GraphBuilder, x: Tensor, table: Tensor, *, tied: bool) -> Tensor:
     """A logit for each word of the embedding `table`."""
-    return b.linear([x, table] if tied else [x], _sizes(table)[0], use_bias=False, name="lm_head")
+    return b.linear([x, table] if tied else [x], table.shape[0], use_bias=False, name="lm_head")
 
 
 def classify_sequence(b: GraphBuilder, x: Tensor, labels: int) -> Tensor:
     """The scores at the last position, which has seen all the others."""
     b.assume("seq >= 1")
     return token(b, b.linear(x, labels, use_bias=False, name="score"), -1, "logits")
-
-
-def _sizes(x: Tensor) -> tuple[Any, ...]:
-    return x.shape or ()

@@ -15,7 +15,8 @@ from ffcli_models.blocks import (
     lm_head,
     merge_heads,
 )
-from ffcli_models.keys import DType, Layers, Positions, Positive, Rate, TextHead, Width, check_divides
+from ffcli_models.config_types import Probability
+from ffcli_models.keys import DType, Layers, Positions, Positive, TextHead, Width, check_divides
 
 
 class Config(ModelConfig):
@@ -27,16 +28,16 @@ class Config(ModelConfig):
     #: By default, 4 * n_embd.
     n_inner: Width | None = None
     activation_function: Activation = "gelu_new"
-    resid_pdrop: Rate = 0.1
-    embd_pdrop: Rate = 0.1
-    attn_pdrop: Rate = 0.1
+    resid_pdrop: Probability = 0.1
+    embd_pdrop: Probability = 0.1
+    attn_pdrop: Probability = 0.1
     layer_norm_epsilon: Positive = 1e-5
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
     head: TextHead | None = "lm"
     num_labels: Width = 2
-    classifier_dropout: Rate = 0.1
+    classifier_dropout: Probability = 0.1
     dtype: DType = "float32"
 
     @model_validator(mode="after")

@@ -4,15 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from ffcli_models.config_types import NonNegative, Size
+
 MAX_LAYERS = 4096
 MAX_WIDTH = 2**24
 MAX_POSITIONS = 2**31
-
-
-def _number(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, found {str(value).lower()}")
-    return value
 
 
 def _word(value: object) -> object:
@@ -24,16 +20,14 @@ def _pair(value: object) -> object:
     return sides * 2 if len(sides) == 1 else sides
 
 
-NUMBER = BeforeValidator(_number)
 WORD = BeforeValidator(_word)
 
-Layers = Annotated[int, Field(ge=1, le=MAX_LAYERS), NUMBER]
-Width = Annotated[int, Field(ge=1, le=MAX_WIDTH), NUMBER]
-Positions = Annotated[int, Field(ge=1, le=MAX_POSITIONS), NUMBER]
+Layers = Annotated[Size, Field(le=MAX_LAYERS)]
+Width = Annotated[Size, Field(le=MAX_WIDTH)]
+Positions = Annotated[Size, Field(le=MAX_POSITIONS)]
 #: A height and a width, or one number for both.
 Extent = Annotated[tuple[Width, Width], BeforeValidator(_pair)]
-Rate = Annotated[float, Field(ge=0, le=1), NUMBER]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NUMBER]
+Positive = Annotated[NonNegative, Field(ge=1e-30)]
 DType = Annotated[Literal["float32", "bfloat16", "float16", "float64"], WORD]
 #: What follows a language model's last layer.
 TextHead = Annotated[Literal["lm", "sequence_classification", "token_classification"], WORD]

@@ -15,7 +15,8 @@ from ffcli_models.blocks import (
     lm_head,
     merge_heads,
 )
-from ffcli_models.keys import NUMBER, WORD, DType, Layers, Positions, Positive, Rate, TextHead, Width, check_divides
+from ffcli_models.config_types import NonNegative, Probability
+from ffcli_models.keys import WORD, DType, Layers, Positions, Positive, TextHead, Width, check_divides
 from ffcli_models.rope import RopeScaling
 
 #: Scaled rotary embeddings list a frequency for each pair of a head's features, in every layer.
@@ -35,9 +36,9 @@ class Config(ModelConfig):
     hidden_act: Activation = "silu"
     rms_norm_eps: Positive = 1e-5
     max_position_embeddings: Positions = 8192
-    rope_theta: Annotated[float, Field(gt=1, allow_inf_nan=False), NUMBER] = 500000.0
+    rope_theta: Annotated[NonNegative, Field(gt=1)] = 500000.0
     rope_scaling: RopeScaling | None = None
-    attention_dropout: Rate = 0.0
+    attention_dropout: Probability = 0.0
     attention_bias: bool = False
     mlp_bias: bool = False
     #: Biases on queries, keys and values but not on the output, as in Qwen2.
@@ -47,12 +48,12 @@ class Config(ModelConfig):
     sliding_window: Positions | None = None
     use_sliding_window: bool = True
     #: The first layer that has the window, unless `layer_types` lists them all.
-    max_window_layers: Annotated[int, Field(ge=0), NUMBER] = 0
+    max_window_layers: Annotated[int, Field(ge=0)] = 0
     layer_types: tuple[Annotated[Literal["full_attention", "sliding_attention"], WORD], ...] = ()
     tie_word_embeddings: bool = False
     head: TextHead | None = "lm"
     num_labels: Width = 2
-    classifier_dropout: Rate = 0.1
+    classifier_dropout: Probability = 0.1
     dtype: DType = "float32"
 
     @model_validator(mode="after")

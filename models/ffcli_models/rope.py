@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from ffcli import ModelConfig
-from ffcli_models.keys import NUMBER, WORD, Positions, Positive
-
-_Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMBER]
+from ffcli_models.config_types import NonNegative
+from ffcli_models.keys import WORD, Positions, Positive
 
 
 class RopeScaling(ModelConfig):
@@ -17,7 +16,7 @@ class RopeScaling(ModelConfig):
     rope_type: Annotated[Literal["linear", "llama3", "yarn"], WORD] = Field(
         validation_alias=AliasChoices("rope_type", "type")
     )
-    factor: Annotated[float, Field(ge=1, allow_inf_nan=False), NUMBER]
+    factor: Annotated[NonNegative, Field(ge=1)]
     #: By default, the model's max_position_embeddings.
     original_max_position_embeddings: Positions | None = None
     low_freq_factor: Positive = 1.0
@@ -26,8 +25,8 @@ class RopeScaling(ModelConfig):
     beta_fast: Positive = 32.0
     truncate: bool = True
     attention_factor: Positive | None = None
-    mscale: _Weight | None = None
-    mscale_all_dim: _Weight | None = None
+    mscale: NonNegative | None = None
+    mscale_all_dim: NonNegative | None = None
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -6,7 +6,8 @@ from pydantic import model_validator
 
 from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
 from ffcli_models.blocks import Activation, activate, dropout, heads, merge_heads, token
-from ffcli_models.keys import WORD, DType, Extent, Layers, Positive, Rate, Width, check_divides
+from ffcli_models.config_types import Probability
+from ffcli_models.keys import WORD, DType, Extent, Layers, Positive, Width, check_divides
 
 
 class Config(ModelConfig):
@@ -17,9 +18,11 @@ class Config(ModelConfig):
     intermediate_size: Width = 3072
     num_hidden_layers: Layers = 12
     num_attention_heads: Width = 12
+    #: By default, hidden_size // num_attention_heads.
+    head_dim: Width | None = None
     hidden_act: Activation = "gelu"
-    hidden_dropout_prob: Rate = 0.0
-    attention_probs_dropout_prob: Rate = 0.0
+    hidden_dropout_prob: Probability = 0.0
+    attention_probs_dropout_prob: Probability = 0.0
     layer_norm_eps: Positive = 1e-12
     qkv_bias: bool = True
     head: Annotated[Literal["image_classification", "pooler"], WORD] | None = "image_classification"
@@ -31,7 +34,8 @@ class Config(ModelConfig):
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
-        check_divides("num_attention_heads", self.num_attention_heads, "hidden_size", self.hidden_size)
+        if self.head_dim is None:
+            check_divides("num_attention_heads", self.num_attention_heads, "hidden_size", self.hidden_size)
         if not self.patches:
             raise ValueError(f"patch_size {list(self.patch_size)} is larger than image_size {list(self.image_size)}")
         return self
@@ -80,8 +84,9 @@ def block(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
 
 def self_attention(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
     count = config.num_attention_heads
+    features = config.head_dim or config.hidden_size // count
     with b.scope("attention"):
-        q, k, v = (heads(b, x, role, count, config.hidden_size // count, use_bias=config.qkv_bias) for role in "qkv")
+        q, k, v = (heads(b, x, role, count, features, use_bias=config.qkv_bias) for role in "qkv")
         x = b.attention(q, k, v, dropout=config.attention_probs_dropout_prob, name="attention")
         x = b.linear(merge_heads(b, x), config.hidden_size, name="o_proj")
         return dropout(b, x, config.hidden_dropout_prob)

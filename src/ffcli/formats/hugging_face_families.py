@@ -1,0 +1,99 @@
+"""What transformers makes of a config.json: for each family, its keys, defaults and classes.
+
+The facts are those of the configuration and model classes of transformers 4 and 5.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Family(NamedTuple):
+    #: The built-in that makes it.
+    model: str
+    #: What the names of its classes start with, and the built-in's `head` for each ending. The first is the default.
+    prefix: str
+    heads: Mapping[str, str | None]
+    #: The values of keys that a file leaves out, where the built-in's differ.
+    defaults: Mapping[str, Any]
+    #: The built-in's keys that this family does not read.
+    unread: tuple[str, ...] = ()
+    aliases: Mapping[str, str] = {}
+
+
+_CLASSIFIERS = {
+    "ForSequenceClassification": "sequence_classification",
+    "ForTokenClassification": "token_classification",
+    "Model": None,
+}
+_TEXT = {"ForCausalLM": "lm", **_CLASSIFIERS}
+_IMAGE = {"ForImageClassification": "image_classification"}
+
+_DECODER = {"vocab_size": 32000, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
+_LLAMA = _DECODER | {"intermediate_size": 11008, "num_key_value_heads": None, "max_position_embeddings": 2048}
+_MISTRAL = _DECODER | {"max_position_embeddings": 131072, "sliding_window": 4096}
+_QWEN = _DECODER | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_GPT2_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+_OURS = ("qkv_bias", "qk_norm")
+_QWEN_WINDOWS = ("use_sliding_window", "max_window_layers")
+
+#: By `model_type`.
+FAMILIES = {
+    "gpt2": Family("gpt2", "GPT2", {"LMHeadModel": "lm", **_CLASSIFIERS}, {}, aliases=_GPT2_ALIASES),
+    "llama": Family("llama", "Llama", _TEXT, _LLAMA, (*_OURS, *_QWEN_WINDOWS, "sliding_window", "layer_types")),
+    "mistral": Family("llama", "Mistral", _TEXT, _MISTRAL, (*_OURS, *_QWEN_WINDOWS, "attention_bias", "mlp_bias")),
+    "qwen2": Family("llama", "Qwen2", _TEXT, _QWEN | {"qkv_bias": True}, (*_OURS, "attention_bias", "mlp_bias")),
+    "qwen3": Family("llama", "Qwen3", _TEXT, _QWEN | {"qk_norm": True, "head_dim": 128}, (*_OURS, "mlp_bias")),
+    "resnet": Family("resnet50", "ResNet", _IMAGE | {"Model": None}, {"num_labels": 2}),
+    "vit": Family("vit", "ViT", _IMAGE | {"Model": "pooler"}, {"num_labels": 2}),
+}
+
+#: The keys for which null is not the same as leaving them out.
+NULLABLE = ("num_key_value_heads", "sliding_window")
+
+#: Keys that ask for something that no built-in has, unless they are null or have the value given here.
+UNSUPPORTED: Mapping[str, object] = {
+    "add_cross_attention": False,
+    "auto_map": {},
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "no_rope_layers": [],
+    "partial_rotary_factor": 1,
+    "per_layer_config": {},
+    "position_embedding_type": None,
+    "pruned_heads": {},
+    "quantization_config": {},
+    "rotary_pct": 1,
+    "use_bidirectional_attention": False,
+}
+#: Keys from related architectures, which ask for the same unless they are null, false or 0.
+UNSUPPORTED_KINDS = re.compile(
+    r"expert|moe|lora_rank|softcap|alibi|_multiplier|clip_qkv|interleave|mrope|qk_(layer)?norm|parallel_(attn|residual)"
+    r"|multi_query|attention_chunk|vision_config|text_config|register_tokens"
+)
+
+#: Keys about tokens, generation, training, kernels and the file itself.
+HARMLESS = re.compile(
+    r"_.*|.*_token_ids?|.*_version|.*_penalty|.*_ids|(output|summary|num_beam|chunk_size|top|out|return_dict)_?.*"
+    r"|(min|max)_(length|new_tokens)|.*suppress_tokens|.*no_repeat_ngram_size|.*_implementation|unsloth.*"
+    r"|architectures|model_type|id2label|label2id|problem_type|use_cache|initializer_range|pretraining_tp|n_ctx"
+    r"|reorder_and_upcast_attn|task_specific_params|gradient_checkpointing|encoder_stride|stage_names|do_sample"
+    r"|temperature|typical_p|early_stopping|num_return_sequences|remove_invalid_values|is_decoder|torchscript"
+    r"|tie_encoder_decoder|tie_word_embeddings|tf_legacy_loss|use_bfloat16|tokenizer_class|finetuning_task|prefix"
+    r"|transformers\.js_config|is_llama_config|n_special|predict_special_tokens"
+)
