@@ -1,0 +1,1 @@
+"""What can be learnt from a graph without changing it."""

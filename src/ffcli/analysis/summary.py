@@ -1,0 +1,155 @@
+"""Counting a model's parameters, multiply-accumulates and bytes. What cannot be counted is never taken as zero."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ffcli.analysis.stored import owners
+from ffcli.errors import Error, quote
+from ffcli.ir.dim import Dim, ceil_divide, product
+from ffcli.ir.dtype import BITS
+from ffcli.ir.graph import Graph, Node
+from ffcli.ir.op import Op
+from ffcli.ir.tensor import Tensor
+from ffcli.ops.source import Input, Weight
+
+
+class Amount(NamedTuple):
+    """What could be counted, and whether that is all there is."""
+
+    known: Dim = 0
+    complete: bool = True
+
+    @property
+    def value(self) -> Dim | None:
+        return self.known if self.complete else None
+
+
+class Counts(NamedTuple):
+    """The measures of a node, or of several together."""
+
+    parameters: Amount = Amount()
+    trainable_parameters: Amount = Amount()
+    frozen_parameters: Amount = Amount()
+    macs: Amount = Amount()
+    weight_bytes: Amount = Amount()
+    trainable_weight_bytes: Amount = Amount()
+    frozen_weight_bytes: Amount = Amount()
+    activation_bytes: Amount = Amount()
+
+
+class Gap(NamedTuple):
+    """Why a node's share of a total is unknown."""
+
+    node: Node
+    measure: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    graph: Graph
+    #: By the name of the node. A weight counts once, at the first node that uses it.
+    counts: Mapping[str, Counts]
+    gaps: tuple[Gap, ...]
+
+    @cached_property
+    def total(self) -> Counts:
+        return add_up(self.counts.values())
+
+    def of(self, nodes: Iterable[Node]) -> Counts:
+        return add_up(self.counts[node.name] for node in nodes)
+
+
+def summarize(graph: Graph) -> Summary:
+    owner = owners(graph)
+    shares: dict[str, list[Counts]] = {node.name: [] for node in graph.nodes}
+    gaps: list[Gap] = []
+    explained: set[str] = set()
+    for node in graph.nodes:
+        if not isinstance(node.op, Weight):
+            macs = _attempt(node, "macs", gaps, _macs, graph, node)
+            made = Amount() if node.name in owner else _activations(node, gaps, explained)
+            shares[node.name].append(Counts(macs=macs, activation_bytes=made))
+        elif not (node.op.statistic or _used_as_statistic(graph, node)):
+            shares[owner[node.name].name].append(_weight(node, node.op, gaps))
+    return Summary(graph, {name: add_up(parts) for name, parts in shares.items()}, tuple(gaps))
+
+
+def add_up(parts: Iterable[Counts]) -> Counts:
+    times = Counter(parts)
+    if len(times) == times.total() == 1:
+        return next(iter(times))
+    return Counts(*(_sum(amounts, times.values()) for amounts in zip(*times, strict=True)))
+
+
+def _sum(amounts: Sequence[Amount], times: Iterable[int]) -> Amount:
+    known = sum(amount.known * count for amount, count in zip(amounts, times, strict=True))
+    return Amount(known, all(amount.complete for amount in amounts))
+
+
+def _attempt(node: Node, measure: str, gaps: list[Gap], count: Callable[..., Dim], *arguments: object) -> Amount:
+    try:
+        return Amount(count(*arguments))
+    except Error as error:
+        gaps.append(Gap(node, measure, error.cause))
+        return Amount(complete=False)
+
+
+def _weight(node: Node, op: Weight, gaps: list[Gap]) -> Counts:
+    count = Amount(op.parameters)
+    size = _attempt(node, "weight_bytes", gaps, _bytes, node.outputs)
+    if op.trainable:
+        return Counts(parameters=count, trainable_parameters=count, weight_bytes=size, trainable_weight_bytes=size)
+    return Counts(parameters=count, frozen_parameters=count, weight_bytes=size, frozen_weight_bytes=size)
+
+
+def _macs(graph: Graph, node: Node) -> Dim:
+    if type(node.op).macs is Op.macs:
+        return 0
+    if node.op.family == "foreign":  # it may know that it has no products, whatever the shapes
+        output = node.outputs[0].type.shape if node.outputs else None
+        return node.op.macs(output, *(operand.shape for operand in graph.operand_types(node)))
+    shapes = [graph.tensors[name].shape for name in node.operands if name]
+    return node.op.macs(node.outputs[0].shape, *shapes)
+
+
+def _bytes(tensors: Sequence[Tensor]) -> Dim:
+    total: Dim = 0
+    for tensor in tensors:
+        if tensor.type.dtype and BITS[tensor.dtype] is None:
+            raise Error(f"{quote(tensor.name)} has the type {tensor.dtype}, whose size is not fixed")
+        total += ceil_divide(product(tensor.shape) * (BITS[tensor.dtype] or 0), 8)
+    return total
+
+
+def _activations(node: Node, gaps: list[Gap], explained: set[str]) -> Amount:
+    """The bytes that a node makes. Where sizes are lost, only the first node is blamed, not all that follow it."""
+    follows = not explained.isdisjoint(node.inputs)
+    allocates = not (node.op.view or node.op.family == "parallel" or isinstance(node.op, Input))
+    made = _attempt(node, "activation_bytes", [] if follows else gaps, _bytes, node.outputs) if allocates else Amount()
+    if follows or not made.complete:
+        explained.update(tensor.name for tensor in node.outputs if None in (tensor.type.shape, tensor.type.dtype))
+    return made
+
+
+def _used_as_statistic(graph: Graph, weight: Node) -> bool:
+    """Whether it is only ever a running mean or variance, though it was not marked as one."""
+    roles = set(_roles(graph, weight.outputs[0].name))
+    return bool(roles) and roles <= {"running_mean", "running_var"}
+
+
+def _roles(graph: Graph, tensor: str) -> Iterator[str]:
+    """The operands that a tensor is, looking through operators that only pass it on."""
+    pending = [tensor]
+    while pending:
+        name = pending.pop()
+        for node in graph.consumers[name]:
+            if node.op.family == "parallel" or node.op.name in ("identity", "cast"):
+                pending.append(node.outputs[0].name)
+            else:
+                yield from (node.op.operand_name(i) for i, operand in enumerate(node.inputs) if operand == name)

@@ -1,0 +1,34 @@
+"""The command that counts a model's parameters, work and bytes."""
+
+from typing import Annotated
+
+import typer
+
+from ffcli.analysis.breakdown import By, breakdown
+from ffcli.analysis.summary import summarize
+from ffcli.cli.graph import Fold
+from ffcli.cli.options import Report, command
+from ffcli.errors import within
+from ffcli.formats.source import Source
+from ffcli.formats.summary_file import summary_json
+
+
+@command
+def summary(
+    source: Source,
+    report: Report,
+    by: Annotated[By, typer.Option(case_sensitive=False, help="What a row is.")] = By.SCOPE,
+    fold: Fold = True,
+) -> None:
+    """Count parameters, multiply-accumulates, and the bytes of weights and activations."""
+    graph = source.load()
+    with within(source.label):
+        counted = summarize(graph)
+        rows = breakdown(counted, by, fold=fold)
+
+    def table() -> object:
+        from ffcli.render.summary_table import summary_table
+
+        return summary_table(counted, by, rows)
+
+    report.emit(json=lambda: summary_json(counted, by, rows), table=table)
