@@ -16,14 +16,14 @@ from ffcli.ir.graph import Graph, Node, TaskAxis, mesh_size
 from ffcli.ir.tensor import Parallel, Role, Tensor
 from ffcli.render.terminal import Columns, Facts, Heading, paragraph
 
-_HEADERS = ("tensor", "op", "stage", "shape", "inputs", "mapping")
-_STYLES = ("", "cyan", "", "green", "dim", "magenta")
+_HEADERS = ("tensor", "op", "stage", "shape", "inputs")
+_STYLES = ("", "cyan", "", "green", "dim")
 _MOST_VALUES = 6
 
 _PIECES = "8/2 is a size of 8 in 2 slices, and sum and copy count partial sums and copies"
 _MAPPING = (
-    "A mapping has an entry for each axis of the node's grid of tasks: its {}, then what each input and, "
-    "after ->, each output is along it (slices of that dimension, sum or copy)."
+    "A mapping says which pieces share a device. Each entry is an axis of the node's tasks, as in "
+    "{}: (inputs) -> outputs, where a number is the dimension that is sliced along it."
 )
 
 
@@ -65,7 +65,7 @@ def _legend(graph: Graph) -> Iterator[str]:
     if any(tensor.type.parallel for tensor in graph.tensors.values()):
         yield _PIECES + ("; @ names the mesh axes that they lie along." if graph.mesh else ".")
     if any(node.mapping for node in graph.nodes):
-        yield _MAPPING.format("mesh axes" if graph.mesh else "degree")
+        yield _MAPPING.format("@mesh_axis" if graph.mesh else "degree")
 
 
 def _rows(graph: Graph, usual: str | None, fold: bool) -> Iterator[Sequence[str] | Heading]:
@@ -73,15 +73,18 @@ def _rows(graph: Graph, usual: str | None, fold: bool) -> Iterator[Sequence[str]
         return node.op, node.mapping, tuple((tensor.type, tensor.declared) for tensor in node.outputs)
 
     staged = any(node.stage for node in graph.nodes)
+    above = None  # the tensor in the last row
     folded: list[Line] = []  # those whose first block is still being listed
     for line in outline(scope_tree(in_reading_order(graph)), likeness if fold else None):
         while folded and folded[-1].level >= line.level:
             yield from _repeats(folded.pop(), staged)
+            above = None
         if isinstance(line.member, Scope):
             yield Heading(_indent(line) + line.label, "bold")
             folded += [line] * bool(line.repeats)
         else:
-            yield from _node_rows(line, line.member, usual, staged)
+            yield from _node_rows(line, line.member, above, usual, staged)
+        above = line.member.outputs[-1].name if isinstance(line.member, Node) and line.member.outputs else None
     for line in reversed(folded):
         yield from _repeats(line, staged)
 
@@ -98,15 +101,20 @@ def _repeats(line: Line, staged: bool) -> Iterator[Heading]:
         yield Heading(f"{_indent(line)}{span}: {len(rest) + 1} more like {line.label}{where}", "bold yellow")
 
 
-def _node_rows(line: Line, node: Node, usual: str | None, staged: bool) -> Iterator[Sequence[str]]:
-    """A row for each output. The first tells of the node as well."""
+def _node_rows(
+    line: Line, node: Node, above: str | None, usual: str | None, staged: bool
+) -> Iterator[Sequence[str] | Heading]:
+    """A row for each output, of which the first tells of the node as well, and one for the mapping."""
+    op, stage = _operator(node), str(node.stage) * staged
     inputs = listing((_input(name, node) for name in node.inputs), 8)
-    mapping = "; ".join(map(_task_axis, node.mapping))
-    own = [_operator(node), str(node.stage) * staged, inputs, mapping]
     for tensor in node.outputs:
-        name = _indent(line) + relative(tensor.name, node.scope)
-        yield name, own[0], own[1], _type(tensor, usual), own[2], own[3]
-        own = [""] * len(own)
+        name = relative(tensor.name, node.scope)
+        if node.op.family == "parallel" and node.inputs == (above,) and tensor.name.startswith(f"{above}."):
+            name, inputs = f"  {tensor.name.removeprefix(node.inputs[0])}", ""  # it carries on from the row above
+        yield _indent(line) + name, op, stage, _type(tensor, usual), inputs
+        op = stage = inputs = ""
+    if node.mapping:
+        yield Heading(f"{_indent(line)}  mapping {'; '.join(map(_task_axis, node.mapping))}", "magenta")
 
 
 def _input(name: str, node: Node) -> str:
@@ -152,4 +160,4 @@ def _degree(parallel: Parallel, role: Role) -> str:
 
 def _task_axis(axis: TaskAxis) -> str:
     name = "".join(f"@{name}" for name in axis.mesh_axes) or axis.degree
-    return f"{name}: {' '.join(map(str, (*axis.inputs, '->', *axis.outputs)))}"
+    return f"{name}: ({', '.join(map(str, axis.inputs))}) -> {', '.join(map(str, axis.outputs))}"
