@@ -1,0 +1,1 @@
+"""Rewrites: one engine, and the rules that simplify, decompose and substitute."""

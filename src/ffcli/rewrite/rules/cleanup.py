@@ -1,0 +1,112 @@
+"""Rules that take away what only an exporter would have written."""
+
+from __future__ import annotations
+
+from ffcli.ir.dim import symbols
+from ffcli.ir.op import OPERATORS
+from ffcli.ir.tensor import TensorType
+from ffcli.ir.values import MAX_ELEMENTS, is_known
+from ffcli.ops.movement import Transpose
+from ffcli.ops.reshaping import Reshaping
+from ffcli.rewrite.formula import WITH_SCALAR, Builder, Value
+from ffcli.rewrite.rule import Replacement, Rule, cases
+
+#: A pattern's word for any operator that changes only the shape.
+RESHAPE = f"({' | '.join(name for name, kind in OPERATORS.items() if issubclass(kind, Reshaping))})"
+
+
+def _fold(b: Builder) -> Replacement:
+    types = [tensor.type for tensor in b.node.outputs]
+    if not all(_is_constant(b, tensor) for tensor in types):
+        return None
+    return [b.constant(shape=tensor.shape, dtype=tensor.dtype, value=tensor.value) for tensor in types]
+
+
+def _is_constant(b: Builder, tensor: TensorType) -> bool:
+    """A size that depends on data is not a constant: it comes from the node that finds it."""
+    return is_known(tensor) and symbols(tensor.value or ()) <= b.draft.given_symbols
+
+
+def _whole_slice(b: Builder, x: Value, y: Value, steps: tuple[int, ...] | None) -> Replacement:
+    return x if x.shape == y.shape and all(step > 0 for step in steps or ()) else None
+
+
+def _order(transposed: Value) -> tuple[int, ...]:
+    """The permutation that made a tensor, spelt out."""
+    op = transposed.node.op
+    assert isinstance(op, Transpose)
+    return op.order(transposed.rank)
+
+
+def _same_order(b: Builder, x: Value, y: Value) -> Replacement:
+    moved = [axis for axis in _order(y) if x.shape[axis] != 1]
+    return x if x.shape == y.shape and moved == sorted(moved) else None
+
+
+def _merged_transposes(b: Builder, x: Value, t: Value, y: Value) -> Replacement:
+    return x.permute(*(_order(t)[axis] for axis in _order(y)))
+
+
+def _merged_reshapes(b: Builder, x: Value, y: Value) -> Replacement:
+    return x.reshape(*y.shape) if symbols(y.shape) <= b.draft.given_symbols | symbols(x.shape) else None
+
+
+def _swapped(b: Builder, x: Value) -> Replacement:
+    return x.swap()
+
+
+FOLD = Rule(
+    "fold-constants",
+    f"Replace what follows from constants and sizes by a constant of at most {MAX_ELEMENTS:,} elements.",
+    "_(x, *_)",
+    _fold,
+)
+
+DROP_NO_OPS = cases(
+    "drop-no-ops",
+    "Drop identities, and casts, reshapes, slices, pads and arithmetic that change nothing.",
+    {"match": "(identity | noop | concat)(x) | dropout(x, rate=0) | clip(x, min=None, max=None)", "replace": "x"},
+    {"match": "split(x, sizes=sizes)", "where": "len(sizes) == 1", "replace": "x"},
+    {"match": "cast(x, dtype=dtype)", "where": "x.dtype == dtype", "replace": "x"},
+    {"match": f"y = {RESHAPE}(x) | broadcast(x)", "where": "x.shape == y.shape", "replace": "x"},
+    {"match": "y = pad(x, before=p, after=p)", "where": "x.shape == y.shape", "replace": "x"},
+    {"match": "y = x * 1 | x / 1 | x + 0 | x - 0 | x ** 1", "where": "x.shape == y.shape", "replace": "x"},
+    {"match": "y = slice(x, steps=steps)", "replace": _whole_slice},
+    {"match": "y = transpose(x)", "replace": _same_order},
+    {"match": "y = where(1, x, _) | where(0, _, x)", "where": "x.shape == y.shape", "replace": "x"},
+    {"match": "y = logical_and(x, 1) | logical_or(x, 0)", "where": "x.shape == y.shape", "replace": "x"},
+    {"match": "logical_not(logical_not(x))", "where": "x.dtype == 'bool'", "replace": "x"},
+)
+
+INLINE_SCALARS = cases(
+    "inline-scalars",
+    "Write arithmetic with a scalar constant as one node.",
+    *(
+        {
+            "match": f"y = {name}(x, number(c))",
+            "where": [f"y.op == '{name}'", "is_float(x)", "x.shape == y.shape"],
+            "replace": f"{twin}(x, value=c)",
+        }
+        for name, twin in WITH_SCALAR.items()
+    ),
+)
+
+MERGE_TRANSPOSES = cases(
+    "merge-transposes",
+    "Merge two transposes, or a transpose and the reshapes that flatten its batch.",
+    {"match": ["t = transpose(x)", "y = transpose(t)"], "replace": _merged_transposes},
+    {
+        "match": [f"flat = {RESHAPE}(x)", f"y = {RESHAPE}(transpose(flat, perm=[0, 2, 1]))"],
+        "where": ["flat.shape[1:] == x.shape[-2:]", "y.shape == [*x.shape[:-2], x.shape[-1], x.shape[-2]]"],
+        "replace": _swapped,
+    },
+)
+
+MERGE_RESHAPES = Rule(
+    "merge-reshapes",
+    "Merge two reshapes, flattens, squeezes or unsqueezes.",
+    f"y = {RESHAPE}({RESHAPE}(x))",
+    _merged_reshapes,
+)
+
+RULES = [FOLD, *DROP_NO_OPS, *INLINE_SCALARS, *MERGE_TRANSPOSES, MERGE_RESHAPES]

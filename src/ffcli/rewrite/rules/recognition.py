@@ -1,0 +1,152 @@
+"""Rules that find compound operators in the primitives that an exporter wrote. They expect a simplified graph."""
+
+from __future__ import annotations
+
+import math
+
+from ffcli.rewrite.rule import cases
+from ffcli.rewrite.rules.cleanup import RESHAPE
+
+_HALVED = "x * e * 0.5 | x * 0.5 * e | x * (e * 0.5)"
+_TANH_SCALE = math.sqrt(2 / math.pi)
+
+GELU = cases(
+    "recognize-gelu",
+    "Find GELU, written with erf or with tanh.",
+    {"match": [f"e = erf(x / {math.sqrt(2)} | x * {math.sqrt(0.5)}) + 1", _HALVED], "replace": "gelu(x)"},
+    {
+        "match": [
+            f"e = tanh((x + (x ** 3 | x * x * x) * 0.044715) * {_TANH_SCALE}"
+            f" | x * {_TANH_SCALE} * (x * 0.044715 * x + 1)) + 1",
+            _HALVED,
+        ],
+        "replace": "gelu(x, approximate='tanh')",
+    },
+)
+
+SILU = cases(
+    "recognize-silu",
+    "Find x * sigmoid(x).",
+    {"match": "x * sigmoid(x) | x / (exp(-x) + 1)", "replace": "silu(x)"},
+)
+
+
+def _in_single_precision(name: str) -> dict[str, object]:
+    """The operator already works in single precision on a narrower input."""
+    return {
+        "match": ["wide = cast(x, dtype='float32')", f"h = {name}(wide, **attrs)", "y = cast(h)"],
+        "where": ["y.dtype == x.dtype", "x.dtype in ['float16', 'bfloat16']", "h.uses == 1"],
+        "replace": f"{name}(x, **attrs)",
+    }
+
+
+def _with_weight(name: str, more: str = "") -> dict[str, object]:
+    return {
+        "match": [f"h = {name}(x, affine=False, axes=axes, eps=eps)", "h * weight"],
+        "where": [
+            "h.uses == 1",
+            "weight.shape == x.shape[-len(axes):]",
+            "from_front(axes, x.rank) == order(x.rank)[-len(axes):]",
+        ],
+        "replace": f"{name}(x, weight, axes=axes, eps=eps{more})",
+    }
+
+
+def _normalized(x: str) -> list[str]:
+    return [
+        f"square = reduce_mean({x} ** 2 | {x} * {x}, axes=axes, keepdims=True) + number(eps)",
+        "root = sqrt(square)",
+        f"{x} / root | {x} * (rsqrt(square) | reciprocal(root) | 1 / root | square ** -0.5)",
+    ]
+
+
+SOFTMAX = cases(
+    "recognize-softmax",
+    "Find softmax, written with exp and a sum.",
+    {
+        "match": [
+            "e = exp(x - reduce_max(x, axes=axes, keepdims=True))",
+            "e / reduce_sum(e, axes=axes, keepdims=True)",
+        ],
+        "where": "len(axes) == 1",
+        "replace": "softmax(x, axis=axes[0])",
+    },
+    _in_single_precision("softmax"),
+)
+
+LAYER_NORM = cases(
+    "recognize-layer-norm",
+    "Find layer norm, with its weight and bias.",
+    {
+        "match": ["mean = reduce_mean(x, axes=axes, keepdims=True)", *_normalized("(x - mean)")],
+        "replace": "layer_norm(x, axes=axes, eps=eps, affine=False)",
+    },
+    _in_single_precision("layer_norm"),
+    _with_weight("layer_norm", ", use_bias=False"),
+    {
+        "match": ["h = layer_norm(x, weight, axes=axes, eps=eps)", "h + bias"],
+        "where": [
+            "h.uses == 1",
+            "bias.shape == weight.shape",
+            "from_front(axes, x.rank) == order(x.rank)[-len(axes):]",
+        ],
+        "replace": "layer_norm(x, weight, bias, axes=axes, eps=eps)",
+    },
+)
+
+RMS_NORM = cases(
+    "recognize-rms-norm",
+    "Find RMS norm, with its weight.",
+    {
+        "match": _normalized("x"),
+        "replace": "rms_norm(x, axes=axes, eps=eps, affine=False)",
+    },
+    _in_single_precision("rms_norm"),
+    _with_weight("rms_norm"),
+)
+
+LINEAR = cases(
+    "recognize-linear",
+    "Find a linear layer in a product with a weight. One stored as [in, out] is read through a transpose.",
+    {
+        "match": "x @ (transpose(weight, perm=[1, 0]) | transpose(weight, perm=None))",
+        "where": ["weight.op == 'weight'", "weight.rank == 2"],
+        "replace": "linear(x, weight, out_features=weight.shape[0], use_bias=False)",
+    },
+    {
+        "match": ["h = x @ weight", "h + bias"],
+        "where": ["weight.op == 'weight'", "weight.rank == 2", "bias.shape == weight.shape[1:]", "h.uses == 1"],
+        "replace": "linear(x, transpose(weight, perm=[1, 0]), bias, out_features=weight.shape[1])",
+    },
+    {
+        "match": ["h = linear(x, weight, activation=None, **attrs)", "h + bias"],
+        "where": ["bias.op == 'weight'", "bias.shape == weight.shape[:1]", "h.uses == 1"],
+        "replace": "linear(x, weight, bias, use_bias=True, **attrs)",
+    },
+)
+
+
+def _unflattened(layer: str) -> list[dict[str, object]]:
+    """Either reshape may have been merged with its neighbour, and then the other tells what the rows were."""
+    match = [f"flat = {RESHAPE}(x)", f"h = {layer}(flat, weight, *rest, **attrs)", f"y = {RESHAPE}(h)"]
+    where = ["flat.rank == 2", "weight.rank == 2", "h.uses == 1"]
+    return [
+        {
+            "match": match,
+            "where": [*where, "y.rank > 2", "y.shape[-1] == h.shape[-1]"],
+            "replace": f"{layer}(reshape(x, shape=[*y.shape[:-1], flat.shape[-1]]), weight, *rest, **attrs)",
+        },
+        {
+            "match": match,
+            "where": [*where, "x.rank > 2", "x.shape[-1] == flat.shape[-1]"],
+            "replace": f"reshape({layer}(x, weight, *rest, **attrs), shape=y.shape)",
+        },
+    ]
+
+
+UNFLATTEN = cases(
+    "recognize-batch",
+    "Remove the reshapes that flatten [batch, seq] around a linear layer or a product with a matrix.",
+    *_unflattened("linear"),
+    *_unflattened("matmul"),
+)
