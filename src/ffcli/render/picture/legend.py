@@ -1,0 +1,41 @@
+"""The legend of a picture, which explains what is in that picture and no more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ffcli.render.picture import labels
+from ffcli.render.picture.boxes import span
+from ffcli.render.picture.captions import captions, heading
+from ffcli.render.picture.measures import Measure
+from ffcli.render.picture.orderings import added_orderings
+from ffcli.render.picture.palette import ALERT, EDGE, FAMILIES, REPEAT, shade
+from ffcli.render.picture.view import View
+from ffcli.render.picture.wording import quantity
+
+
+def header(view: View, shading: Measure | None, greatest: float) -> str:
+    """`greatest` is the value that has the darkest shade."""
+    if shading:
+        keys = [labels.colour_key(shade(s), quantity(s * greatest, shading.unit)) for s in (0, 0.5, 1)]
+    else:
+        steps = span(view.choice.root)
+        present = {step.face.family for step in view.outline.steps[steps.start : steps.stop]}
+        keys = [labels.colour_key(*swatch) for family, swatch in FAMILIES.items() if family in present]
+    remarks = [f"Shaded by {shading.meaning} {shading.proviso}".rstrip()] if shading else []
+    return labels.header(heading(view.outline), captions(view.outline), [*keys, *_signs(view)], remarks)
+
+
+def _signs(view: View) -> Iterator[str]:
+    if any(part.copies > 1 for part in view.parts()):
+        yield labels.sign_key("x N", "N alike, drawn once", REPEAT)
+    ports = [port for link in view.links for port in link.ports.values()]
+    if any(port.spread != "whole" for port in ports):
+        yield labels.sign_key("━━", "on several devices", EDGE)
+        yield labels.sign_key("n/4", "size n in 4 slices", EDGE)
+    if any(port.spread == "sums" for port in ports):
+        yield labels.sign_key("══", "partial sums", ALERT)
+    if added_orderings(view):
+        yield labels.sign_key("- - -", "added ordering", ALERT)
+    if view.neighbours:
+        yield labels.sign_key("- - -", "outside the focus", EDGE)

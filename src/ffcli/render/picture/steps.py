@@ -1,0 +1,67 @@
+"""The leaves of a picture, with nothing in them of what they were made from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+#: How a tensor is spread over devices, as far as the stroke of its edges tells.
+Spread: TypeAlias = Literal["whole", "pieces", "sums"]
+
+
+class Port(NamedTuple):
+    """One output, as its edges are labelled."""
+
+    lines: tuple[str, ...] = ()
+    spread: Spread = "whole"
+
+
+@dataclass(frozen=True, eq=False)
+class Face:
+    """What a step shows below its name. Two steps share one only if they compute the same thing."""
+
+    operator: str
+    family: str
+    notes: tuple[str, ...] = ()
+    ports: tuple[Port, ...] = (Port(),)
+
+
+class Read(NamedTuple):
+    """An output of the step with the index `source`."""
+
+    source: int
+    port: int = 0
+
+
+class Step(NamedTuple):
+    """A node, with the nodes that are drawn inside it."""
+
+    name: str
+    face: Face
+    reads: tuple[Read, ...]
+    #: The names of the graph's nodes that it stands for, its own first.
+    nodes: tuple[str, ...]
+    scope: tuple[str, ...] = ()
+    #: The ports that are outputs of the model.
+    results: tuple[int, ...] = ()
+    #: None unless the graph has a pipeline.
+    stage: int | None = None
+
+
+def reordered(steps: Sequence[Step], order: Sequence[int]) -> list[Step]:
+    """The steps in another order. An index that comes twice makes a copy, which nothing reads."""
+    place = {old: new for new, old in reversed(list(enumerate(order)))}
+    return [
+        Step(name, face, tuple(Read(place[source], port) for source, port in reads), *rest)
+        for name, face, reads, *rest in map(steps.__getitem__, order)
+    ]
+
+
+def short_name(name: str, scope: Sequence[str]) -> str:
+    """A name without the parts at its front that the boxes around it already spell."""
+    for part in scope:
+        rest = name.lstrip("./")
+        if rest.startswith((f"{part}.", f"{part}/")) and len(rest) > len(part) + 1:
+            name = rest[len(part) + 1 :]
+    return name
