@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from ffcli import GraphBuilder, Tensor
-from ffcli_models.keys import WORD
+from ffcli_models.keys import WORD, TextConfig
 
 Activation = Annotated[
     Literal[
@@ -69,12 +69,15 @@ def embed_tokens(b: GraphBuilder, name: str, vocabulary: int, features: int, dty
     return b.embedding(ids, table, vocabulary, features, dtype=dtype, name=name), table
 
 
-def lm_head(b: GraphBuilder, x: Tensor, table: Tensor, *, tied: bool) -> Tensor:
-    """A logit for each word of the embedding `table`."""
-    return b.linear([x, table] if tied else [x], table.shape[0], use_bias=False, name="lm_head")
-
-
-def classify_sequence(b: GraphBuilder, x: Tensor, labels: int) -> Tensor:
-    """The scores at the last position, which has seen all the others."""
-    b.assume("seq >= 1")
-    return token(b, b.linear(x, labels, use_bias=False, name="score"), -1, "logits")
+def text_head(b: GraphBuilder, x: Tensor, table: Tensor, config: TextConfig, token_classifier: str) -> Tensor:
+    """What follows a language model's last layer. Families differ in what they call the token classifier."""
+    match config.head:
+        case "lm":
+            inputs = [x, table] if config.tie_word_embeddings else [x]
+            return b.linear(inputs, table.shape[0], use_bias=False, name="lm_head")
+        case "sequence_classification":  # by the last position, which has seen all the others
+            b.assume("seq >= 1")
+            return token(b, b.linear(x, config.num_labels, use_bias=False, name="score"), -1, "logits")
+        case "token_classification":
+            return b.linear(dropout(b, x, config.classifier_dropout), config.num_labels, name=token_classifier)
+    return x

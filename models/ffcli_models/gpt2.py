@@ -4,22 +4,13 @@ from typing import Self
 
 from pydantic import model_validator
 
-from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
-from ffcli_models.blocks import (
-    Activation,
-    activate,
-    classify_sequence,
-    dropout,
-    embed_tokens,
-    heads,
-    lm_head,
-    merge_heads,
-)
+from ffcli import Graph, GraphBuilder, Tensor
+from ffcli_models.blocks import Activation, activate, dropout, embed_tokens, heads, merge_heads, text_head
 from ffcli_models.config_types import Probability
-from ffcli_models.keys import DType, Layers, Positions, Positive, TextHead, Width, check_divides
+from ffcli_models.keys import Layers, Positions, Positive, TextConfig, Width, check_divides
 
 
-class Config(ModelConfig):
+class Config(TextConfig):
     vocab_size: Width = 50257
     n_positions: Positions = 1024
     n_embd: Width = 768
@@ -35,10 +26,6 @@ class Config(ModelConfig):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
-    head: TextHead | None = "lm"
-    num_labels: Width = 2
-    classifier_dropout: Probability = 0.1
-    dtype: DType = "float32"
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
@@ -57,14 +44,7 @@ def build(config: Config) -> Graph:
         with b.scope("h", layer):
             x = block(b, x, layer, config)
     x = b.layer_norm(x, eps=config.layer_norm_epsilon, name="ln_f")
-    match config.head:
-        case "lm":
-            x = lm_head(b, x, table, tied=config.tie_word_embeddings)
-        case "sequence_classification":
-            x = classify_sequence(b, x, config.num_labels)
-        case "token_classification":
-            x = b.linear(dropout(b, x, config.classifier_dropout), config.num_labels, name="classifier")
-    return b.build(x)
+    return b.build(text_head(b, x, table, config, "classifier"))
 
 
 def block(b: GraphBuilder, x: Tensor, layer: int, config: Config) -> Tensor:

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ffcli_models.config_types import NonNegative, Size
+from ffcli import ModelConfig
+from ffcli_models.config_types import NonNegative, Probability, Size
 
 MAX_LAYERS = 4096
 MAX_WIDTH = 2**24
@@ -29,8 +30,16 @@ Positions = Annotated[Size, Field(le=MAX_POSITIONS)]
 Extent = Annotated[tuple[Width, Width], BeforeValidator(_pair)]
 Positive = Annotated[NonNegative, Field(ge=1e-30)]
 DType = Annotated[Literal["float32", "bfloat16", "float16", "float64"], WORD]
-#: What follows a language model's last layer.
-TextHead = Annotated[Literal["lm", "sequence_classification", "token_classification"], WORD]
+
+
+class TextConfig(ModelConfig):
+    """The keys of every language model."""
+
+    dtype: DType = "float32"
+    head: Annotated[Literal["lm", "sequence_classification", "token_classification"], WORD] | None = "lm"
+    tie_word_embeddings: bool = False
+    num_labels: Width = 2
+    classifier_dropout: Probability = 0.1
 
 
 def check_divides(part: str, size: int, whole: str, total: int) -> None:

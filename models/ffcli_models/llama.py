@@ -4,26 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
-from ffcli_models.blocks import (
-    Activation,
-    activate,
-    classify_sequence,
-    dropout,
-    embed_tokens,
-    heads,
-    lm_head,
-    merge_heads,
-)
+from ffcli import Graph, GraphBuilder, Tensor
+from ffcli_models.blocks import Activation, activate, embed_tokens, heads, merge_heads, text_head
 from ffcli_models.config_types import NonNegative, Probability
-from ffcli_models.keys import WORD, DType, Layers, Positions, Positive, TextHead, Width, check_divides
+from ffcli_models.keys import WORD, Layers, Positions, Positive, TextConfig, Width, check_divides
 from ffcli_models.rope import RopeScaling
 
 #: Scaled rotary embeddings list a frequency for each pair of a head's features, in every layer.
 MAX_SCALED_HEAD_DIM = 1024
 
 
-class Config(ModelConfig):
+class Config(TextConfig):
     vocab_size: Width = 128256
     hidden_size: Width = 4096
     intermediate_size: Width = 14336
@@ -50,11 +41,6 @@ class Config(ModelConfig):
     #: The first layer that has the window, unless `layer_types` lists them all.
     max_window_layers: Annotated[int, Field(ge=0)] = 0
     layer_types: tuple[Annotated[Literal["full_attention", "sliding_attention"], WORD], ...] = ()
-    tie_word_embeddings: bool = False
-    head: TextHead | None = "lm"
-    num_labels: Width = 2
-    classifier_dropout: Probability = 0.1
-    dtype: DType = "float32"
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -100,14 +86,7 @@ def build(config: Config) -> Graph:
         with b.scope("layers", layer):
             x = block(b, x, layer, config)
     x = b.rms_norm(x, eps=config.rms_norm_eps, name="norm")
-    match config.head:
-        case "lm":
-            x = lm_head(b, x, table, tied=config.tie_word_embeddings)
-        case "sequence_classification":
-            x = classify_sequence(b, x, config.num_labels)
-        case "token_classification":
-            x = b.linear(dropout(b, x, config.classifier_dropout), config.num_labels, name="score")
-    return b.build(x)
+    return b.build(text_head(b, x, table, config, "score"))
 
 
 def block(b: GraphBuilder, x: Tensor, layer: int, config: Config) -> Tensor:

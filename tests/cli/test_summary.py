@@ -50,3 +50,8 @@ def test_rows_are_rounded_to_three_digits(cli, size, shown):
 def test_an_empty_graph_counts_nothing(cli):
     assert cli("summary", "-", stdin={"nodes": []}).json["parameters"] == 0
     assert "parameters" in cli("summary", "-", "--format", "table", stdin={"nodes": []}).out
+
+
+def test_depth_keeps_the_outer_rows(cli):
+    rows = cli("summary", "resnet50", "--depth", "1").json["rows"]
+    assert [row["name"] for row in rows] == ["embedder", "stages", "classifier"]

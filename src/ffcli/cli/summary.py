@@ -18,13 +18,14 @@ def summary(
     source: Source,
     report: Report,
     by: Annotated[By, typer.Option(case_sensitive=False, help="What a row is.")] = By.SCOPE,
+    depth: Annotated[int | None, typer.Option(min=0, metavar="N", help="Show only N levels of rows.")] = None,
     fold: Fold = True,
 ) -> None:
     """Count parameters, multiply-accumulates, and the bytes of weights and activations."""
     graph = source.load()
     with within(source.label):
         counted = summarize(graph)
-        rows = breakdown(counted, by, fold=fold)
+        rows = [row for row in breakdown(counted, by, fold=fold) if depth is None or row.level < depth]
 
     def table() -> object:
         from ffcli.render.summary_table import summary_table
