@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 
 from ffcli import sp
+from ffcli.errors import Error
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import integer_shape
 from ffcli.ops.parallel import ParallelOp
@@ -48,11 +50,11 @@ def _costs(graph: Graph) -> dict[sp.Node, float]:
 
 def _work(graph: Graph, node: Node) -> int:
     """Multiply-accumulates, or else the elements that it reads or writes."""
-    operands = [tensor.shape for tensor in graph.operand_types(node) if tensor.shape is not None]
-    outputs = [tensor.shape for tensor in node.outputs]
-    macs = node.op.macs(outputs[0], *operands) if outputs else 0
-    if isinstance(macs, int) and macs:
-        return macs
+    operands = [tensor.shape for tensor in graph.operand_types(node)]
+    outputs = [tensor.type.shape for tensor in node.outputs]
+    with suppress(Error):  # an imported operator may not know its products
+        if outputs and isinstance(macs := node.op.macs(outputs[0], *operands), int) and macs:
+            return macs
     # A reduction reads more than it writes, but a lookup or a slice touches only what it returns.
     touched = outputs + operands * (node.op.family == "reduction")
     return max((math.prod(integer_shape(shape) or ()) for shape in touched), default=0)

@@ -1,10 +1,11 @@
 """The command that prints a series-parallel decomposition."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
+from ffcli import sp
 from ffcli.analysis.structure import decompose
 from ffcli.cli.options import Report, command
 from ffcli.errors import within
@@ -41,7 +42,7 @@ def sp_decompose(
     graph = load_structure(source)
     with within(source.label):
         result = decompose(graph, method.value if method else None)
-    side = binary.value if binary else None
+    side = cast("sp.Associativity | None", binary and binary.value)
 
     def table() -> object:
         from ffcli.render.sp_tree import SpTree

@@ -1,4 +1,4 @@
-"""JSON as bytes: parsing with messages that name the cause, and the one way that results are laid out."""
+"""JSON as bytes: parsing with messages that name the cause, and the ways that results are laid out."""
 
 from __future__ import annotations
 
@@ -7,6 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ffcli.errors import Error, quote
+
+#: How deep a document may nest, its SP tree aside, once it is too deep for Python's own parser.
+MAX_DEPTH = 200
+
+
+class Verbatim(str):
+    """JSON text that `indented_json` puts in as it is."""
 
 
 def parse_json(data: bytes) -> Any:
@@ -20,7 +27,7 @@ def parse_json(data: bytes) -> Any:
     except ValueError:
         raise Error("a number has too many digits") from None
     except RecursionError:
-        raise Error("the JSON is nested too deeply") from None
+        return _without_sp_tree(data)
 
 
 def one_line(value: object) -> str:
@@ -40,6 +47,27 @@ def layout_json(document: Mapping[str, Any]) -> str:
     return "{\n" + ",\n".join(f"  {one_line(key)}: {spell(value)}" for key, value in document.items()) + "\n}\n"
 
 
+def indented_json(document: Mapping[str, Any]) -> str:
+    """What `json.dumps` gives with `indent=2` and sorted keys, but quicker: a shared object is spelt once."""
+    spelt: dict[tuple[int, str], str] = {}
+
+    def spell(value: Any, margin: str) -> str:
+        if type(value) is int or isinstance(value, Verbatim):
+            return str(value)
+        if not value or not isinstance(value, dict | list | tuple):
+            return one_line(value)
+        if (key := (id(value), margin)) not in spelt:
+            inner = margin + "  "
+            if isinstance(value, dict):
+                ends, items = "{}", [f"{one_line(name)}: {spell(value[name], inner)}" for name in sorted(value)]
+            else:
+                ends, items = "[]", [spell(item, inner) for item in value]
+            spelt[key] = f"{ends[0]}{inner}{f',{inner}'.join(items)}{margin}{ends[1]}"
+        return spelt[key]
+
+    return spell(document, "\n") + "\n"
+
+
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)
 
 
@@ -51,6 +79,26 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         where = f" of {quote(result['name'])}" if isinstance(result.get("name"), str) else ""
         raise Error(f"the key {quote(key)} is repeated in the object{where}", hint="keep the one that you mean")
     return result
+
+
+def _without_sp_tree(data: bytes) -> Any:
+    """Parse as a stream, and skip the tree of a V1 file: it is as deep as its graph is long, and is not needed."""
+    import ijson
+
+    builder = ijson.ObjectBuilder()
+    depth, skipping = 0, False
+    try:
+        for event, value in ijson.basic_parse(data.decode(json.detect_encoding(data)).encode(), use_float=True):
+            depth += event.startswith("start") - event.startswith("end")
+            if depth == 0 or (depth == 1 and event == "map_key"):
+                skipping = value == "sp_decomposition"
+            if not skipping:
+                if depth > MAX_DEPTH:
+                    raise Error("the JSON is nested too deeply")
+                builder.event(event, value)
+    except (ijson.JSONError, UnicodeError) as error:
+        raise Error(f"not valid JSON: {str(error).splitlines()[0]}") from None
+    return builder.value
 
 
 def _advice(error: json.JSONDecodeError) -> str | None:

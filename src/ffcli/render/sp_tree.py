@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import textwrap
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import filterfalse, islice
+from typing import Any
 
 from rich.console import Console, ConsoleOptions
 from rich.segment import Segment
 from rich.style import Style
 
 from ffcli import sp
-from ffcli.analysis.structure import has_work
+from ffcli.analysis.stored import stored_nodes
+from ffcli.analysis.structure import has_work, sources, to_dag
 from ffcli.errors import listing
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import spell_shape
 from ffcli.render.terminal import Columns, printable
+from ffcli.sp.tree import compose
 
 #: A subtree below this depth is printed later as a part of its own, so indentation does not grow with the graph.
 MAX_DEPTH = 10
@@ -37,12 +41,16 @@ class SpTree:
     def __init__(self, graph: Graph | sp.Dag, result: sp.Decomposition, binary: sp.Associativity | None = None) -> None:
         self._graph = graph
         self._result = result
-        self._tree = sp.to_binary(result.tree, binary) if binary and result.tree is not None else result.tree
-        self._details = _details(graph)
-        self._notes = _notes(result)
+        # In an exact tree each layer's weights add two levels, which would bury the model's own structure.
+        self._beside = _first_readers(graph) if isinstance(graph, Graph) and not binary else {}
+        self._details = _details(graph, self._beside)
+        self._notes = _notes(graph, result)
+        self._roots: list[sp.Tree[sp.Node]] = []
+        if result.tree is not None:
+            self._roots = [sp.to_binary(result.tree, binary) if binary else _without(result.tree, self._beside)]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment | Columns]:
-        parts = [] if self._tree is None else [self._tree]
+        parts = list(self._roots)
         for number, part in enumerate(parts, 1):  # drawing a part appends those below it
             if number > 1:
                 yield Segment(f"part {number}: ", _BOLD)
@@ -86,6 +94,8 @@ class SpTree:
         if result.method == "synchronize":
             count = len(result.added_orderings)
             yield f'Added: {count:,} barrier{"s" * (count != 1)}. Nodes that wait at one are marked "waits for".'
+        if self._beside:
+            yield 'Weights and constants follow a "+" at their first reader; --format json has them in the tree.'
         if isinstance(self._graph, Graph):
             yield (
                 "A node costs its multiply-accumulates, or else its elements; sources are free."
@@ -94,31 +104,64 @@ class SpTree:
             )
 
 
-def _details(graph: Graph | sp.Dag) -> dict[sp.Node, str]:
-    if isinstance(graph, Graph):
-        return {node.name: _describe(node) for node in graph.nodes}
-    plain = all(cost == 1 for cost in graph.costs)
-    return {} if plain else {name: f"cost {_number(cost)}" for name, cost in graph.cost_of().items()}
+def _details(graph: Graph | sp.Dag, beside: Mapping[sp.Node, Node]) -> dict[sp.Node, str]:
+    if isinstance(graph, sp.Dag):
+        plain = all(cost == 1 for cost in graph.costs)
+        return {} if plain else {name: f"cost {_number(cost)}" for name, cost in graph.cost_of().items()}
+    read: dict[str, list[str]] = {}
+    for name, reader in beside.items():
+        own = str(name).startswith(f"{reader.name}.")
+        read.setdefault(reader.name, []).append(str(name)[len(reader.name) * own :])
+    return {node.name: _describe(node, read.get(node.name, ())) for node in graph.nodes}
 
 
-def _describe(node: Node) -> str:
+def _describe(node: Node, stored: Sequence[str]) -> str:
     types = [tensor.type for tensor in node.outputs]
     shapes = (spell_shape(t.shape) + (f" in {t.parallel}" if t.parallel else "") for t in types)
-    return f"{node.op.name} {listing(shapes, 3)}"
+    return f"{node.op.name} {listing(shapes, 3)}" + (f"  + {', '.join(stored)}" if stored else "")
 
 
-def _notes(result: sp.Decomposition) -> dict[sp.Node, str]:
+def _first_readers(graph: Graph) -> dict[sp.Node, Node]:
+    """For each weight or constant, and each step of its chain, the first node that computes with it."""
+    early, stored = set(sources(graph)), stored_nodes(graph)
+    owner: dict[sp.Node, Node] = {}
+    places = {node.name: place for place, node in enumerate(graph.nodes)}
+    for node in reversed(graph.nodes):
+        if node.name in early and node.name in stored:
+            readers = (owner.get(user.name, user) for t in node.outputs for user in graph.consumers[t.name])
+            if first := min(readers, key=lambda reader: places[reader.name], default=None):
+                owner[node.name] = first
+    return dict(reversed(owner.items()))
+
+
+def _without(tree: sp.Tree[sp.Node], hidden: Container[sp.Node]) -> sp.Tree[sp.Node]:
+    """The tree of the other nodes, of which there must be one, in the same order."""
+
+    def branch(node: sp.Composition[sp.Node], below: list[Any]) -> Any:
+        kept = [child for child in below if child is not None]
+        return compose(node.kind, kept) if kept else None
+
+    return sp.to_nary(sp.fold(tree, lambda leaf: None if leaf in hidden else leaf, branch))
+
+
+def _notes(graph: Graph | sp.Dag, result: sp.Decomposition) -> dict[sp.Node, str]:
     """What the method did to each node that it changed."""
     if result.method == "duplicate" and result.tree is not None:
-        return {name: f"runs {count:,} times" for name, count in Counter(sp.leaves(result.tree)).items() if count > 1}
-    notes: dict[sp.Node, str] = {}
-    for barrier in result.added_orderings if result.method == "synchronize" else ():
-        notes.update(dict.fromkeys(barrier.after, f"waits for {_names(barrier.before)}"))
+        counts: Counter[sp.Node] = Counter(sp.leaves(result.tree))
+        return {name: f"runs {count:,} times" for name, count in counts.items() if count > 1}
+    if result.method != "synchronize":
+        return {}
+    needs: dict[sp.Node, set[sp.Node]] = defaultdict(set)
+    for source, target in (graph if isinstance(graph, sp.Dag) else to_dag(graph)).edges:
+        needs[target].add(source)
+    notes = {}
+    for before, after in result.added_orderings:
+        everyone = set(before)
+        for name in after:
+            shown = [str(other)[:80] for other in islice(filterfalse(needs[name].__contains__, before), 3)]
+            more = len(before) - len(needs[name] & everyone) - len(shown)
+            notes[name] = f"waits for {', '.join(shown)}" + f" and {more:,} more" * (more > 0)
     return notes
-
-
-def _names(nodes: Iterable[sp.Node]) -> str:
-    return listing((str(node)[:80] for node in nodes), 3)
 
 
 def _compared(what: str, measure: sp.Comparison) -> list[str]:

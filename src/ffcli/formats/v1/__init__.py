@@ -1,0 +1,1 @@
+"""FlexFlow's V1 format: plain and parallel computation graphs, with or without an SP tree."""
