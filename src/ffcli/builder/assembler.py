@@ -66,7 +66,7 @@ class Assembler:
             fresh = self.sizes.fresh_symbols[made:]
             tensors = self._outputs(name, inference.outputs, outputs, fresh)
         except Error as error:
-            error.details = error.details or self._describe(op, inputs)
+            error.details = error.details or self.describe(op, inputs)
             raise error.within(f"node {quote(name)} ({op.name})") from None
         if inference.missing:
             self.reserve(tensor.name for tensor in tensors)
@@ -157,7 +157,7 @@ class Assembler:
         if len(taken) >= MAX_NODES:
             raise Error(f"the graph is past the limit of {MAX_NODES:,} {noun}s")
 
-    def _describe(self, op: Op, inputs: Sequence[str]) -> list[str]:
+    def describe(self, op: Op, inputs: Sequence[str]) -> list[str]:
         """A line for each operand, in columns."""
         found = [(op.operand_name(i), self.tensors[name]) for i, name in enumerate(inputs[:12]) if name in self.tensors]
         rows = [(role, quote(tensor.name)[1:-1], _spell_type(tensor.type)) for role, tensor in found]

@@ -9,7 +9,7 @@ from ffcli.errors import Error
 from ffcli.ir.graph import Mesh, TaskAxis
 from ffcli.ir.op import Op, WeightSpec
 from ffcli.ir.sizes import Sizes
-from ffcli.ir.tensor import MAX_RANK, MAX_SIZE, TensorType, spell_shape
+from ffcli.ir.tensor import MAX_RANK, MAX_SIZE, OMITTED, TensorType, spell_shape
 from ffcli.ir.values import fold
 from ffcli.ops.parallel import ParallelOp
 from ffcli.parallel.redistribution import redistributed
@@ -28,7 +28,7 @@ def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) 
     specs = _weight_specs(op, given)
     padded = [*given, *[None] * (len(op.operands) + len(specs) - len(given))]
     missing = [index for index in specs if padded[index] is None]
-    operands = [tensor or TensorType(None, None) for tensor in padded]
+    operands = [tensor or OMITTED for tensor in padded]
     for index in missing:
         operands[index] = TensorType(specs[index].shape, specs[index].dtype or operands[0].dtype or "float32")
 
@@ -36,7 +36,7 @@ def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) 
     for index, spec in specs.items():
         _check_weight(spec, operands[index], sizes)
     for output in outputs:
-        _check_limits(output)
+        _check_sizes(output, sizes)
 
     mapping: tuple[TaskAxis, ...] = ()
     if isinstance(op, ParallelOp):
@@ -83,11 +83,13 @@ def _check_weight(spec: WeightSpec, weight: TensorType, sizes: Sizes) -> None:
         sizes.equal(found, expected, cause, hint)
 
 
-def _check_limits(output: TensorType) -> None:
+def _check_sizes(output: TensorType, sizes: Sizes) -> None:
     if output.shape is None:
         return
     if len(output.shape) > MAX_RANK:
         raise Error(f"a tensor of {len(output.shape):,} dimensions is past the limit of {MAX_RANK}")
     for size in output.shape:
-        if isinstance(size, int) and not 0 <= size <= MAX_SIZE:
+        if not isinstance(size, int):
+            sizes.observe(size)
+        elif not 0 <= size <= MAX_SIZE:
             raise Error(f"the output would have a size that is {'negative' if size < 0 else 'past 64 bits'}")

@@ -144,7 +144,7 @@ def _node_fields(node: Node, attrs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tensor_fields(tensor: Tensor) -> dict[str, Any]:
-    shape, dtype, parallel, _ = tensor.type
+    shape, dtype, parallel = tensor.type[:3]
     fields: dict[str, Any] = {"name": tensor.name, "shape": plain(shape), "dtype": dtype}
     if parallel:
         fields["parallel"] = {"shard": parallel.shard, "sum": parallel.sum, "copy": parallel.copy}

@@ -74,6 +74,9 @@ class Expr:
     def __neg__(self) -> Dim:
         return self * -1
 
+    def __pos__(self) -> Dim:
+        return self
+
     def __sub__(self, other: Dim) -> Dim:
         return self + -other
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from ffcli.errors import Error
 from ffcli.ir import dim
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.tensor import Shape
+
+#: How many of the latest sizes are tried as evidence in one comparison.
+MAX_EVIDENCE = 12
 
 
 class Constraint(NamedTuple):
@@ -38,12 +42,43 @@ class Constraint(NamedTuple):
 class Sizes:
     """Answers a shape rule's demands: met, refused with the rule's `cause`, or noted as a constraint."""
 
-    def __init__(self) -> None:
+    def __init__(self, stem: str = "u") -> None:
         self.constraints: dict[Constraint, None] = {}
         #: Symbols that stand for sizes which depend on data, in the order that they were made.
         self.fresh_symbols: list[str] = []
         self._taken: set[str] = set()
+        self._stem = stem
         self._next = 0
+        # Formulas that cannot be negative only because a tensor has that size, by the symbols in them.
+        self._evidence: dict[frozenset[str], dict[Expr, None]] = {}
+
+    def scratch(self) -> Sizes:
+        """A record for a part that may never run. It assumes nothing here, and its fresh symbols are its own."""
+        inner = Sizes(f"?{self._stem}")
+        inner._evidence = {names: dict(known) for names, known in self._evidence.items()}
+        return inner
+
+    def observe(self, size: Expr) -> None:
+        """Note that a tensor has this size, which is therefore not negative."""
+        if not dim.at_most(0, size):
+            self._evidence.setdefault(size.symbols, {})[size] = None
+
+    def at_most(self, a: Dim, b: Dim) -> bool | None:
+        """Whether `a <= b`, given the sizes that tensors are known to have."""
+        verdict, gap = dim.at_most(a, b), b - a
+        if verdict is None and isinstance(gap, Expr) and (known := self._evidence.get(gap.symbols)):
+            if gap in known or -gap - 1 in known:
+                return gap in known
+            for size in islice(reversed(known), MAX_EVIDENCE):
+                if (holds := dim.at_most(size, gap)) or dim.at_most(size, -gap - 1):
+                    return bool(holds)
+        return verdict
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        return a if self.at_most(a, b) else b if self.at_most(b, a) else dim.minimum(a, b)
+
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        return a if self.at_most(b, a) else b if self.at_most(a, b) else dim.maximum(a, b)
 
     def reserve(self, names: Iterable[str]) -> None:
         """Keep fresh symbols away from these names."""
@@ -51,7 +86,7 @@ class Sizes:
 
     def fresh(self) -> Expr:
         """A new symbol, for a size that depends on the values in a tensor."""
-        while (name := f"u{self._next}") in self._taken:
+        while (name := f"{self._stem}{self._next}") in self._taken:
             self._next += 1
         self._taken.add(name)
         self.fresh_symbols.append(name)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from ffcli.errors import Error, quote
 from ffcli.ir.dim import Dim, Expr
+from ffcli.ir.ratio import Ratio
 
 MAX_RANK = 64
 MAX_SIZE = 2**63 - 1
@@ -15,7 +16,7 @@ MAX_SIZE = 2**63 - 1
 Shape: TypeAlias = tuple[Dim, ...]
 
 #: One element of a small tensor. None is an element that is not known, beside others that are.
-Element: TypeAlias = "int | float | bool | Expr | None"
+Element: TypeAlias = "int | float | bool | Expr | Ratio | None"
 
 #: How a tensor's pieces differ along one axis of devices: slices of that dimension, partial sums, or copies.
 Role: TypeAlias = int | Literal["sum", "copy"]
@@ -69,6 +70,17 @@ class Parallel(NamedTuple):
         return " x ".join(self.phrase(role) for role in self.roles if self.degree(role) > 1) or "one piece"
 
 
+class Contents(NamedTuple):
+    """What a sequence or an optional holds."""
+
+    #: What all the items have in common. A size that varies among them is None.
+    shape: tuple[Dim | None, ...] | None
+    dtype: str | None
+    length: Dim | None = None
+    #: The items, where each is known.
+    items: tuple[TensorType, ...] | None = None
+
+
 class TensorType(NamedTuple):
     """All that inference knows of a tensor. None is unknown, but for `parallel`, where it is one piece."""
 
@@ -77,6 +89,7 @@ class TensorType(NamedTuple):
     parallel: Parallel | None = None
     #: The elements of a small tensor in row-major order, where they follow from constants and sizes.
     value: tuple[Element, ...] | None = None
+    contents: Contents | None = None
 
     @property
     def dims(self) -> Shape:
@@ -114,6 +127,10 @@ class Tensor:
         if self.type.dtype is None:
             raise Error(f"the data type of {quote(self.name)} is unknown")
         return self.type.dtype
+
+
+#: The type that rules see for an optional operand that is left out. Only its identity tells it from an unknown one.
+OMITTED = TensorType(None, None)
 
 
 def spell_shape(shape: Shape | None) -> str:

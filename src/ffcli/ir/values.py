@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ffcli.ir.dim import Expr
+from ffcli.errors import Error
 from ffcli.ir.dtype import BITS, is_float, numpy_dtype
 from ffcli.ir.op import Op
 from ffcli.ir.piece import Piece
+from ffcli.ir.ratio import Ratio
 from ffcli.ir.tensor import Element, TensorType, integer_shape
 from ffcli.lazy import Array, np
 
 #: The most elements that a tensor with known values has.
 MAX_ELEMENTS = 1024
+
+_PLAIN = frozenset([int, float, bool])
 
 
 def is_small(tensor: TensorType) -> bool:
@@ -24,7 +27,12 @@ def is_small(tensor: TensorType) -> bool:
 
 
 def is_symbolic(value: Sequence[Element]) -> bool:
-    return any(element is None or isinstance(element, Expr) for element in value)
+    return not _PLAIN.issuperset(map(type, value))
+
+
+def is_known(tensor: TensorType) -> bool:
+    """Whether every element is a number or a size's formula, so that a constant could stand for the tensor."""
+    return tensor.value is not None and not any(x is None or isinstance(x, Ratio) for x in tensor.value)
 
 
 def to_array(tensor: TensorType, *, symbolic: bool = False) -> Array:
@@ -42,18 +50,24 @@ def to_value(array: Array, dtype: str | None) -> tuple[Element, ...]:
     return tuple(math.nan if x != x else x for x in elements) if is_float(dtype) else tuple(elements)
 
 
+def typed(elements: Iterable[Element], dtype: str | None) -> tuple[Element, ...]:
+    """Elements, some of them formulas, with each whole number in the Python type that suits `dtype`."""
+    kind = bool if dtype == "bool" else float if is_float(dtype) else int
+    return tuple(kind(x) if isinstance(x, int) else x for x in elements)
+
+
 def fold(op: Op, operands: Sequence[TensorType], outputs: Sequence[TensorType]) -> Sequence[TensorType]:
     """`outputs`, with their values where those follow from the operands'."""
     if not op.foldable or any(tensor.value is None for tensor in operands) or not all(map(is_small, outputs)):
         return outputs
-    if op.symbols():
+    if not outputs or outputs[0].value is not None or op.symbols():
         return outputs
     symbolic = any(is_symbolic(tensor.value or ()) for tensor in operands)
     arrays = [to_array(tensor, symbolic=symbolic) for tensor in operands]
     with np.errstate(all="ignore"):
         try:
             result = (op.on_sizes if symbolic else op.numpy)(Piece.whole(operands, outputs), *arrays)
-        except (ArithmeticError, IndexError, ValueError):
+        except (ArithmeticError, IndexError, ValueError, Error):
             return outputs  # such as an index out of range, which matters only if the node is ever run
         if result is None:
             return outputs

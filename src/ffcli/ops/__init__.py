@@ -4,6 +4,7 @@ from ffcli.ops import (  # noqa: F401
     attention,
     binary,
     convolution,
+    foreign,
     indexing,
     matrix,
     movement,

@@ -172,7 +172,7 @@ class Slice(Movement):
 
     def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
         ranges = self.ranges(len(x))
-        return tuple(slice_length(size, *ranges[axis]) if axis in ranges else size for axis, size in enumerate(x))
+        return tuple(slice_length(sizes, n, *ranges[axis]) if axis in ranges else n for axis, n in enumerate(x))
 
     def factors(self, x: TensorType) -> Factors:
         return _along(x, self.axes)
@@ -187,21 +187,23 @@ class Slice(Movement):
         return x
 
 
-def slice_length(size: Dim, start: Dim | None, end: Dim | None, step: int) -> Dim:
+def slice_length(sizes: Sizes, size: Dim, start: Dim | None, end: Dim | None, step: int) -> Dim:
     """`len(range(size)[start:end:step])`, for symbols too."""
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def clamped(index: Dim | None, default: Dim) -> Dim:
         if index is None:
             return default
-        if dim.at_most(0, index):
-            return dim.minimum(index, high)
+        if sizes.at_most(0, index):
+            return sizes.minimum(index, high)
+        if index == -size:
+            return sizes.minimum(0, high)
         # This is 1 for a negative index and 0 otherwise, also where the sign is not known.
-        wraps = dim.minimum(1, dim.maximum(0, -index))
-        return dim.minimum(dim.maximum(index + wraps * size, low), high)
+        wraps = sizes.minimum(1, sizes.maximum(0, -index))
+        return sizes.minimum(sizes.maximum(index + wraps * size, low), high)
 
     first, last = (clamped(start, low), clamped(end, high)) if step > 0 else (clamped(end, low), clamped(start, high))
-    return dim.ceil_divide(dim.maximum(0, last - first), abs(step))
+    return dim.ceil_divide(sizes.maximum(0, last - first), abs(step))
 
 
 class Pad(Movement):

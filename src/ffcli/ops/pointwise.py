@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors
 from ffcli.ir.op import Op, same_dtype
-from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes, broadcast
-from ffcli.ir.tensor import Shape, TensorType
+from ffcli.ir.tensor import Element, Shape, TensorType
+from ffcli.ir.values import fold, is_small, is_symbolic, to_array, typed
 from ffcli.lazy import Array, np
+from ffcli.ops.on_sizes import Rule
 
 
 class Pointwise(Op):
@@ -25,8 +26,29 @@ class Pointwise(Op):
     rounds: ClassVar[bool] = False
     #: Whether the result is a truth value.
     predicate: ClassVar[bool] = False
-    #: What it does to one symbolic element of each operand; None from this means unknown.
-    on_elements: ClassVar[Callable[..., Any] | None] = None
+    #: What it does to one element of each operand, where those are formulas: of integers or truth values,
+    #: and of floats. See `ffcli.ops.on_sizes`.
+    on_integers: ClassVar[Rule | None] = None
+    on_floats: ClassVar[Rule | None] = None
+
+    def infer(self, sizes: Sizes, operands: Sequence[TensorType]) -> Sequence[TensorType]:
+        outputs = super().infer(sizes, operands)
+        values = [tensor.value for tensor in operands if tensor.value is not None]
+        if len(values) < len(operands) or not self.foldable or not any(map(is_symbolic, values)):
+            return outputs
+        if not is_small(outputs[0]):
+            return outputs
+        rows = np.broadcast(*(to_array(tensor, symbolic=True) for tensor in operands))
+        elements = [self.element(sizes, operands, outputs[0], row) for row in rows]
+        return [outputs[0]._replace(value=typed(elements, outputs[0].dtype))]
+
+    def element(self, sizes: Sizes, operands: Sequence[TensorType], output: TensorType, row: Sequence[Any]) -> Element:
+        """One element of the result, from one of each operand."""
+        if not is_symbolic(row):
+            scalars = [TensorType((), tensor.dtype, value=(x,)) for tensor, x in zip(operands, row, strict=True)]
+            return (fold(self, scalars, [TensorType((), output.dtype)])[0].value or (None,))[0]
+        rule = type(self).on_floats if is_float(operands[0].dtype) else type(self).on_integers
+        return None if rule is None or None in row else rule(sizes, *row)
 
     def infer_shape(self, sizes: Sizes, *shapes: Shape) -> Shape:
         return broadcast(*shapes)
@@ -38,18 +60,6 @@ class Pointwise(Op):
     def factors(self, *operands: TensorType) -> Factors:
         exact = is_float(operands[0].dtype) or not self.rounds
         return Factors(", ".join(["..."] * len(operands)) + " -> ...", linear=self.linear if exact else ())
-
-    def on_sizes(self, at: Piece, *arrays: Array) -> Array:
-        function = type(self).on_elements
-        if function is None:
-            return None
-
-        def apply(*elements: Any) -> Any:
-            known = not any(element is None for element in elements)
-            mixed = any(isinstance(element, float) for element in elements)
-            return function(*elements) if known and not mixed else None
-
-        return np.asarray(np.frompyfunc(apply, len(arrays), 1)(*arrays), dtype=object)
 
 
 def row(

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import ClassVar
 
 from ffcli.errors import Error
+from ffcli.ir.dim import Dim, Expr, maximum, minimum
 from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.fields import Axes, Integer, Size
@@ -63,7 +65,12 @@ class _OverAxes(Reduce):
 
 
 def _all_sizes(x: Array) -> bool:
-    return not any(item is None or isinstance(item, float) for item in x.flat)
+    return all(isinstance(item, int | Expr) for item in x.flat)
+
+
+def _extreme(pick: Callable[..., Dim], at: Piece, x: Array) -> Array:
+    to_one = math.prod(at.output.size) == 1
+    return np.array(pick(*x.flat), dtype=object) if to_one and _all_sizes(x) else None
 
 
 class ReduceSum(_OverAxes):
@@ -133,6 +140,9 @@ class ReduceMax(_OverAxes):
     def pytorch(self, at: Piece, x: Array) -> Array:
         return self._in_pytorch(at, x, "amax")
 
+    def on_sizes(self, at: Piece, x: Array) -> Array:
+        return _extreme(maximum, at, x)
+
 
 class ReduceMin(_OverAxes):
     """The smallest element over `axes`."""
@@ -145,6 +155,9 @@ class ReduceMin(_OverAxes):
 
     def pytorch(self, at: Piece, x: Array) -> Array:
         return self._in_pytorch(at, x, "amin")
+
+    def on_sizes(self, at: Piece, x: Array) -> Array:
+        return _extreme(minimum, at, x)
 
 
 class Argmax(Reduce):

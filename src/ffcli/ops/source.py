@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema, model_validator
 
 from ffcli.errors import Error, quote
-from ffcli.ir.dim import Expr, ceil_divide, maximum
+from ffcli.ir.dim import Dim, Expr, at_most, ceil_divide, product
 from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.dtype import BITS, is_float, is_integer
 from ffcli.ir.fields import DType, Finite, Integer, Offset, Record, Scalar, Size, checked, plain, to_real
@@ -17,8 +17,8 @@ from ffcli.ir.initializer import InitializerField, layer_default
 from ffcli.ir.op import Op
 from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
-from ffcli.ir.tensor import MAX_RANK, Element, Shape, TensorType, integer_shape, spell_shape
-from ffcli.ir.values import is_small
+from ffcli.ir.tensor import MAX_RANK, Contents, Element, Shape, TensorType, integer_shape, spell_shape
+from ffcli.ir.values import is_small, typed
 from ffcli.lazy import Array, np, torch
 
 
@@ -31,6 +31,13 @@ class Source(Op):
         return str(vars(self)["dtype"])
 
 
+class Held(Record):
+    """The items of a sequence or an optional. A null size varies among them."""
+
+    shape: tuple[Size | None, ...] | None = None
+    dtype: DType | None = None
+
+
 class Input(Source):
     """A tensor that the caller supplies. A null shape is one of unknown rank."""
 
@@ -40,12 +47,16 @@ class Input(Source):
 
     shape: tuple[Size, ...] | None
     dtype: DType = "float32"
+    #: What a sequence or an optional holds.
+    holds: Held | None = None
 
     def infer(self, sizes: Sizes, operands: Sequence[TensorType]) -> Sequence[TensorType]:
-        return [TensorType(self.shape, self.dtype)]
+        return [
+            TensorType(self.shape, self.dtype, contents=self.holds and Contents(self.holds.shape, self.holds.dtype))
+        ]
 
     def attrs(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        return {"shape": None} | super().attrs()
 
 
 class Weight(Source):
@@ -62,6 +73,12 @@ class Weight(Source):
     trainable: bool = True
     #: A running statistic, which is not counted as a parameter.
     statistic: bool = False
+    #: How many numbers it holds, where several are packed into each element.
+    packed: Size | None = None
+
+    @property
+    def parameters(self) -> Dim:
+        return 0 if self.statistic else product(self.shape) if self.packed is None else self.packed
 
     def infer_shape(self, sizes: Sizes) -> Shape:
         return self.shape
@@ -72,6 +89,9 @@ def _to_element(value: object, dtype: str) -> Element:
         return value
     if dtype == "bool" and value in (0, 1):
         return bool(value)
+    if dtype == "bool" and isinstance(value, str) and isinstance(formula := to_dim(value), Expr):
+        if at_most(formula, 1):
+            return formula
     if is_float(dtype):
         try:
             return to_real(value)
@@ -142,6 +162,14 @@ class Constant(Source):
         tensor = TensorType(self.shape, self.dtype)
         return [tensor._replace(value=self.value) if is_small(tensor) else tensor]
 
+    def substitute(self, values: Mapping[str, Dim]) -> Self:
+        bound = super().substitute(values)
+        return (
+            bound
+            if bound is self
+            else bound.model_copy(update={"value": bound.value and typed(bound.value, self.dtype)})
+        )
+
     def attrs(self) -> dict[str, Any]:
         attrs: dict[str, Any] = {"shape": plain(self.shape), "dtype": self.dtype}
         if self.value is not None:
@@ -200,7 +228,7 @@ class Arange(Source):
 
     def infer_shape(self, sizes: Sizes) -> Shape:
         distance = self.end - self.start if self.step > 0 else self.start - self.end
-        return (maximum(0, ceil_divide(distance, abs(self.step))),)
+        return (sizes.maximum(0, ceil_divide(distance, abs(self.step))),)
 
     def numpy(self, at: Piece) -> Array:
         steps: Array = np.arange(at.output.size[0])

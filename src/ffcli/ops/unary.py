@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
-from ffcli.ir.dim import maximum
-from ffcli.ir.dtype import is_float, is_integer
+from ffcli.ir import ratio
+from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors
 from ffcli.ir.fields import ANY_CASE, DType, Finite, Integer, Positive, Probability, Real, Scalar
 from ffcli.ir.op import make_op
 from ffcli.ir.piece import Piece
-from ffcli.ir.tensor import TensorType
+from ffcli.ir.ratio import Ratio
+from ffcli.ir.sizes import Sizes
+from ffcli.ir.tensor import Element, TensorType
 from ffcli.lazy import Array, F, np, torch
+from ffcli.ops import on_sizes
+from ffcli.ops.on_sizes import on_numbers, on_whole_numbers, plainly
 from ffcli.ops.pointwise import Pointwise, row
 
 
@@ -37,9 +42,13 @@ def _same(x: Array) -> Array:
     return x
 
 
-_PASSES: dict[str, Any] = {"linear": [[0]], "saves": "nothing", "view": True, "on_elements": _same}
+def _rounding(way: Callable[[Ratio], Any]) -> dict[str, Any]:
+    return {"saves": "nothing", "on_floats": lambda sizes, x: way(x) if isinstance(x, Ratio) else x}
+
+
+_KEEPS: dict[str, Any] = {"on_integers": plainly(_same), "on_floats": plainly(_same)}
+_PASSES: dict[str, Any] = {"linear": [[0]], "saves": "nothing", "view": True, **_KEEPS}
 _OUTPUT: dict[str, Any] = {"saves": "output"}
-_STEP: dict[str, Any] = {"saves": "nothing", "on_elements": _same}
 _TEST: dict[str, Any] = {"saves": "nothing", "predicate": True}
 _SHIFT: dict[str, Any] = {"saves": "nothing"}
 _SCALE: dict[str, Any] = {"saves": "nothing", "linear": [[0]]}
@@ -47,9 +56,11 @@ _SCALE: dict[str, Any] = {"saves": "nothing", "linear": [[0]]}
 # fmt: off
 row(Pointwise, "identity", "The input itself.", _same, _same, **_PASSES)
 row(Pointwise, "noop", "The input itself; FlexFlow tells this from `identity`.", _same, _same, **_PASSES)
-row(Pointwise, "neg", "-x", operator.neg, operator.neg, on_elements=operator.neg, **_SCALE)
-row(Pointwise, "abs", "The absolute value.", abs, abs, on_elements=lambda x: maximum(x, -x))
-row(Pointwise, "sign", "-1, 0 or 1.", lambda x: (x > 0) * 1 - (x < 0), lambda x: x.sign(), **_SHIFT)
+row(Pointwise, "neg", "-x", operator.neg, operator.neg, on_integers=plainly(operator.neg),
+    on_floats=plainly(ratio.negate), **_SCALE)
+row(Pointwise, "abs", "The absolute value.", abs, abs, **on_numbers(lambda sizes, x: sizes.maximum(x, -x)))
+row(Pointwise, "sign", "-1, 0 or 1.", lambda x: (x > 0) * 1 - (x < 0), lambda x: x.sign(), **_SHIFT,
+    **on_numbers(on_sizes.sign))
 row(Pointwise, "reciprocal", "1 / x", lambda x: 1 / x, lambda x: x.reciprocal(), **_OUTPUT)
 row(Pointwise, "sqrt", "The square root.", lambda x: np.sqrt(x), lambda x: x.sqrt(), **_OUTPUT)
 row(Pointwise, "rsqrt", "1 / sqrt(x)", lambda x: 1 / np.sqrt(x), lambda x: x.rsqrt(), **_OUTPUT)
@@ -58,10 +69,12 @@ row(Pointwise, "log", "The natural logarithm.", lambda x: np.log(x), lambda x: x
 row(Pointwise, "sin", "The sine.", lambda x: np.sin(x), lambda x: x.sin())
 row(Pointwise, "cos", "The cosine.", lambda x: np.cos(x), lambda x: x.cos())
 row(Pointwise, "erf", "The error function.", _erf, lambda x: x.erf())
-row(Pointwise, "floor", "Rounds down.", lambda x: np.floor(x), lambda x: x.floor(), **_STEP)
-row(Pointwise, "ceil", "Rounds up.", lambda x: np.ceil(x), lambda x: x.ceil(), **_STEP)
-row(Pointwise, "round", "Rounds, with halves to even.", lambda x: np.round(x), lambda x: x.round(), **_STEP)
-row(Pointwise, "relu", "max(x, 0)", lambda x: np.maximum(x, 0), lambda x: x.relu(), **_OUTPUT)
+row(Pointwise, "floor", "Rounds down.", lambda x: np.floor(x), lambda x: x.floor(), **_rounding(Ratio.floor))
+row(Pointwise, "ceil", "Rounds up.", lambda x: np.ceil(x), lambda x: x.ceil(), **_rounding(Ratio.ceil))
+row(Pointwise, "round", "Rounds, with halves to even.", lambda x: np.round(x), lambda x: x.round(),
+    **_rounding(lambda x: None))
+row(Pointwise, "relu", "max(x, 0)", lambda x: np.maximum(x, 0), lambda x: x.relu(), **_OUTPUT,
+    **on_numbers(lambda sizes, x: sizes.maximum(x, 0)))
 row(Pointwise, "sigmoid", "1 / (1 + exp(-x))", _sigmoid, lambda x: x.sigmoid(), **_OUTPUT)
 row(Pointwise, "tanh", "The hyperbolic tangent.", lambda x: np.tanh(x), lambda x: x.tanh(), **_OUTPUT)
 row(Pointwise, "silu", "x * sigmoid(x)", lambda x: x * _sigmoid(x), lambda x: F.silu(x), aliases=("swish",))
@@ -73,7 +86,7 @@ row(Pointwise, "hard_swish", "x * clip(x + 3, 0, 6) / 6", lambda x: x * np.clip(
 row(Pointwise, "isnan", "Whether x is NaN.", lambda x: np.isnan(x), lambda x: x.isnan(), **_TEST)
 row(Pointwise, "isinf", "Whether x is infinite.", lambda x: np.isinf(x), lambda x: x.isinf(), **_TEST)
 row(Pointwise, "logical_not", "Whether x is false.", lambda x: x == 0, lambda x: x == 0, aliases=("not",),
-    on_elements=lambda x: not x if isinstance(x, int) else None, **_TEST)
+    on_integers=lambda sizes, x: 1 - on_sizes.truth(sizes, x), **_TEST)
 row(WithScalar, "scalar_add", "x + value", operator.add, operator.add, **_SHIFT)
 row(WithScalar, "scalar_sub", "x - value", operator.sub, operator.sub, **_SHIFT)
 row(WithScalar, "scalar_mul", "x * value", operator.mul, operator.mul, aliases=("scalar_multiply",), **_SCALE)
@@ -131,6 +144,14 @@ class Clip(Pointwise):
     min: Scalar | None = None
     max: Scalar | None = None
 
+    def element(self, sizes: Sizes, operands: Sequence[TensorType], output: TensorType, row: Sequence[Any]) -> Element:
+        x = row[0]
+        if x is None or isinstance(x, int | float):
+            return super().element(sizes, operands, output, row)
+        for bound, rule in ((self.min, Sizes.maximum), (self.max, Sizes.minimum)):
+            x = x if bound is None or x is None else on_whole_numbers(rule)(sizes, x, bound)
+        return x  # type: ignore[no-any-return]
+
     def numpy(self, at: Piece, x: Array) -> Array:
         return np.clip(x, self.min, self.max)
 
@@ -159,14 +180,15 @@ class Cast(Pointwise):
 
     pytorch = numpy
 
-    def on_sizes(self, at: Piece, *arrays: Array) -> Array:
-        def convert(x: Any) -> Any:
-            if isinstance(x, int | float):
-                return int(x) if is_integer(self.dtype) else float(x)
-            return x
-
-        wide = self.dtype in ("int32", "int64", "float32", "float64")
-        return np.asarray(np.frompyfunc(convert, 1, 1)(arrays[0]), dtype=object) if wide else None
+    def element(self, sizes: Sizes, operands: Sequence[TensorType], output: TensorType, row: Sequence[Any]) -> Element:
+        (x,) = row
+        if x is None or isinstance(x, int | float):
+            return super().element(sizes, operands, output, row)
+        if self.dtype == "bool":
+            return None if isinstance(x, Ratio) else on_sizes.truth(sizes, x)
+        if self.dtype in ("int32", "int64"):
+            return on_sizes.truncate(sizes, x)
+        return x if self.dtype in ("float32", "float64") else None  # a narrower type may not hold a size
 
 
 class Dropout(Pointwise):

@@ -1,0 +1,1 @@
+"""ONNX files, read into graphs and written back with their shapes."""

@@ -1,0 +1,137 @@
+"""The shapes that a file declares: those of inputs bind, and the rest are only claims."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import unicodedata
+import warnings
+from collections.abc import Collection, Mapping
+
+from onnx import GraphProto, TensorShapeProto, TypeProto
+
+from ffcli.builder.stated import Stated, same_size
+from ffcli.errors import Error, Notice, listing, quote, unknown
+from ffcli.formats.onnx.wire import corrupt
+from ffcli.ir import dim
+from ffcli.ir.dim import Dim
+from ffcli.ir.graph import Graph
+from ffcli.ir.sizes import Sizes
+from ffcli.ir.tensor import Shape, TensorType, spell_shape
+from ffcli.ops.onnx.call import dtype_of
+from ffcli.ops.source import Held, Input
+
+_UNNAMED = ("", "?", "None", "-1")
+
+
+class Declared:
+    """A graph's inputs as operators, and what it declares of its other tensors."""
+
+    def __init__(self, graph: GraphProto, stored: Collection[str], input_shapes: Mapping[str, Shape]) -> None:
+        inputs = {value.name: value.type for value in graph.input if value.name not in stored}
+        self._claims = {value.name: value.type for value in (*graph.value_info, *graph.output)}
+        if not all(isinstance(name, str) for name in (*inputs, *self._claims)):
+            raise corrupt("a name in it is not text")
+        for name in input_shapes:
+            if name not in inputs:
+                raise unknown("input", name, inputs, hint=f"the model's inputs are {listing(map(quote, inputs))}")
+        self._replaced = bool(input_shapes)
+        written = {d.dim_param for kind in (*inputs.values(), *self._claims.values()) for d in _tensor(kind).shape.dim}
+        #: Every name that a size has in the file or on the command line.
+        self.names = {*map(str, written), *dim.symbols(size for shape in input_shapes.values() for size in shape)}
+        self._sizes: dict[str, Dim] = {}
+        self.inputs = {name: self._input(name, kind, input_shapes.get(name)) for name, kind in inputs.items()}
+        self._symbols = frozenset().union(*(op.symbols() for op in self.inputs.values()))
+
+    def stated(self, name: str, sizes: Sizes) -> Stated:
+        """The file's word for a tensor that no rule gives. A size that it leaves open is a fresh symbol."""
+        if name not in self._claims or not (claim := self._claims[name]).HasField("tensor_type"):
+            return Stated(name)
+        tensor = claim.tensor_type
+        found = (self._size(size) for size in tensor.shape.dim)
+        shape = tuple(sizes.fresh() if size is None else size for size in found) if tensor.HasField("shape") else None
+        dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+        return Stated(name, shape, dtype, declared=shape is not None or dtype is not None)
+
+    def warn_of_contradictions(self, graph: Graph) -> None:
+        if self._replaced:
+            return  # the claims are about other inputs
+        tied = dim.symbols(
+            side for constraint in graph.constraints if constraint.relation == "==" for side in constraint
+        )
+        claims = ((name, claim.tensor_type, graph.tensors.get(name)) for name, claim in self._claims.items())
+        wrong = [
+            (name, claim, found.type)
+            for name, claim, found in claims
+            if found and self._differ(claim, found.type, tied)
+        ]
+        if wrong:
+            name, claim, found = wrong[0]
+            sizes = ", ".join(
+                str(d.dim_value if d.HasField("dim_value") else d.dim_param or "?") for d in claim.shape.dim
+            )
+            declared = f"[{sizes}] " * claim.HasField("shape") + (dtype_of(claim.elem_type) if claim.elem_type else "")
+            others = f" (and {len(wrong) - 1} more tensors differ from their declarations)" * (len(wrong) > 1)
+            inferred = f"{spell_shape(found.shape)} {found.dtype}"
+            warnings.warn(
+                f"the file declares {quote(name)} as {declared.strip()}, but it is {inferred}{others}", Notice, 2
+            )
+
+    def _differ(self, claim: TypeProto.Tensor, found: TensorType, tied: frozenset[str]) -> bool:
+        if claim.elem_type and found.dtype not in (None, dtype_of(claim.elem_type)):
+            return True
+        if found.shape is None or not claim.HasField("shape"):
+            return False
+        if len(claim.shape.dim) != len(found.shape):
+            return True
+        for size, ours in zip(map(self._size, claim.shape.dim), found.shape, strict=True):
+            if size is None or size == ours or not dim.symbols([size, ours]) <= self._symbols - tied:
+                continue
+            # A minimum or a maximum may be the declared size on every input that the model is meant for.
+            if dim.equal(size, ours) is False or not (re.search(r"m(in|ax)\(|//", str(ours)) or same_size(size, ours)):
+                return True
+        return False
+
+    def _input(self, name: str, kind: TypeProto, replacement: Shape | None) -> Input:
+        container = {"sequence_type": "sequence", "optional_type": "optional", "map_type": "map"}
+        outer, tensor = container.get(kind.WhichOneof("value") or ""), _tensor(kind)
+        if outer == "map" or kind.optional_type.elem_type.HasField("sequence_type"):
+            return Input(shape=None, dtype=str(outer), holds=Held(dtype="sequence") if outer == "optional" else None)
+        if not tensor.elem_type:
+            raise Error(f"input {quote(name)} has no data type")
+        sizes = [self._size(size) for size in tensor.shape.dim] if replacement is None else list(replacement)
+        if outer != "sequence":
+            sizes = [self._symbol(f"{name}_{axis}") if size is None else size for axis, size in enumerate(sizes)]
+        shape = sizes if tensor.HasField("shape") or replacement is not None else None
+        fields = {"shape": shape, "dtype": dtype_of(tensor.elem_type)}
+        return Input.parse({"shape": None, "dtype": outer, "holds": fields} if outer else fields, "field")
+
+    def _size(self, size: TensorShapeProto.Dimension) -> Dim | None:
+        if size.HasField("dim_value"):
+            return size.dim_value if size.dim_value >= 0 else None
+        if (text := str(size.dim_param)) not in self._sizes and text.strip() not in _UNNAMED:
+            self._sizes[text] = dim.symbol(text) if _is_symbol(text) else self._symbol(text)
+        return self._sizes.get(text)
+
+    def _symbol(self, text: str) -> Dim:
+        """A new symbol, with a name as near to `text` as a formula allows."""
+        stem = name = re.sub(r"\W+", "_", text[:100], flags=re.ASCII).strip("_") or "size"
+        if not _is_symbol(stem):
+            stem = name = f"size_{stem}"
+        count = 1
+        while name in self.names:
+            name = f"{stem}_{(count := count + 1)}"
+        self.names.add(name)
+        return dim.symbol(name)
+
+
+def _tensor(kind: TypeProto) -> TypeProto.Tensor | TypeProto.SparseTensor:
+    """The type of a tensor, or of those in a sequence or an optional."""
+    while (which := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, which).elem_type
+    return kind.sparse_tensor_type if which == "sparse_tensor_type" else kind.tensor_type
+
+
+def _is_symbol(text: str) -> bool:
+    reserved = keyword.iskeyword(text) or text in ("min", "max")
+    return text.isidentifier() and not reserved and unicodedata.is_normalized("NFKC", text) and len(text) <= 200

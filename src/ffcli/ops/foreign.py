@@ -1,0 +1,110 @@
+"""The operator that stands for any ONNX operator with no equivalent here. Its rules are in `ffcli.ops.onnx`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema
+
+from ffcli.errors import CannotRun, Error, quote
+from ffcli.ir.dim import Dim
+from ffcli.ir.factors import Factors
+from ffcli.ir.fields import Count, Natural, Offset
+from ffcli.ir.frozen import FrozenMap, thaw
+from ffcli.ir.op import Op
+from ffcli.ir.piece import Piece
+from ffcli.ir.sizes import Sizes
+from ffcli.ir.tensor import OMITTED, Shape, TensorType
+from ffcli.lazy import Array, torch
+
+if TYPE_CHECKING:
+    from ffcli.ops.onnx.call import Call
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout", "BiasDropout")
+_NESTING = ("If", "Loop", "Scan", "SequenceMap")
+
+
+def _to_map(value: object) -> FrozenMap:
+    if isinstance(value, FrozenMap):
+        return value
+    if not isinstance(value, dict):
+        raise ValueError(f"expected an object, found {quote(value)}")
+    return FrozenMap(value)
+
+
+_Attributes = Annotated[FrozenMap, PlainValidator(_to_map), PlainSerializer(thaw), WithJsonSchema({"type": "object"})]
+
+
+class Onnx(Op):
+    """An ONNX operator that has no equivalent here, kept with its domain, type, opset and attributes."""
+
+    name = "onnx"
+    family = "foreign"
+    operands = ()
+    variadic = True
+
+    domain: str = ""
+    type: str
+    opset: Count
+    attributes: _Attributes = FrozenMap()
+    #: The place of each of the node's outputs among the operator's, some of which may be left out.
+    outputs: Annotated[tuple[Annotated[Natural, Field(lt=1 << 16)], ...], Field(min_length=1)] = (0,)
+    #: What its subgraphs call the outer tensors that they read, which are the node's last inputs.
+    captures: tuple[str, ...] = ()
+    #: The multiply-accumulates in its subgraphs, where those are known. They depend on values, not only on shapes.
+    inner_macs: Offset | None = None
+
+    @property
+    def output_count(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def foldable(self) -> bool:  # type: ignore[override]
+        return not self.type.startswith(_RANDOM) and self.type not in _NESTING and self.domain in ("", "ai.onnx.ml")
+
+    @property
+    def kind(self) -> str:
+        """The type, after its domain where that is not ONNX's own."""
+        return f"{self.domain}.{self.type}" if self.domain else self.type
+
+    def call(self, operands: Sequence[TensorType], sizes: Sizes) -> Call:
+        from ffcli.ops.onnx.call import Call
+
+        return Call(self.domain, self.type, self.opset, self.attributes, self.outputs, self.captures, operands, sizes)
+
+    def infer(self, sizes: Sizes, operands: Sequence[TensorType]) -> Sequence[TensorType]:
+        from ffcli.ops.onnx import rules
+
+        if len(operands) < len(self.captures):
+            raise Error(f"its subgraphs read {len(self.captures)} outer tensors, but it has {len(operands)} inputs")
+        return rules.infer(self.call(operands, sizes))
+
+    def factors(self, *operands: TensorType) -> Factors | None:
+        from ffcli.ops.onnx import rules
+
+        return rules.factors(self.call([OMITTED if t == OMITTED else t for t in operands], Sizes()))
+
+    def macs(self, y: Shape | None, *shapes: Shape | None) -> Dim:
+        from ffcli.ops.onnx import rules
+
+        call = self.call([OMITTED if shape is None else TensorType(shape, None) for shape in shapes], Sizes())
+        call.inner_macs = self.inner_macs
+        if (count := rules.macs(call, y)) is None:
+            raise Error(f"the multiply-accumulates of {self.kind} are not known")
+        return count
+
+    def numpy(self, at: Piece, *arrays: Array) -> tuple[Array, ...]:
+        from ffcli.ops.onnx.running import run
+
+        return run(self.call([OMITTED if x is None else TensorType(None, None) for x in arrays], Sizes()), at, arrays)
+
+    def pytorch(self, at: Piece, *tensors: Array) -> tuple[Array, ...]:
+        if any(getattr(x, "requires_grad", False) for x in tensors):
+            raise CannotRun(f"{self.kind} has no gradient here", hint="use --backend numpy")
+        arrays = [x.numpy() if isinstance(x, torch.Tensor) else x for x in tensors]
+        return tuple(y if isinstance(y, list) else torch.as_tensor(y.copy()) for y in self.numpy(at, *arrays))
+
+    def attrs(self) -> dict[str, Any]:
+        defaults = {"outputs": [0], "captures": []}
+        return {key: value for key, value in super().attrs().items() if defaults.get(key) != value}

@@ -1,0 +1,83 @@
+"""Elementwise arithmetic on elements that are formulas. Truth values are formulas too, worth 0 or 1.
+
+Each function gets the `Sizes` and one element of each operand, and returns None where no formula fits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ffcli.ir import dim, ratio
+from ffcli.ir.dim import Dim, Expr
+from ffcli.ir.ratio import Ratio, Real
+from ffcli.ir.sizes import Sizes
+
+Rule = Callable[..., Any]
+
+
+def plainly(function: Rule) -> Rule:
+    """A rule that asks nothing of the sizes."""
+    return lambda sizes, *elements: function(*elements)
+
+
+def on_whole_numbers(rule: Rule) -> Rule:
+    """An integer rule, for floats that all hold whole numbers."""
+
+    def apply(sizes: Sizes, *elements: Real) -> Any:
+        ratios = [ratio.to_ratio(x) for x in elements]
+        whole = [x.numerator for x in ratios if x is not None and x.denominator == 1]
+        return rule(sizes, *whole) if len(whole) == len(elements) else None
+
+    return apply
+
+
+def on_numbers(rule: Rule) -> dict[str, Any]:
+    """The facts of an operator that does the same to integers and to floats that hold them."""
+    return {"on_integers": rule, "on_floats": on_whole_numbers(rule)}
+
+
+def at_most(sizes: Sizes, a: Dim, b: Dim) -> Dim:
+    verdict = sizes.at_most(a, b)
+    return dim.minimum(1, dim.maximum(0, b - a + 1)) if verdict is None else verdict
+
+
+def less(sizes: Sizes, a: Dim, b: Dim) -> Dim:
+    return at_most(sizes, a + 1, b)
+
+
+def equal(sizes: Sizes, a: Dim, b: Dim) -> Dim:
+    verdict = dim.equal(a, b)
+    return dim.minimum(+at_most(sizes, a, b), +at_most(sizes, b, a)) if verdict is None else verdict
+
+
+def truth(sizes: Sizes, x: Dim) -> Dim:
+    """Whether `x` is not 0."""
+    return sizes.minimum(1, sizes.maximum(x, -x))
+
+
+def choose(condition: Dim, left: Dim, right: Dim) -> Dim:
+    return right + condition * (left - right)
+
+
+def sign(sizes: Sizes, x: Dim) -> Dim:
+    return sizes.minimum(1, sizes.maximum(-1, x))
+
+
+def divide(sizes: Sizes, a: Dim, b: Dim) -> Dim | None:
+    """Division towards zero."""
+    if b == 0 or not (sizes.at_most(0, b) or sizes.at_most(b, 0)):
+        return None
+    if not sizes.at_most(0, b):
+        a, b = -a, -b
+    if (quotient := dim.exact_quotient(a, b)) is not None:
+        return quotient
+    return sizes.maximum(a, 0) // b - sizes.maximum(-a, 0) // b
+
+
+def truncate(sizes: Sizes, x: Expr | Ratio) -> Dim | None:
+    return divide(sizes, x.numerator, x.denominator) if isinstance(x, Ratio) else x
+
+
+def power(sizes: Sizes, base: Dim, exponent: Dim | float) -> Dim | None:
+    return dim.product([base] * int(exponent)) if exponent in (0, 1, 2, 3, 4) else None  # type: ignore[arg-type]

@@ -1,0 +1,175 @@
+"""Operators that run subgraphs: If, Loop, Scan and SequenceMap."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ffcli.errors import Error
+from ffcli.ir.dim import Dim, Expr
+from ffcli.ir.tensor import Contents, Element, TensorType, axis_index
+from ffcli.ops.on_sizes import choose
+from ffcli.ops.onnx.call import Call, shape_rule
+from ffcli.ops.onnx.sequences import listed, merged, sequence
+from ffcli.ops.onnx.subgraphs import Body
+
+
+def _own(n: Call) -> Sequence[TensorType]:
+    return n.operands[: len(n.operands) - len(n.captures)]
+
+
+def _only(tensor: TensorType) -> Dim | None:
+    """The value of a condition or a count."""
+    element = tensor.value[0] if tensor.value else None
+    return element if isinstance(element, int | Expr) else None
+
+
+def _times(count: Dim | None, each: Dim | None) -> Dim | None:
+    return 0 if each == 0 else None if count is None or each is None else count * each
+
+
+@shape_rule("If")
+def branch(n: Call) -> list[TensorType]:
+    condition = _only(n.operand(0))
+    names = ["then_branch", "else_branch"]
+    found, failures = [], []
+    for name in [names[not condition]] if isinstance(condition, int) else names:
+        try:
+            body = Body(n, name)
+            found.append((body, body.run([])))
+        except Error as error:  # a branch that cannot work on these shapes is not the one taken
+            failures.append(error)
+    if not found:
+        raise failures[0]
+
+    def either(a: Element, b: Element) -> Element:
+        sizes = isinstance(a, int | Expr) and isinstance(b, int | Expr)
+        return a if a == b else choose(condition, a, b) if sizes and condition is not None else None  # type: ignore[arg-type]
+
+    (first, a), (second, b) = found[0], found[-1]
+    n.inner_macs = either(a.macs, b.macs)  # type: ignore[assignment]
+    results = []
+    for x, y in zip(a.outputs, b.outputs, strict=True):
+        shape = value = contents = None
+        if x.shape is not None and y.shape is not None and len(x.shape) == len(y.shape):
+            shape = n.filled(list(map(either, map(first.outside, x.shape), map(second.outside, y.shape))))
+        if x.shape == y.shape and x.value is not None and y.value is not None:
+            value = tuple(map(either, map(first.outside, x.value), map(second.outside, y.value)))
+        if (p := first.exported_contents(x.contents)) and (q := second.exported_contents(y.contents)):
+            contents = p if p == q else merged(p, q)._replace(length=either(p.length, q.length))  # type: ignore[arg-type]
+        results.append(TensorType(shape, x.dtype or y.dtype, value=value, contents=contents))
+    return results
+
+
+class _Iteration:
+    """A body that is run again and again on a state. A size of the state that changes gets a symbol."""
+
+    def __init__(self, n: Call, initial: Sequence[TensorType]) -> None:
+        self.body, self.initial, self.state = Body(n, "body"), initial, list(initial)
+        self.changing: set[Dim] = set()
+
+    def settle(self, before: Sequence[TensorType], after: Sequence[TensorType]) -> Sequence[TensorType]:
+        """Run until the state's types hold for every pass. Loop's arguments come before it, and Scan's after."""
+        while True:
+            outputs, self.macs = self.body.run([*before, *self.state, *after])
+            self.next = outputs[bool(before) :][: len(self.state)]
+            widened = [self._widened(old, new) for old, new in zip(self.state, self.next, strict=True)]
+            if widened == self.state:
+                return outputs
+            self.state = widened
+
+    def final(self, count: Dim | None) -> list[TensorType]:
+        """The state after so many passes."""
+        results = []
+        for first, old, new in zip(self.initial, self.state, self.next, strict=True):
+            shape = old.shape and tuple(map(self._after, first.dims, old.shape, new.dims, [count] * len(old.shape)))
+            contents = old.contents
+            if contents and first.contents and new.contents:
+                length = self._after(first.contents.length, contents.length, new.contents.length, count)
+                contents = contents._replace(length=length)
+            results.append(self.body.exported(old._replace(shape=shape, contents=contents)))
+        return results
+
+    def _after(self, first: Dim | None, old: Dim | None, new: Dim | None, count: Dim | None) -> Dim | None:
+        if old not in self.changing or first is None or old is None or new is None or count is None:
+            return old
+        if (growth := self.body.outside(new - old)) is not None:
+            return first + count * growth
+        return old if self.body.outside(new) is None else choose(self.body.sizes.minimum(1, count), new, first)
+
+    def _size(self, old: Dim, new: Dim | None) -> Dim:
+        if old == new or old in self.changing:
+            return old
+        self.changing.add(symbol := self.body.sizes.fresh())
+        return symbol
+
+    def _widened(self, old: TensorType, new: TensorType) -> TensorType:
+        shape = contents = None
+        if old.shape is not None and new.shape is not None and len(old.shape) == len(new.shape):
+            shape = tuple(map(self._size, old.shape, new.shape))
+        if old.contents == new.contents:
+            contents = old.contents
+        elif old.contents and new.contents:
+            length = None if old.contents.length is None else self._size(old.contents.length, new.contents.length)
+            contents = merged(old.contents, new.contents)._replace(length=length)
+        # A body may unwrap an optional that it is given, and pass on what was in it.
+        dtype = new.dtype if old.dtype == "optional" else old.dtype
+        return TensorType(shape, dtype, value=old.value if old.value == new.value else None, contents=contents)
+
+    def stacked(self, tensor: TensorType, count: Dim, axis: int = 0) -> TensorType:
+        each = self.body.exported(tensor._replace(value=None))
+        if each.shape is None:
+            return each
+        axis = axis_index(axis, len(each.shape) + 1)
+        return each._replace(shape=(*each.shape[:axis], count, *each.shape[axis:]))
+
+
+@shape_rule("Loop")
+def loop(n: Call) -> list[TensorType]:
+    limit, condition, *state = [*_own(n), *[TensorType(None, None)] * (2 - len(_own(n)))]
+    passes = _Iteration(n, state)
+    number = TensorType((), "int64", value=(passes.body.sizes.fresh(),))
+    goes_on, *outputs = passes.settle([number, TensorType((), "bool", value=(True,))], [])
+    count, starts = _only(limit), _only(condition) if n.has(1) else 1
+    if count is None or starts is None or (n.has(1) and _only(goes_on) != 1):
+        count = 0 if starts == 0 else None
+    else:
+        count = starts * n.sizes.maximum(count, 0)
+    n.inner_macs = _times(count, passes.macs)
+    scanned = outputs[len(state) :]
+    rows = n.filled([count])[0] if scanned else 0
+    return [*passes.final(count), *(passes.stacked(tensor, rows) for tensor in scanned)]
+
+
+@shape_rule("Scan")
+def scan(n: Call) -> list[TensorType]:
+    """In opset 8, lengths come first and every tensor has a batch axis."""
+    batched = n.opset < 9
+    operands = [n.like(n.shape(index)[batched:], index) for index in range(batched, len(_own(n)))]
+    state, inputs = operands[: -n["num_scan_inputs"]], operands[-n["num_scan_inputs"] :]
+    axes = [
+        axis_index(a, len(x.dims)) for a, x in zip(n.get("scan_input_axes") or [0] * len(inputs), inputs, strict=True)
+    ]
+    rows = [x._replace(shape=x.dims[:axis] + x.dims[axis + 1 :]) for x, axis in zip(inputs, axes, strict=True)]
+    passes, count = _Iteration(n, state), inputs[0].dims[axes[0]]
+    scanned = passes.settle([], rows)[len(state) :]
+    places = n.get("scan_output_axes") or [0] * len(scanned)
+    results = [*passes.final(count), *(passes.stacked(y, count, a) for y, a in zip(scanned, places, strict=True))]
+    batch = n.shape(1)[0] if batched else 1
+    n.inner_macs = _times(batch * count, passes.macs)
+    return [passes.stacked(tensor, batch) for tensor in results] if batched else results
+
+
+@shape_rule("SequenceMap")
+def sequence_map(n: Call) -> list[TensorType]:
+    body = Body(n, "body")
+
+    def item(tensor: TensorType) -> TensorType:
+        if tensor.dtype != "sequence":
+            return tensor
+        shape, dtype = (tensor.contents or Contents(None, None))[:2]
+        return TensorType(shape and tuple(body.sizes.fresh() if size is None else size for size in shape), dtype)
+
+    outputs, macs = body.run(list(map(item, _own(n))))
+    length = (n.operand(0).contents or Contents(None, None)).length
+    n.inner_macs = _times(length, macs)
+    return [sequence(body.exported_contents(listed([y])._replace(length=length, items=None))) for y in outputs]

@@ -1,0 +1,164 @@
+"""Elementwise operators, quantization among them."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from ffcli.ir.dtype import is_float
+from ffcli.ir.factors import Factors, spec, words
+from ffcli.ir.op import Op, make_op
+from ffcli.ir.sizes import broadcast
+from ffcli.ir.tensor import TensorType, axis_index, with_size
+from ffcli.ir.values import fold
+from ffcli.ops.onnx.call import Call, dtype_of, equivalent, factor_rule, known, shape_rule
+from ffcli.ops.unary import Cast, Clip, Dropout, Gelu, LeakyRelu
+
+_SAME_NAME = (
+    "Identity Neg Abs Sign Reciprocal Sqrt Exp Log Sin Cos Erf Floor Ceil Round Relu Sigmoid Tanh Softplus HardSwish "
+    "IsNaN Not Add Sub Mul Div Pow Equal Less Greater And Or Where"
+)
+_OTHER_NAME = {"LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal"}
+_VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
+
+_UNARY = (
+    "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Celu Elu Selu HardSigmoid Mish Shrink Softsign Swish "
+    "ThresholdedRelu BitwiseNot Expm1 Log1p Clip ms.QuickGelu ms.QLinearSigmoid ms.QLinearLeakyRelu"
+)
+_BROADCASTING = "Mean Mod PRelu Xor BitShift BitwiseAnd BitwiseOr BitwiseXor ms.BiasGelu ms.FastGelu ms.BiasAdd"
+
+
+@equivalent(" ".join([_SAME_NAME, *_OTHER_NAME]))
+def renamed(n: Call) -> Op | None:
+    if "broadcast" in n.attributes or n.operand(0).contents:  # before opset 7, operands lined up by an axis
+        return None
+    return make_op(_OTHER_NAME.get(n.type, n.type))
+
+
+@shape_rule("Identity")
+def identity(n: Call) -> TensorType:
+    return n.operand(0)
+
+
+@equivalent("Sum Max Min")
+def of_two(n: Call) -> Op:
+    return make_op("identity" if len(n.operands) == 1 else _VARIADIC[n.type])
+
+
+@shape_rule("Sum Max Min")
+def of_many(n: Call) -> TensorType:
+    op = make_op(_VARIADIC[n.type])
+    return reduce(lambda *pair: fold(op, pair, op.infer(n.sizes, pair))[0], n.operands)
+
+
+@equivalent("Mod")
+def mod(n: Call) -> Op | None:
+    """With `fmod` the remainder has the sign of the dividend, which is the same thing where nothing is negative."""
+    if n.get("fmod") and not all(n.sizes.at_most(0, x) for index in (0, 1) for x in n.dims(index)):
+        return None
+    return make_op("mod")
+
+
+@equivalent("Elu Swish")
+def with_unit_alpha(n: Call) -> Op | None:
+    return make_op(n.type) if n.get("alpha", 1) == 1 else None
+
+
+@equivalent("IsInf")
+def isinf(n: Call) -> Op | None:
+    return make_op("isinf") if n.get("detect_negative", 1) and n.get("detect_positive", 1) else None
+
+
+@equivalent("Gelu ms.Gelu ms.FastGelu")
+def gelu(n: Call) -> Op:
+    return Gelu(approximate=n.get("approximate", "tanh" if n.type == "FastGelu" else "none"))
+
+
+@equivalent("LeakyRelu")
+def leaky_relu(n: Call) -> Op:
+    return LeakyRelu(negative_slope=n.get("alpha", 0.01))
+
+
+@equivalent("Clip")
+def clip(n: Call) -> Op:
+    return Clip(min=n.number(1, "min"), max=n.number(2, "max"))
+
+
+@equivalent("Cast CastLike")
+def cast(n: Call) -> Op | None:
+    dtype = dtype_of(n["to"]) if n.type == "Cast" else known(n.dtype(1))
+    # ONNX parses strings, and saturates on the way to the narrowest floats.
+    special = "string" in (dtype, n.dtype()) or dtype.startswith(("float8", "float6_", "float4"))
+    return None if special else Cast(dtype=dtype)
+
+
+@shape_rule("Cast CastLike")
+def cast_shape(n: Call) -> TensorType:
+    return TensorType(n.operand(0).shape, dtype_of(n["to"]) if n.type == "Cast" else n.dtype(1))
+
+
+@equivalent("Dropout")
+def dropout(n: Call) -> Op:
+    return Dropout(rate=n.number(1, "ratio", 0.5), seed=n.get("seed", 0))
+
+
+@shape_rule("Dropout")
+def dropout_shape(n: Call) -> list[TensorType]:
+    return [n.like(n.shape()), TensorType(n.shape(), "bool" if n.opset >= 10 else n.dtype())]
+
+
+@shape_rule(_UNARY)
+def unary(n: Call) -> TensorType:
+    return n.like(n.operand(0).shape)
+
+
+@shape_rule(_BROADCASTING)
+def broadcasting(n: Call) -> TensorType:
+    return n.like(broadcast(*(n.shape(index) for index in range(len(n.operands)) if n.has(index))))
+
+
+@shape_rule("ms.QLinearAdd ms.QLinearMul")
+def quantized_binary(n: Call) -> TensorType:
+    return n.like(broadcast(n.shape(0), n.shape(3)))
+
+
+@shape_rule("ms.QLinearWhere")
+def quantized_where(n: Call) -> TensorType:
+    return n.like(broadcast(n.shape(0), n.shape(1), n.shape(4)), 1)
+
+
+@factor_rule(f"{_UNARY} {_BROADCASTING} Sum Max Min IsInf Cast Dropout ms.QLinearAdd ms.QLinearMul ms.QLinearWhere")
+def pointwise_factors(n: Call) -> Factors:
+    adds = n.type in ("Sum", "Mean", "BiasAdd") and is_float(n.dtype())
+    count = len(n.operands)
+    return Factors(spec([["..."]] * count, [["..."]] * 2), linear=[range(count)] if adds else ())
+
+
+@shape_rule("ms.BiasSplitGelu")
+def gated(n: Call) -> TensorType:
+    return n.like(with_size(n.shape(), -1, n.shape()[-1] // 2))
+
+
+@shape_rule("QuantizeLinear ms.QuantizeLinear")
+def quantize(n: Call) -> TensorType:
+    return TensorType(n.operand(0).shape, n.dtype(2) if n.has(2) else dtype_of(n.get("output_dtype") or 2))
+
+
+@shape_rule("DequantizeLinear ms.DequantizeLinear")
+def dequantize(n: Call) -> TensorType:
+    return TensorType(n.operand(0).shape, dtype_of(n["output_dtype"]) if n.get("output_dtype") else n.dtype(1))
+
+
+@factor_rule("QuantizeLinear DequantizeLinear ms.QuantizeLinear ms.DequantizeLinear")
+def quantization_factors(n: Call) -> Factors:
+    """A scale and a zero point are for the whole tensor, for each slice along an axis, or for each block along it."""
+    x = words(n.rank(), [n.axis(1)] if n.get("block_size") else ())
+    if n.get("block_size"):
+        return Factors(spec([x] * 3, [x]))
+    shapes = [tensor.shape or () for tensor in n.operands[1:]]
+    per_axis = [[x[axis_index(n.get("axis", 1), len(x))]] if s not in ((), (1,)) else ["_"] * len(s) for s in shapes]
+    return Factors(spec([x, *per_axis], [x]))
+
+
+@shape_rule("DynamicQuantizeLinear")
+def quantize_dynamically(n: Call) -> list[TensorType]:
+    return [TensorType(n.operand(0).shape, "uint8"), TensorType((), "float32"), TensorType((), "uint8")]

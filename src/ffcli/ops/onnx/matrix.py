@@ -1,0 +1,164 @@
+"""Matrix products: plain, fused and quantized."""
+
+from __future__ import annotations
+
+from ffcli.errors import Error, quote
+from ffcli.ir.dim import Dim, product
+from ffcli.ir.factors import Factors, spec
+from ffcli.ir.op import Op
+from ffcli.ir.sizes import broadcast
+from ffcli.ir.tensor import Shape, TensorType
+from ffcli.ops.matrix import Linear, Matmul
+from ffcli.ops.onnx.call import Call, equivalent, factor_rule, mac_rule, shape_rule
+
+_GEMMS = "Gemm ms.FusedGemm ms.QGemm"
+_PRODUCTS = (
+    "MatMulInteger QLinearMatMul ms.MatMulInteger16 ms.MatMulIntegerToFloat ms.DynamicQuantizeMatMul "
+    "ms.FusedMatMul ms.TransposeMatMul ms.GemmFastGelu"
+)
+_PACKED = "ms.MatMulNBits ms.MatMulBnb4"
+#: The places of the scales and zero points that may have an entry for each row.
+_OF_THE_LEFT = {"MatMulInteger": (2,), "QLinearMatMul": (1, 2, 6, 7), "MatMulIntegerToFloat": (2, 4)}
+
+
+@equivalent("MatMul")
+def matmul(n: Call) -> Op:
+    return Matmul()
+
+
+@equivalent("Gemm")
+def linear(n: Call) -> Op | None:
+    if n.get("transA") or n.get("alpha", 1) != 1 or n.rank(0) != 2 or n.rank(1) != 2:
+        return None
+    if not n.get("transB"):
+        return None if n.has(2) else Matmul()
+    features = n.shape(1)[0]
+    plain_bias = not n.has(2) or (n.get("beta", 1) == 1 and n.shape(2) == (features,))
+    return Linear(out_features=features, use_bias=n.has(2)) if plain_bias and features != 0 else None
+
+
+def _right(n: Call) -> int:
+    """The place of the right-hand matrix, which in some operators follows the left one's scale and zero point."""
+    return 3 if n.type in ("QLinearMatMul", "QGemm") else 1
+
+
+def _matrices(n: Call) -> list[Shape]:
+    """The two operands' shapes, after the transposes that the operator does."""
+    shapes = []
+    for side, shape in zip("AB", (n.shape(0), n.shape(_right(n))), strict=True):
+        if n.get(f"transBatch{side}"):
+            shape = (*shape[1:-1], shape[0], shape[-1])
+        shapes.append((*shape[:-2], *shape[-2:][::-1]) if n.get(f"trans{side}") else shape)
+    return shapes
+
+
+@shape_rule(f"{_GEMMS} {_PRODUCTS}")
+def product_shape(n: Call) -> TensorType:
+    a, b = _matrices(n)
+    if n.type.endswith("Gemm") and not len(a) == len(b) == 2:
+        raise Error(f"Gemm multiplies two matrices, but the operands have {len(a)} and {len(b)} dimensions")
+    shape = Matmul().infer_shape(n.sizes, a, b)
+    if n.type == "Gemm" and n.has(2):
+        broadcast(shape, n.shape(2))
+    match n.type:
+        case "MatMulInteger" | "MatMulInteger16":
+            return TensorType(shape, "int32")
+        case "QGemm":
+            return n.like(shape, 8) if n.has(8) else TensorType(shape, "float32")
+    return n.like(shape, {"QLinearMatMul": 7, "MatMulIntegerToFloat": 2}.get(n.type, 0))
+
+
+@mac_rule(f"{_GEMMS} {_PRODUCTS}")
+def product_macs(n: Call, y: Shape) -> Dim:
+    return product(y) * _matrices(n)[0][-1]
+
+
+@factor_rule("Gemm")
+def gemm_factors(n: Call) -> Factors:
+    a, b = ("k m" if n.get("transA") else "m k"), ("n k" if n.get("transB") else "k n")
+    bias = " ".join(["m", "n"][2 - n.rank(2) :]) if n.has(2) else ""
+    return Factors(f"{a}, {b}, {bias} -> m n", linear=[[0], [1]], bias=[2])
+
+
+@factor_rule(f"{_PRODUCTS.replace('ms.DynamicQuantizeMatMul', '')} {_PACKED} ms.QGemm")
+def row_factors(n: Call) -> Factors | None:
+    """Rows and leading dimensions split. DynamicQuantizeMatMul's do not: it takes a scale from the whole input."""
+    terms = [["_"] * len(tensor.shape or ()) for tensor in n.operands]
+    per_row = any(n.has(place) and product(n.shape(place)) != 1 for place in _OF_THE_LEFT.get(n.type, ()))
+    if per_row or n.rank(0) < 2 or n.get("transBatchA") or n.get("transBatchB"):
+        return None
+    if "K" not in n.attributes:
+        if n.rank(_right(n)) < 2 or any(len(term) > 1 for term in terms[_right(n) + 1 :]):
+            return None
+        terms[_right(n)] = ["...", "_", "_"]
+    terms[0] = ["...", "_", "m"] if n.get("transA") else ["...", "m", "_"]
+    return Factors(spec(terms, [["...", "m", "_"]]))
+
+
+@shape_rule(_PACKED)
+def packed_shape(n: Call) -> TensorType:
+    x = n.shape()
+    n.sizes.equal(x[-1], n["K"], f"the input has {x[-1]} features but the weight expects {n['K']}")
+    return n.like([*x[:-1], n["N"]])
+
+
+@mac_rule(_PACKED)
+def packed_macs(n: Call, y: Shape) -> Dim:
+    return product([*y, n["K"]])
+
+
+@shape_rule("ms.MoE ms.QMoE")
+def experts(n: Call) -> TensorType:
+    return n.like(n.operand(0).shape)
+
+
+def _labels(n: Call) -> tuple[list[list[str]], list[str]]:
+    """A label for each axis of each operand of an Einsum, and of its result."""
+    left, arrow, right = n["equation"].replace(" ", "").partition("->")
+    terms = left.split(",")
+
+    def spelt(term: str, count: int) -> list[str]:
+        before, dots, after = term.partition("...")
+        return [*before, *(f"e{place}" for place in reversed(range(count if dots else 0))), *after]
+
+    spare = [n.rank(index) - len(term.replace("...", "")) for index, term in enumerate(terms)]
+    operands = list(map(spelt, terms, spare))
+    if list(map(len, operands)) != [n.rank(index) for index in range(len(n.operands))]:
+        raise Error(f"the equation {quote(n['equation'])} does not fit the ranks of the operands")
+    if not arrow:
+        right = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
+    return operands, spelt(right, max(spare))
+
+
+def _label_sizes(n: Call) -> dict[str, Dim]:
+    sizes: dict[str, Dim] = {}
+    for index, labels in enumerate(_labels(n)[0]):
+        for label, size in zip(labels, n.shape(index), strict=True):
+            (sizes[label],) = broadcast((sizes.get(label, 1),), (size,))
+    return sizes
+
+
+@shape_rule("Einsum")
+def einsum(n: Call) -> TensorType:
+    sizes = _label_sizes(n)
+    return n.like([sizes[label] for label in _labels(n)[1]])
+
+
+@mac_rule("Einsum")
+def einsum_macs(n: Call, y: Shape) -> Dim:
+    """Operands are multiplied from left to right, and an axis is summed as soon as nothing later has it."""
+    (operands, result), sizes = _labels(n), _label_sizes(n)
+    total: Dim = 0
+    for index in range(1, len(operands)):
+        later = {*result, *(label for labels in operands[index + 1 :] for label in labels)}
+        left, right = {label for labels in operands[:index] for label in labels}, set(operands[index])
+        total += product(size for label, size in sizes.items() if label in (left & right) | ((left | right) & later))
+    return total
+
+
+@factor_rule("Einsum")
+def einsum_factors(n: Call) -> Factors:
+    operands, result = _labels(n)
+    diagonal = {label for labels in operands for label in labels if labels.count(label) > 1}
+    *ins, out = (["_" if label in diagonal else label for label in labels] for labels in (*operands, result))
+    return Factors(spec(ins, [out]), linear=[[index] for index in range(len(ins))])

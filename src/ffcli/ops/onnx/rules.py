@@ -1,0 +1,81 @@
+"""Applying the rules: an equivalent of ours first, then a rule of our own, then ONNX's inference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from ffcli.errors import Error, invalid
+from ffcli.ir.dim import Dim
+from ffcli.ir.factors import Factors
+from ffcli.ir.op import UNKNOWN, Op
+from ffcli.ir.tensor import OMITTED, Shape, TensorType
+from ffcli.ir.values import fold
+from ffcli.ops.onnx import standard
+from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, known, mac_rule, shape_rule
+
+T = TypeVar("T")
+
+
+def has_rule(domain: str, name: str, opset: int) -> bool:
+    kind = f"{domain}.{name}" if domain else name
+    return kind in shape_rule.by_kind or kind in equivalent.by_kind or bool(standard.schema_of(domain, name, opset))
+
+
+def equivalent_of(n: Call) -> Op | None:
+    """The operator of ours that means the same as this one, and takes the same inputs."""
+    rule = equivalent.by_kind.get(n.kind)
+    op = rule and _apply(rule, n)
+    if op is None or n.outputs != tuple(range(op.output_count)):
+        return None
+    needed = len(op.operands) + len(op.weight_names())
+    fits = op.variadic or needed <= len(n.operands) <= needed + len(op.optional) + op.settled
+    return op if fits and not any(tensor is OMITTED for tensor in n.operands[:needed]) else None
+
+
+def infer(n: Call) -> Sequence[TensorType]:
+    """The types of the node's outputs."""
+    if op := equivalent_of(n):
+        operands = op.operands_among(n.operands)
+        return fold(op, operands, op.infer(n.sizes, operands))
+    rule = shape_rule.by_kind.get(n.kind)
+    result = rule and _apply(rule, n)
+    outputs = standard.infer(n) if result is None else [result] if isinstance(result, TensorType) else result
+    if max(n.outputs) >= len(outputs) > 0:
+        raise Error(f"{n.kind} has {len(outputs)} outputs, but the node has {max(n.outputs) + 1}")
+    return [outputs[place] if outputs else UNKNOWN for place in n.outputs]
+
+
+def factors(n: Call) -> Factors | None:
+    rule = factor_rule.by_kind.get(n.kind)
+    if (found := rule and _apply(rule, n)) is None:
+        return None
+    before, after = found.spec.split("->")
+    terms = after.split(",")
+    if max(n.outputs) >= len(terms):
+        return None
+    return replace(found, spec=f"{before}->{','.join(terms[place] for place in n.outputs)}")
+
+
+def macs(n: Call, y: Shape | None) -> Dim | None:
+    """The multiply-accumulates, or None where they are not known."""
+    if rule := mac_rule.by_kind.get(n.kind):
+        return _apply(lambda n: rule(n, known(y)), n)
+    if any(standard.is_graph(value) for value in n.attributes.values()):
+        return n.inner_macs
+    return 0 if has_rule(n.domain, n.type, n.opset) and not standard.may_multiply(n) else None
+
+
+def _apply(rule: Callable[[Call], T], n: Call) -> T | None:
+    """A rule's answer, or None if it needs what is not known. Rules take well-formed nodes for granted."""
+    try:
+        return rule(n)
+    except Unknown:
+        return None
+    except ValidationError as error:
+        raise invalid(error, "attribute", ()) from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, StopIteration) as error:
+        raise Error(f"its operands' ranks or its attributes are not those that {n.kind} takes") from error

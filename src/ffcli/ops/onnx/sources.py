@@ -1,0 +1,89 @@
+"""Operators that make tensors from attributes and sizes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ffcli.ir import ratio
+from ffcli.ir.dim import Expr, ceil_divide, product
+from ffcli.ir.dtype import is_float
+from ffcli.ir.frozen import thaw
+from ffcli.ir.op import Op
+from ffcli.ir.tensor import TensorType
+from ffcli.ir.values import MAX_ELEMENTS, is_symbolic
+from ffcli.lazy import np
+from ffcli.ops.onnx.call import Call, dtype_of, equivalent, known, shape_rule
+from ffcli.ops.source import Arange, Constant, Full, ShapeOf
+
+_LITERALS = {"int": "int64", "float": "float32", "string": "string"}
+
+
+@equivalent("Constant")
+def constant(n: Call) -> Op:
+    ((name, value),) = n.attributes.items()
+    if name in ("value", "sparse_value"):
+        return Constant.parse(thaw(value["tensor"]), "attribute")
+    dtype = _LITERALS[name.removeprefix("value_").removesuffix("s")]
+    items = value if isinstance(value, tuple) else (value,)
+    numbers = [x["float"] if dtype == "float32" and not isinstance(x, int | float) else x for x in items]
+    kept: Any = numbers if dtype != "string" and len(items) <= MAX_ELEMENTS else None
+    return Constant(shape=(len(items),) * isinstance(value, tuple), dtype=dtype, value=kept)
+
+
+def _filler(n: Call) -> Constant:
+    return Constant.parse(thaw(n["value"]["tensor"]), "attribute") if n.get("value") else Constant(value=(0.0,))
+
+
+@equivalent("ConstantOfShape")
+def full(n: Call) -> Op:
+    filler = _filler(n)
+    return Full(shape=n.dims(0), value=known(filler.value)[0], dtype=filler.dtype)  # type: ignore[arg-type]
+
+
+@shape_rule("ConstantOfShape")
+def full_shape(n: Call) -> TensorType:
+    return TensorType(n.sizes_in(0), _filler(n).dtype)
+
+
+@equivalent("Shape")
+def shape(n: Call) -> Op:
+    return ShapeOf(start=n.get("start", 0), end=n.get("end"))
+
+
+@shape_rule("Size")
+def size(n: Call) -> TensorType:
+    return TensorType((), "int64", value=(product(n.shape()),))
+
+
+@equivalent("Range")
+def arange(n: Call) -> Op | None:
+    ends = [ratio.to_ratio(known(n.elements(index)[0])) for index in range(3)]
+    start, end, step = (known(x if x and x.denominator == 1 else None).numerator for x in ends)
+    return None if isinstance(step, Expr) else Arange(start=start, end=end, step=step, dtype=known(n.dtype()))
+
+
+@shape_rule("Range")
+def range_shape(n: Call) -> TensorType:
+    start, end, step = bounds = [n.elements(index)[0] for index in range(3)]
+    count: Any = None
+    if not is_symbolic(bounds):
+        count = math.ceil((np.float64(end) - np.float64(start)) / step)  # type: ignore[arg-type,operator]
+    elif start is not None and end is not None and step is not None:
+        distance = ratio.add(end, ratio.negate(start))
+        if is_float(n.dtype()):
+            steps = distance and ratio.divide(distance, step)
+            count = steps and known(ratio.to_ratio(steps)).ceil()
+        elif n.sizes.at_most(0, step):  # type: ignore[arg-type]
+            count = ceil_divide(end - start, step)  # type: ignore[arg-type,operator]
+    return n.like([n.sizes.fresh() if count is None else n.sizes.maximum(0, count)])
+
+
+@shape_rule("RandomNormalLike RandomUniformLike Bernoulli EyeLike")
+def like(n: Call) -> TensorType:
+    return TensorType(n.operand(0).shape, dtype_of(n["dtype"]) if n.get("dtype") else n.dtype())
+
+
+@shape_rule("HannWindow HammingWindow BlackmanWindow")
+def window(n: Call) -> TensorType:
+    return TensorType(n.sizes_in(0), dtype_of(n.get("output_datatype", 1)))

@@ -1,0 +1,171 @@
+"""Convolutions and pools."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ffcli.errors import Error
+from ffcli.ir.dim import Dim, ceil_divide, product
+from ffcli.ir.factors import Factors
+from ffcli.ir.op import Op, need_rank
+from ffcli.ir.tensor import Shape, TensorType
+from ffcli.ops.convolution import Conv, ConvTranspose
+from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, integers, mac_rule, shape_rule
+from ffcli.ops.pooling import AvgPool, MaxPool
+from ffcli.ops.reduction import ReduceMax, ReduceMean
+from ffcli.ops.window import Sweep
+
+_CONVOLUTIONS = "Conv ConvInteger QLinearConv DeformConv ms.FusedConv ms.NhwcConv ms.QLinearConv"
+_POOLS = "MaxPool AveragePool LpPool ms.QLinearAveragePool"
+
+
+def _window(n: Call, kernel: tuple[int, ...]) -> dict[str, Any]:
+    """The attributes that our operators give a window."""
+    rank = len(kernel)
+    pads = (n.get("pads") if n.get("auto_pad", "NOTSET") in ("NOTSET", "") else None) or (0,) * 2 * rank
+    return {
+        "kernel": kernel,
+        "stride": n.get("strides") or (1,) * rank,
+        "dilation": n.get("dilations") or (1,) * rank,
+        "padding": pads[:rank],
+        "padding_end": None if pads[:rank] == pads[rank:] else pads[rank:],
+    }
+
+
+def _same(n: Call) -> bool:
+    return n.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
+
+
+def _like_ours(n: Call) -> bool:
+    return n.get("auto_pad") != "SAME_LOWER" and min(n.get("pads") or [0]) >= 0
+
+
+def sweeps(n: Call, space: Shape, kernel: Any) -> list[Sweep]:
+    if len(space) != len(kernel):
+        raise Error(f"the kernel has {len(kernel)} dimensions, but the input has {len(space)} after batch and channels")
+    w = _window(n, kernel)
+    columns = (space, kernel, w["stride"], w["dilation"], w["padding"], w["padding_end"] or w["padding"])
+    return [Sweep(*row) for row in zip(*columns, strict=True)]
+
+
+def _slid(n: Call, channels: Dim | None, kernel: Any) -> Shape:
+    """The output's shape. Some of onnxruntime's operators have their channels last."""
+    x, last = n.shape(), _channels_last(n)
+    need_rank(x, 3)
+    found = sweeps(n, x[1:-1] if last else x[2:], kernel)
+    space = [ceil_divide(s.size, s.stride) if _same(n) else s.steps(bool(n.get("ceil_mode"))) for s in found]
+    channels = x[-1 if last else 1] if channels is None else channels
+    return (x[0], *space, channels) if last else (x[0], channels, *space)
+
+
+def _channels_last(n: Call) -> bool:
+    return bool(n.get("channels_last")) or n.type == "NhwcConv"
+
+
+def _weight(n: Call) -> Shape:
+    weight = n.shape(3 if n.type == "QLinearConv" else 1)
+    need_rank(weight, 3, "the weight")
+    return (weight[0], weight[-1], *weight[1:-1]) if n.type == "NhwcConv" else weight
+
+
+def _check_channels(n: Call, expected: Dim) -> None:
+    if shape := n.operand(0).shape:
+        need_rank(shape, 3)
+        found = shape[-1 if _channels_last(n) else 1]
+        n.sizes.equal(found, expected, f"the input has {found} channels but the weight expects {expected}")
+
+
+@equivalent("Conv")
+def conv(n: Call) -> Op | None:
+    weight, groups = integers(_weight(n)), n.get("group", 1)
+    if not _like_ours(n) or 0 in weight:
+        return None
+    _check_channels(n, weight[1] * groups)
+    window = _window(n, weight[2:])
+    return Conv(out_channels=weight[0], groups=groups, use_bias=n.has(2), same_padding=_same(n), **window)
+
+
+@shape_rule(_CONVOLUTIONS)
+def conv_shape(n: Call) -> TensorType:
+    weight = _weight(n)
+    _check_channels(n, weight[1] * n.get("group", 1))
+    shape = _slid(n, weight[0], weight[2:])
+    return TensorType(shape, "int32") if n.type == "ConvInteger" else n.like(shape, 7 * (n.type == "QLinearConv"))
+
+
+@mac_rule(_CONVOLUTIONS)
+def conv_macs(n: Call, y: Shape) -> Dim:
+    return product(y) * product(_weight(n)[1:])
+
+
+@equivalent("ConvTranspose")
+def conv_transpose(n: Call) -> Op | None:
+    weight, groups = integers(_weight(n)), n.get("group", 1)
+    if _same(n) or not _like_ours(n) or "output_shape" in n.attributes or 0 in weight:
+        return None
+    _check_channels(n, weight[0])
+    window = _window(n, weight[2:]) | {"output_padding": n.get("output_padding") or (0,)}
+    return ConvTranspose(out_channels=weight[1] * groups, groups=groups, use_bias=n.has(2), **window)
+
+
+def _spread(n: Call, kernel: Any) -> list[Dim]:
+    """The spatial sizes that a transposed window gives."""
+    found = sweeps(n, n.shape()[2:], kernel)
+    extras = n.get("output_padding") or (0,) * len(found)
+    return [
+        s.size * s.stride if _same(n) else (s.size - 1) * s.stride + s.reach + extra - s.before - s.after
+        for s, extra in zip(found, extras, strict=True)
+    ]
+
+
+@shape_rule("ConvTranspose")
+def conv_transpose_shape(n: Call) -> TensorType:
+    weight = _weight(n)
+    _check_channels(n, weight[0])
+    space = n.get("output_shape", ())[2 - len(weight) :] or _spread(n, weight[2:])
+    return n.like([n.shape()[0], weight[1] * n.get("group", 1), *space])
+
+
+@mac_rule("ConvTranspose")
+def conv_transpose_macs(n: Call, y: Shape) -> Dim:
+    return product(n.shape()) * product(_weight(n)[1:])
+
+
+@equivalent("MaxPool AveragePool")
+def pool(n: Call) -> Op | None:
+    if not _like_ours(n):
+        return None
+    window = _window(n, n["kernel_shape"]) | {"ceil_mode": bool(n.get("ceil_mode")), "same_padding": _same(n)}
+    if n.type == "MaxPool":
+        return MaxPool(**window)
+    return AvgPool(count_include_pad=bool(n.get("count_include_pad")), **window)
+
+
+@shape_rule(_POOLS)
+def pool_shape(n: Call) -> list[TensorType]:
+    shape = _slid(n, None, n["kernel_shape"])
+    return [n.like(shape), TensorType(shape, "int64")]
+
+
+@shape_rule("MaxUnpool")
+def unpool(n: Call) -> TensorType:
+    return n.like(n.sizes_in(2) if n.has(2) else [*n.shape()[:2], *_spread(n, n["kernel_shape"])])
+
+
+@equivalent("GlobalAveragePool GlobalMaxPool")
+def global_pool(n: Call) -> Op:
+    return (ReduceMax if "Max" in n.type else ReduceMean)(axes=tuple(range(2, n.rank())), keepdims=True)
+
+
+@shape_rule("GlobalLpPool ms.QLinearGlobalAveragePool")
+def global_pool_shape(n: Call) -> TensorType:
+    x = n.shape()
+    ones = [1] * (len(x) - 2)
+    return n.like([x[0], *ones, x[-1]] if _channels_last(n) else [*x[:2], *ones])
+
+
+@factor_rule(f"{_CONVOLUTIONS} {_POOLS} ConvTranspose GlobalLpPool LRN ms.QLinearGlobalAveragePool")
+def window_factors(n: Call) -> Factors:
+    """MaxPool's indices count through the whole batch, so with them it does not split."""
+    batched = {"DeformConv": (0, 2, 4), "FusedConv": (0, 3)}.get(n.type, (0,))
+    return along_batch(n, dict.fromkeys(batched, 0), [(n.rank(), 0)])
