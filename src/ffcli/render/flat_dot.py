@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ffcli import sp
 from ffcli.analysis.structure import sources
+from ffcli.errors import quote
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import Tensor, spell_shape
 from ffcli.render.dot_text import quoted_label
@@ -32,13 +33,15 @@ _STYLE = [
 def flat_dot(graph: Graph) -> str:
     """An edge for each operand, with the operand's role on it where a node has several."""
     ids = _ids(graph)
-    edges = [
-        f"{ids[graph.producers[name].name]} -> {ids[node.name]}"
-        + (f" [label={_label([node.op.operand_name(index)])}]" if len(node.inputs) > 1 else "")
-        for node in graph.nodes
-        for index, name in enumerate(node.inputs)
-        if name
-    ]
+    early = set(sources(graph))
+    edges = []
+    for node in graph.nodes:
+        for index, name in enumerate(node.inputs):
+            if name:
+                producer = graph.producers[name].name
+                role = f", label={_label([node.op.operand_name(index)])}" if len(node.inputs) > 1 else ""
+                # Heavy edges are drawn straight, which keeps weights from dragging the model sideways.
+                edges.append(f"{ids[producer]} -> {ids[node.name]} [weight={1 if producer in early else 8}{role}]")
     return _document(graph, edges)
 
 
@@ -72,7 +75,7 @@ def _document(graph: Graph, statements: Iterable[str]) -> str:
 def _lines(node: Node) -> list[str]:
     """Its name, its operator with the attributes that are not at their defaults, and its outputs."""
     attrs = {} if node.op.family == "source" else node.op.model_dump(mode="json", exclude_defaults=True)
-    settings = [f"{key}={value}" for key, value in attrs.items()]
+    settings = [f"{key}={value if isinstance(value, str) else quote(value)}" for key, value in attrs.items()]
     rows = [", ".join(settings[start : start + 3]) for start in range(0, min(len(settings), 12), 3)]
     return [node.name, node.op.name, *rows, *(line for tensor in node.outputs[:6] for line in _type_lines(tensor))]
 

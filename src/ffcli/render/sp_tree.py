@@ -95,7 +95,7 @@ class SpTree:
             count = len(result.added_orderings)
             yield f'Added: {count:,} barrier{"s" * (count != 1)}. Nodes that wait at one are marked "waits for".'
         if self._beside:
-            yield 'Weights and constants follow a "+" at their first reader; --format json has them in the tree.'
+            yield 'Weights and constants follow a "+" at their first reader; --format json has every node.'
         if isinstance(self._graph, Graph):
             yield (
                 "A node costs its multiply-accumulates, or else its elements; sources are free."
@@ -109,9 +109,10 @@ def _details(graph: Graph | sp.Dag, beside: Mapping[sp.Node, Node]) -> dict[sp.N
         plain = all(cost == 1 for cost in graph.costs)
         return {} if plain else {name: f"cost {_number(cost)}" for name, cost in graph.cost_of().items()}
     read: dict[str, list[str]] = {}
-    for name, reader in beside.items():
-        own = str(name).startswith(f"{reader.name}.")
-        read.setdefault(reader.name, []).append(str(name)[len(reader.name) * own :])
+    for node in graph.nodes:
+        if (reader := beside.get(node.name)) and node.op.family == "source":
+            own = node.name.startswith(f"{reader.name}.")
+            read.setdefault(reader.name, []).append(node.name.removeprefix(reader.name * own))
     return {node.name: _describe(node, read.get(node.name, ())) for node in graph.nodes}
 
 
@@ -131,13 +132,13 @@ def _first_readers(graph: Graph) -> dict[sp.Node, Node]:
             readers = (owner.get(user.name, user) for t in node.outputs for user in graph.consumers[t.name])
             if first := min(readers, key=lambda reader: places[reader.name], default=None):
                 owner[node.name] = first
-    return dict(reversed(owner.items()))
+    return owner
 
 
 def _without(tree: sp.Tree[sp.Node], hidden: Container[sp.Node]) -> sp.Tree[sp.Node]:
     """The tree of the other nodes, of which there must be one, in the same order."""
 
-    def branch(node: sp.Composition[sp.Node], below: list[Any]) -> Any:
+    def branch(node: sp.Composition[Any], below: list[Any]) -> Any:
         kept = [child for child in below if child is not None]
         return compose(node.kind, kept) if kept else None
 

@@ -20,6 +20,9 @@ from ffcli.ir.tensor import Tensor, TensorType
 from ffcli.ops.parallel import ParallelOp
 from ffcli.ops.source import Weight
 
+#: A name that is made up grows along a chain of parallel operators, up to this length.
+MAX_MADE_NAME = 200
+
 
 class Port(NamedTuple):
     node: int
@@ -171,21 +174,32 @@ def _node_names(entries: Mapping[int, Entry], pool: Assembler) -> dict[int, str]
     first = {entry.name: number for number, entry in reversed(list(entries.items())) if entry.name}
     pool.reserve(first)
     names = {number: name for name, number in first.items()}
+    uses = _first_uses(entries)
+    for number, entry in entries.items():
+        if number not in names and (entry.name or not isinstance(entry.op, Weight | ParallelOp)):
+            names[number] = _claim(pool, entry.name or entry.op.name)
+    for number, entry in entries.items():
+        if number not in names:
+            user, index = uses.get(number, (number, 0))
+            if isinstance(entry.op, ParallelOp) and entry.inputs and entry.inputs[0]:
+                stem = f"{names[entry.inputs[0].node]}.{entry.op.name}"
+            elif user in names:
+                stem = f"{names[user]}.{entries[user].op.operand_name(index).replace(' ', '_')}"
+            else:
+                stem = entry.op.name
+            names[number] = _claim(pool, stem[-MAX_MADE_NAME:])
+    return names
+
+
+def _first_uses(entries: Mapping[int, Entry]) -> dict[int, tuple[int, int]]:
+    """For each node, the first one that reads it, past any parallel operators, and the index of that operand."""
     uses: dict[int, tuple[int, int]] = {}
     for number, entry in reversed(list(entries.items())):
+        passes_on = isinstance(entry.op, ParallelOp) and number in uses
         for index, port in enumerate(entry.inputs):
             if port:
-                through = isinstance(entry.op, ParallelOp) and number in uses
-                uses[port.node] = uses[number] if through else (number, index)
-    for number, entry in entries.items():
-        if number not in names and (entry.name or not isinstance(entry.op, Weight) or number not in uses):
-            names[number] = _claim(pool, entry.name or entry.op.name)
-    for number in entries:
-        if number not in names:
-            user, index = uses[number]
-            stem = f"{names.get(user, 'weight')}.{entries[user].op.operand_name(index)}"
-            names[number] = _claim(pool, stem.replace(".input ", ".input_"))
-    return names
+                uses[port.node] = uses[number] if passes_on else (number, index)
+    return uses
 
 
 def _claim(pool: Assembler, stem: str) -> str:
