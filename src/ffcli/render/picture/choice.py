@@ -12,8 +12,9 @@ from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, path_to, span
 from ffcli.render.picture.outline import Outline
 from ffcli.render.picture.steps import Step
 
-#: By default, boxes are opened while the picture has no more nodes than this.
+#: By default, boxes are opened while the picture has no more nodes than this, nor more of them one below another.
 MAX_TILES = 50
+MAX_ROWS = 32
 
 
 class Choice(NamedTuple):
@@ -38,8 +39,11 @@ def choose(outline: Outline, *, depth: int | None = None, focus: str | None = No
     members = {box: inner for box, inner in pairs if isinstance(box, Box) and box.kind == "repeat"}
     choice = Choice(root, frozenset(), members, step)
     top = shown(choice, root)
-    forced = {box for path in paths for box in path if isinstance(box, Box)} if depth is None else set()
-    opened = _within_budget(choice, top, forced) if depth is None and not expand else _to_depth(choice, top, depth)
+    forced = {box for path in paths for box in path if isinstance(box, Box)}
+    if depth is None and not expand and len(span(top)) > MAX_TILES:
+        opened = _within_budget(outline.steps, choice, forced)
+    else:
+        opened = _to_depth(choice, top, depth)
     return choice._replace(opened=frozenset(opened))
 
 
@@ -57,7 +61,7 @@ def _to_depth(choice: Choice, item: Item, depth: int | None) -> Iterator[Box]:
             yield from _to_depth(choice, shown(choice, child), None if depth is None else depth - 1)
 
 
-def _within_budget(choice: Choice, top: Item, forced: set[Box]) -> Iterator[Box]:
+def _within_budget(steps: Sequence[Step], choice: Choice, forced: set[Box]) -> Iterator[Box]:
     """Open first the boxes that stand for the most steps, which a repeated block does."""
     queue: list[tuple[bool, int, int, int, Box]] = []
     arrival = count()
@@ -66,15 +70,26 @@ def _within_budget(choice: Choice, top: Item, forced: set[Box]) -> Iterator[Box]
         if isinstance(item, Box):
             heapq.heappush(queue, (item not in forced, -copies * len(span(item)), next(arrival), copies, item))
 
+    top = shown(choice, choice.root)
     offer(top, 1)
-    tiles = 1
+    tiles = rows = 1
     while queue:
         *_, copies, box = heapq.heappop(queue)
-        if box is top or box in forced or tiles + len(box.children) - 1 <= MAX_TILES:
-            tiles += len(box.children) - 1
+        wider, taller = tiles + len(box.children) - 1, rows + _rows(steps, box) - 1
+        if box is top or box in forced or (wider <= MAX_TILES and taller <= MAX_ROWS):
+            tiles, rows = wider, taller
             yield box
             for child in box.children:
                 offer(shown(choice, child), copies * len(span(child)) // len(span(shown(choice, child))))
+
+
+def _rows(steps: Sequence[Step], box: Box) -> int:
+    """The longest chain among a box's children."""
+    row_of: dict[int, int] = {}
+    for child in map(span, box.children):
+        above = (row_of.get(source, 0) for index in child for source, _ in steps[index].reads)
+        row_of.update(dict.fromkeys(child, 1 + max(above, default=0)))
+    return max(row_of.values(), default=1)
 
 
 def _focused(outline: Outline, name: str) -> tuple[Box, int | None]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from ffcli.render.picture import labels
 from ffcli.render.picture.boxes import Box
@@ -18,6 +19,9 @@ from ffcli.render.picture.view import Link, Part, View
 _FONT = "Helvetica,Arial,sans-serif"
 #: A link with more tensors than this gives their number in place of their shapes.
 _LISTED_TENSORS = 2
+
+#: For each frame, the ids of the points where tensors enter it, and the links that pass through each.
+_Inlets: TypeAlias = dict[Part, dict[str, list[Link]]]
 
 _STROKES = {
     "whole": {},
@@ -36,13 +40,12 @@ _FRAMES = {
 def nested_dot(view: View, shading: Measure | None) -> str:
     tiles = Tiles(view, shading)
     dot = _start(view, shading, tiles)
+    inlets = _inlets(view)
     for part in _outermost(view):
-        _nest(dot, part, tiles, 0)
+        _nest(dot, part, tiles, inlets, 0)
     for tile in view.neighbours.values():
         dot.node(_id(tile), **tiles.attributes(tile))
-    labelled: set[Read] = set()
-    for link in view.links:
-        dot.edge(_id(link.source), _id(link.target), **_link_attributes(link, labelled))
+    _draw_links(dot, view, inlets)
     _draw_orderings(dot, view, {(link.source, link.target) for link in view.links})
     return str(dot.source)
 
@@ -98,7 +101,7 @@ def _frame_label(part: Part) -> str:
     return f"<{labels.table([labels.name_row(part.title, part.copies, _INKS.get(_kind(part), INK))], padding=0)}>"
 
 
-def _nest(dot: Any, part: Part, tiles: Tiles, level: int) -> None:
+def _nest(dot: Any, part: Part, tiles: Tiles, inlets: _Inlets, level: int) -> None:
     if not part.children:
         dot.node(_id(part), **tiles.attributes(part))
         return
@@ -108,8 +111,39 @@ def _nest(dot: Any, part: Part, tiles: Tiles, level: int) -> None:
         look |= {"color": REPEAT, "penwidth": "2"}
     with dot.subgraph(name=f"cluster_{part.number}") as frame:
         frame.attr(label=_frame_label(part), labeljust="l", margin="10", **look)
+        for inlet in inlets.get(part, ()):
+            frame.node(inlet, shape="point", width="0.07", height="0.07", color=EDGE, fillcolor=EDGE)
         for child in part.children:
-            _nest(frame, child, tiles, level + 1)
+            _nest(frame, child, tiles, inlets, level + 1)
+
+
+def _inlets(view: View) -> _Inlets:
+    """A tensor that a repeated block reads in several places enters it once, and so shows as the block's input."""
+    inlets: _Inlets = {}
+    taken: set[tuple[Part, Part]] = set()
+    for frame in (part for part in view.parts() if part.children and part.copies > 1):
+        inside = set(view.parts(frame))
+        entering: dict[tuple[Part, tuple[Read, ...]], list[Link]] = {}
+        for link in view.links:
+            if link.target in inside and link.source not in inside and link[:2] not in taken:
+                entering.setdefault((link.source, tuple(link.ports)), []).append(link)
+        forks = (links for links in entering.values() if len(links) > 1)
+        inlets[frame] = {f"{_id(frame)}_{number}": links for number, links in enumerate(forks)}
+        taken.update(link[:2] for links in inlets[frame].values() for link in links)
+    return inlets
+
+
+def _draw_links(dot: Any, view: View, inlets: _Inlets) -> None:
+    labelled: set[Read] = set()
+    tails: dict[tuple[Part, Part], str] = {}
+    for inlet, links in (pair for named in inlets.values() for pair in named.items()):
+        dot.edge(_id(links[0].source), inlet, arrowhead="none", weight="4", **_link_attributes(links[0], labelled))
+        tails.update((link[:2], inlet) for link in links)
+    leaving, arriving = (Counter(link[end] for link in view.links) for end in (0, 1))
+    for link in view.links:
+        # A heavy edge is kept short and straight, which suits the links of a plain chain.
+        chain = {"weight": "4"} if leaving[link.source] == arriving[link.target] == 1 else {}
+        dot.edge(tails.get(link[:2], _id(link.source)), _id(link.target), **chain, **_link_attributes(link, labelled))
 
 
 def _link_attributes(link: Link, labelled: set[Read]) -> dict[str, str]:

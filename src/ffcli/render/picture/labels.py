@@ -48,11 +48,15 @@ def family_bar(counts: Mapping[str, int]) -> str:
 
 def colour_key(fill: str, meaning: str) -> str:
     patch = cell("", f'bgcolor="{fill}" border="1" color="{FAINT_INK}" width="16" height="11" fixedsize="true"')
-    return patch + cell(text(meaning, 9), 'align="left"')
+    return patch + _meaning(meaning)
 
 
 def sign_key(sign: str, meaning: str, colour: str = INK) -> str:
-    return cell(text(sign, 9, colour, bold=True)) + cell(text(meaning, 9), 'align="left"')
+    return cell(text(sign, 9, colour, bold=True)) + _meaning(meaning)
+
+
+def _meaning(words: str) -> str:
+    return cell(text(f"{words}  ", 9), 'align="left"')
 
 
 def header(name: str, captions: Iterable[str], keys: Sequence[str], remarks: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from ffcli.render.picture.steps import Step, reordered
 
@@ -67,7 +67,7 @@ def _hoisted(steps: Sequence[Step], shared: dict[int, list[int]]) -> list[Step]:
         outer = None if index in staying else moving.get(index)
         if index in shared:
             scopes = [steps[reader].scope for reader in shared[index]]
-            common = tuple(commonprefix(scopes))
+            common = list(takewhile(lambda parts: len(set(parts)) == 1, zip(*scopes, strict=False)))
             branches = {scope[: len(common) + 1] for scope in scopes}
             if len(branches) > 1 and step.scope[: len(common) + 1] in branches:
                 outer = step.scope[: len(common) + 1]

@@ -16,7 +16,7 @@ from typing import Any
 
 from ffcli.ir.graph import Graph
 from ffcli.render.dot_text import showable
-from ffcli.render.picture.boxes import Box, Item, span
+from ffcli.render.picture.boxes import Box, Item
 from ffcli.render.picture.captions import captions, heading
 from ffcli.render.picture.choice import Choice
 from ffcli.render.picture.details import Details
@@ -92,23 +92,28 @@ def _tree(outline: Outline, choice: Choice) -> dict[str, Any]:
             prefix[item] = len(steps[item].name) - len(name)
             return item
         scope = item.scope if item.kind == "scope" else outer
-        box = {"kind": item.kind, "title": name, "start": item.start, "stop": item.stop}
-        return (
-            box
-            | _state(item, choice)
-            | {
-                "contents": contents(steps, item) if span(item) and item.kind != "repeat" else "",
-                "children": [entry(child, scope) for child in item.children],
-            }
-        )
+        return {
+            "kind": item.kind,
+            "title": name,
+            "start": item.start,
+            "stop": item.stop,
+            **_extras(steps, item, choice),
+            "children": [entry(child, scope) for child in item.children],
+        }
 
     return {"root": entry(outline.root, ()), "prefix": prefix}
 
 
-def _state(box: Box, choice: Choice) -> dict[str, Any]:
-    state = {"open": box in choice.opened, "chosen": box is choice.root}
-    shown = box.children.index(choice.members[box]) if box in choice.members else 0
-    return {key: value for key, value in (*state.items(), ("shown", shown)) if value}
+def _extras(steps: Sequence[Step], box: Box, choice: Choice) -> dict[str, Any]:
+    """Only those that are set."""
+    extras = {
+        "contents": box.kind != "repeat" and contents(steps, box),
+        "path": ".".join(box.scope) if box.kind == "scope" else box.kind == "stage" and title(steps, box, ()),
+        "open": box in choice.opened,
+        "chosen": box is choice.root,
+        "shown": box in choice.members and box.children.index(choice.members[box]),
+    }
+    return {key: value for key, value in extras.items() if value}
 
 
 def _nodes(outline: Outline) -> dict[str, Any]:

@@ -13,7 +13,7 @@ class Swatch(NamedTuple):
 #: They differ in lightness as well as hue, so that they stay apart for readers who lack one kind of cone.
 FAMILIES = {
     "source": Swatch("#ffffff", "input, weight, constant"),
-    "matrix": Swatch("#77aadd", "product, convolution"),
+    "matrix": Swatch("#77aadd", "linear, conv, embedding"),
     "attention": Swatch("#ee8866", "attention"),
     "norm": Swatch("#eedd88", "norm, softmax"),
     "elementwise": Swatch("#bbe6ff", "elementwise"),

@@ -15,6 +15,8 @@ from ffcli.render.picture.titles import contents
 from ffcli.render.picture.view import Part, View
 from ffcli.render.picture.wording import counted
 
+_CLOSED = {"shape": "box3d", "style": "filled", "fillcolor": "white", "margin": "0.14,0.11"}
+
 
 class Tiles:
     def __init__(self, view: View, shading: Measure | None) -> None:
@@ -37,7 +39,7 @@ class Tiles:
 
     def attributes(self, tile: Part, remark: str = "") -> dict[str, str]:
         if isinstance(tile.item, Box):
-            rows, look = list(self._box_rows(tile.item)), {"shape": "box3d", "style": "filled", "fillcolor": "white"}
+            rows, look = list(self._box_rows(tile.item)), dict(_CLOSED)
         else:
             face = self._steps[tile.item].face
             lines = [face.operator] * (face.operator != tile.title) + list(face.notes)
@@ -62,6 +64,7 @@ class Tiles:
         if self._view.outline.graph and not self._shading:
             yield labels.cell("", 'height="3"')
             yield labels.family_bar(Counter(step.face.family for step in steps))
+            yield labels.cell("", 'height="2"')
 
     def _results(self, tile: Part) -> list[str]:
         ports = [step.face.ports[port] for step in self._stands_for.get(tile, ()) for port in step.results]

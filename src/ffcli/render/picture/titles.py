@@ -18,7 +18,9 @@ def title(steps: Sequence[Step], item: Item, outer: Sequence[str]) -> str:
     if isinstance(item, int):
         return short_name(steps[item].name, outer)
     if item.kind == "scope":
-        return ".".join(item.scope[len(outer) :])
+        parts = item.scope[len(outer) :]
+        # A bare number says too little, so it keeps the name of the list that it is in.
+        return ".".join((*outer[-1:], *parts) if parts and parts[0].isdigit() else parts)
     if item.kind == "stage":
         return f"stage {steps[item.start].stage}"
     if item.kind in ("series", "parallel"):

@@ -49,8 +49,9 @@ class View:
     def tile(self, step: int) -> Part | None:
         return self._tiles[step]
 
-    def parts(self) -> Iterator[Part]:
-        stack = [self.top]
+    def parts(self, within: Part | None = None) -> Iterator[Part]:
+        """Outermost first."""
+        stack = [within or self.top]
         while stack:
             yield (part := stack.pop())
             stack += reversed(part.children)
