@@ -1,0 +1,135 @@
+"""The command that checks a model's numbers."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ffcli.builder.binding import bind
+from ffcli.cli.options import Report, command
+from ffcli.errors import CannotRun, Error, listing, quote, unknown, within
+from ffcli.formats.json_text import layout_json
+from ffcli.formats.source import Source
+from ffcli.ir.graph import Graph
+
+if TYPE_CHECKING:
+    from ffcli.run.verify import Verdict
+
+
+class Backend(StrEnum):
+    NUMPY = "numpy"
+    TORCH = "torch"
+
+
+@command
+def verify(
+    source: Source,
+    report: Report,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Compare with this model, by the names of inputs, weights and outputs."),
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Draw other values.")] = 0,
+    backend: Annotated[Backend, typer.Option(case_sensitive=False, help="What runs the pieces.")] = Backend.NUMPY,
+) -> None:
+    """Run a model whole and piece by piece, and compare. Exits 1 if the numbers differ, and 3 if it cannot run."""
+    from ffcli.run import verify as checking
+
+    if against == source.model == "-":
+        raise typer.BadParameter("only one of the two models can be standard input", param_hint="--against")
+    graphs = [source.load()] if against is None else _load_both(source, against)
+    if backend is Backend.TORCH:
+        raise CannotRun("this build has no PyTorch backend", hint="use --backend numpy")
+    with within(source.label) if against is None else nullcontext():
+        verdict = checking.verify(*graphs, seed=seed)
+    report.emit(json=lambda: layout_json(_fields(verdict, backend)), table=lambda: _table(verdict))
+    with within(source.label):
+        verdict.check()
+
+
+def _load_both(source: Source, against: str) -> list[Graph]:
+    """Two models, each with those of the options that it has a use for."""
+    sources = [Source(model, strict=source.strict) for model in (source.model, against)]
+    loaded = [_configured(each, source) for each in sources]
+    if source.input_shapes and not any(each.syntax == "onnx" for each in sources):
+        raise Error("--input-shape is for ONNX files", hint="use --dim or --set for other models")
+    for key in source.settings:
+        if all(key in refused for _, refused in loaded):
+            raise min((refused[key] for _, refused in loaded), key=lambda error: "unknown" not in error.cause)
+    symbols = list(dict.fromkeys(name for graph, _ in loaded for name in graph.symbols))
+    for name in source.dims:
+        if name not in symbols:
+            hint = f"the models have {listing(symbols)}" if symbols else "neither model has a symbolic size"
+            raise unknown("symbol", name, symbols, hint=hint)
+    graphs = []
+    for each, (graph, _) in zip(sources, loaded, strict=True):
+        with within(each.label):
+            graphs.append(bind(graph, {name: size for name, size in source.dims.items() if name in graph.symbols}))
+    return graphs
+
+
+def _configured(source: Source, options: Source) -> tuple[Graph, dict[str, Error]]:
+    """A model with the settings that it has keys for, and its complaint about each of the others."""
+    with within(source.label):
+        shapes = options.input_shapes if source.syntax == "onnx" else {}
+    refused: dict[str, Error] = {}
+    while True:
+        settings = {key: value for key, value in options.settings.items() if key not in refused}
+        attempt = replace(source, settings=settings, input_shapes=shapes)
+        vars(attempt).update(vars(source) | vars(attempt))  # standard input can be read only once
+        try:
+            return attempt.load(), refused
+        except Error as error:
+            if not (lacking := _lacking(error, list(settings))):
+                raise
+            refused |= dict.fromkeys(lacking, error)
+
+
+def _lacking(error: Error, keys: Sequence[str]) -> Sequence[str]:
+    if error.cause.startswith("it has no configuration"):
+        return keys
+    return [key for key in keys if error.cause.startswith(f"unknown configuration key {quote(key.partition('.')[0])}")]
+
+
+def _fields(verdict: "Verdict", backend: Backend) -> dict[str, Any]:
+    def rounded(comparison: Any) -> dict[str, Any]:
+        return {**comparison._asdict(), "error": comparison.error and float(f"{comparison.error:.2g}")}
+
+    return {
+        "ok": verdict.ok,
+        "backend": backend.value,
+        "seed": verdict.seed,
+        "dims": dict(verdict.dims),
+        "tensors_in_pieces": len(verdict.pieces),
+        "outputs": list(map(rounded, verdict.outputs)),
+        "first_difference": verdict.failure and rounded(verdict.failure),
+    }
+
+
+def _table(verdict: "Verdict") -> Any:
+    from rich.console import Group
+
+    from ffcli.render.terminal import Columns, printable
+
+    checks = [(f"output {c.tensor}", "the reference", c) for c in verdict.outputs]
+    if verdict.pieces:
+        worst = max(verdict.pieces, key=lambda c: (c.difference is not None, c.error or 0))
+        count = f"{len(verdict.pieces):,} tensor{'s' * (len(verdict.pieces) > 1)} in pieces"
+        checks.insert(0, (f"{worst.tensor} in pieces" if worst.difference else count, "the whole run", worst))
+    rows = [
+        (
+            what,
+            other,
+            "" if c.error is None else f"{c.error:.2g}",
+            f"{c.tolerance:.2g}",
+            "differs" if c.difference else "ok",
+        )
+        for what, other, c in checks
+    ]
+    table = Columns(("checked", "against", "error", "tolerance", "result"), rows, right=("error", "tolerance"))
+    nothing = "The model runs, and its shapes hold. It has no tensor in pieces; --against compares it with another."
+    values = ", ".join(f"{name}={size}" for name, size in (*verdict.dims.items(), ("seed", verdict.seed)))
+    return Group(table if rows else nothing, printable(f"with {values}"))

@@ -1,0 +1,1 @@
+"""Running graphs on numbers: whole, piece by piece, and against one another."""

@@ -1,0 +1,142 @@
+"""Running a node piece by piece, by its mapping alone, and holding the result to the whole run's.
+
+Each node starts from pieces of the whole run's operands. If every node passes, so does the graph; and
+since no rounding is handed on, a comparison or a floor never sees two sides of a tie.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ffcli.errors import CannotRun, quote
+from ffcli.ir.graph import Graph, Mesh, Node, TaskAxis
+from ffcli.ir.piece import Piece, Region
+from ffcli.ir.tensor import Role, TensorType
+from ffcli.lazy import Array
+from ffcli.ops.parallel import ParallelOp
+from ffcli.run.compare import FLOAT64_TOLERANCE, RESIDUE, Comparison, compare
+from ffcli.run.placement import Index, Misplaced, Pieces, Place, assemble, devices, fetch, places, position, scatter
+from ffcli.run.values import generator
+from ffcli.run.whole import Step, compute
+
+_LEFT_OUT = Region((), (), (), "")
+
+
+def is_in_pieces(graph: Graph, node: Node) -> bool:
+    return any(t.parallel for t in (*graph.operand_types(node), *(tensor.type for tensor in node.outputs)))
+
+
+def check_pieces(graph: Graph, step: Step, seed: int) -> Iterator[Comparison]:
+    """Compare each output of a step with what its tasks make of the operands' pieces."""
+    node, mesh = step.node, graph.mesh
+    if not all(isinstance(array, np.ndarray) for array in step.results):
+        return  # a sequence has no slices or sums, so its tasks are all the whole run
+    _check_divisible(step)
+    ins = list(map(_sized, graph.operand_types(node), step.operands))
+    outs = [_sized(tensor.type, array) for tensor, array in zip(node.outputs, step.results, strict=True)]
+    held = [
+        scatter(array, tensor, mesh, generator(seed, name)) if isinstance(array, np.ndarray) else None
+        for name, tensor, array in zip(node.operands, ins, step.operands, strict=True)
+    ]
+    name = node.outputs[0].name
+    try:
+        if isinstance(node.op, ParallelOp):
+            made: Sequence[Pieces] = [_moved(node.op, held[0] or {}, outs[0], mesh)]
+        else:
+            made = _computed(step, held, ins, outs, mesh)
+        summed = any(tensor.degrees.sum > 1 for tensor in (*ins, *outs))
+        for tensor, pieces, kind, expected in zip(node.outputs, made, outs, step.results, strict=True):
+            name = tensor.name
+            found, bulk = assemble(pieces, kind, mesh)
+            if summed and expected.dtype.kind == "f":  # infinite summands of both signs add up to NaN
+                found = np.where(np.isfinite(expected) | np.isfinite(found), found, expected)
+            yield compare(name, found, expected, FLOAT64_TOLERANCE, RESIDUE * (1 + np.nan_to_num(bulk, posinf=0.0)))
+    except (Misplaced, CannotRun) as error:
+        yield Comparison(name, None, FLOAT64_TOLERANCE, str(error))
+
+
+def _check_divisible(step: Step) -> None:
+    """Refuse a size that depends on the data, and has come out as one that its slices do not divide."""
+    for tensor, array in zip(step.node.outputs, step.results, strict=True):
+        for size, slices in zip(array.shape, tensor.type.degrees.shard, strict=False):
+            if size % slices:
+                cause = f"a size of {quote(tensor.name)} came out as {size}, which {slices} slices do not divide"
+                raise CannotRun(cause, hint="it depends on the values: try another --seed")
+
+
+def _sized(tensor: TensorType, array: Array) -> TensorType:
+    if not isinstance(array, np.ndarray):
+        return tensor
+    parallel = tensor.parallel and tensor.parallel._replace(shard=tensor.parallel.shard or (1,) * array.ndim)
+    if parallel and parallel.layout and not parallel.layout.shard:  # its rank was unknown until now
+        parallel = parallel._replace(layout=parallel.layout._replace(shard=((),) * array.ndim))
+    return TensorType(array.shape, tensor.dtype or "", parallel)
+
+
+def _computed(
+    step: Step, held: Sequence[Pieces | None], ins: Sequence[TensorType], outs: Sequence[TensorType], mesh: Mesh
+) -> Sequence[Pieces]:
+    """Run each task. On a mesh it reads what its own device holds, whichever pieces those are."""
+    node = step.node
+    made: list[dict[Place, Array]] = [{} for _ in outs]
+    for device, task in _tasks(node.mapping, mesh):
+        arrays, regions = list(step.operands), [_LEFT_OUT] * len(ins)
+        for i, pieces in enumerate(held):
+            if pieces is not None:
+                index = _index(ins[i], node.mapping, task, [axis.inputs[i] for axis in node.mapping])
+                arrays[i] = fetch(pieces, device if mesh else index, quote(node.operands[i]))
+                regions[i] = Region.of(ins[i], index[:-2])
+        indices = [_index(t, node.mapping, task, [a.outputs[i] for a in node.mapping]) for i, t in enumerate(outs)]
+        at = Piece(regions, [Region.of(tensor, index[:-2]) for tensor, index in zip(outs, indices, strict=True)])
+        for pieces, index, result in zip(made, indices, compute(node.op, at, arrays), strict=True):
+            pieces[device if mesh else index] = result
+    return made
+
+
+def _tasks(mapping: Sequence[TaskAxis], mesh: Mesh) -> Iterator[tuple[Place, tuple[int, ...]]]:
+    """Each task's device, and its number along each axis of the mapping."""
+    if not mesh:
+        return (((), task) for task in itertools.product(*(range(axis.degree) for axis in mapping)))
+    used = devices(mesh, [name for axis in mapping for name in axis.mesh_axes])
+    return ((device, tuple(position(mesh, axis.mesh_axes, device) for axis in mapping)) for device in used)
+
+
+def _index(tensor: TensorType, mapping: Sequence[TaskAxis], task: Sequence[int], roles: Sequence[Role]) -> Index:
+    """The piece of one tensor that a task has, given the tensor's role along each axis of the mapping."""
+    index = dict.fromkeys(tensor.degrees.roles, 0)
+    for axis, number, role in zip(mapping, task, roles, strict=True):
+        index[role] = index[role] * axis.degree + number
+    return tuple(index.values())
+
+
+def _moved(op: ParallelOp, pieces: Pieces, result: TensorType, mesh: Mesh) -> Pieces:
+    """What a parallel operator does, which is the only way for data to leave a device."""
+    role = op.role(len(result.dims))
+    slot, axes = result.degrees.roles.index(role), op.mesh_axes or ()
+    moved = {}
+    for place, index in places(result, mesh):
+        if mesh:
+            group, rank = devices(mesh, axes, place), position(mesh, axes, place)
+        else:
+            first, rank = divmod(index[slot], op.degree) if op.raises else (index[slot] * op.degree, 0)
+            group = ((*index[:slot], first + k, *index[slot + 1 :]) for k in range(op.degree))
+        sources = (fetch(pieces, source, "its input") for source in group)
+        moved[place] = _share(next(sources), role, rank, op.degree) if op.raises else _joined(list(sources), role)
+    return moved
+
+
+def _share(piece: Array, role: Role, rank: int, degree: int) -> Array:
+    if isinstance(role, int):
+        size = piece.shape[role] // degree
+        return piece[(*[slice(None)] * role, slice(rank * size, (rank + 1) * size))]
+    return np.zeros_like(piece) if role == "sum" and rank else piece
+
+
+def _joined(pieces: list[Array], role: Role) -> Array:
+    if isinstance(role, int):
+        return np.concatenate(pieces, role)
+    with np.errstate(all="ignore"):
+        return np.asarray(sum(pieces[1:], pieces[0])) if role == "sum" else pieces[0]
