@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from json.encoder import encode_basestring
 from typing import Any
 
 from ffcli.errors import Error, quote
@@ -52,14 +53,14 @@ def indented_json(document: Mapping[str, Any]) -> str:
     spelt: dict[tuple[int, str], str] = {}
 
     def spell(value: Any, margin: str) -> str:
-        if type(value) is int or isinstance(value, Verbatim):
-            return str(value)
+        if scalar := _SCALARS.get(type(value)):
+            return scalar(value)
         if not value or not isinstance(value, dict | list | tuple):
             return one_line(value)
         if (key := (id(value), margin)) not in spelt:
             inner = margin + "  "
             if isinstance(value, dict):
-                ends, items = "{}", [f"{one_line(name)}: {spell(value[name], inner)}" for name in sorted(value)]
+                ends, items = "{}", [f"{encode_basestring(k)}: {spell(value[k], inner)}" for k in sorted(value)]
             else:
                 ends, items = "[]", [spell(item, inner) for item in value]
             spelt[key] = f"{ends[0]}{inner}{f',{inner}'.join(items)}{margin}{ends[1]}"
@@ -68,6 +69,7 @@ def indented_json(document: Mapping[str, Any]) -> str:
     return spell(document, "\n") + "\n"
 
 
+_SCALARS: dict[type, Callable[[Any], str]] = {int: str, Verbatim: str, str: encode_basestring}
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ffcli.errors import Error, within
-from ffcli.formats.dag import is_node_link, read_graphml, read_node_link
 from ffcli.formats.source import Source
 from ffcli.ir.graph import Graph
 from ffcli.sp import Dag
@@ -22,6 +21,8 @@ def load_simplified(source: Source) -> Graph:
 
 def load_structure(source: Source) -> Graph | Dag:
     """A plain DAG if that is what the file holds, and otherwise `load_simplified`."""
+    from ffcli.formats.dag import is_node_link, read_graphml, read_node_link
+
     with within(source.label):
         if source.syntax == "xml" or is_node_link(source.document):
             if source.settings or source.dims or source.input_shapes:
