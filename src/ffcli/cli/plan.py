@@ -1,0 +1,116 @@
+"""The planner's commands."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from ffcli.cli.options import Report, command, pairs
+from ffcli.errors import within
+from ffcli.formats.graph_file import to_json
+from ffcli.formats.json_text import layout_json
+from ffcli.formats.source import Source
+
+_MACHINE = "PRESET:COUNT, such as h100:64, or a JSON file."
+
+
+@command
+def parallelize(
+    source: Source,
+    report: Report,
+    machine: Annotated[str, typer.Option("--machine", metavar="M", help=_MACHINE, show_default=False)],
+    pin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="Fix a choice: data, tensor, pipeline, interleave, microbatch, recompute, sequence_parallel, "
+            "shard_optimizer, shard_weights, flash_attention, mixed or branches.",
+        ),
+    ] = None,
+    budget: Annotated[int, typer.Option(min=0, help="How many algebraically rewritten graphs to try.")] = 4,
+) -> None:
+    """Find a plan for training the model on a machine, with its estimated time and memory."""
+    from ffcli.formats.machine_file import load_machine
+    from ffcli.plan import planner
+    from ffcli.plan.choices import Pins
+
+    with within("--pin"):
+        pins = Pins.parse(pairs(pin, "--pin"), "choice")
+    target, model = load_machine(machine), source.load()
+    with within(source.label), _progress() as progress:
+        outcome = planner.parallelize(model, target, pins, budget, progress)
+
+    def table() -> object:
+        from ffcli.render.plan_table import plan_table
+
+        return plan_table(outcome.plan, outcome.runners_up, outcome.rewrites)
+
+    report.emit(json=lambda: to_json(outcome.plan), table=table)
+    if report.path and report.form == "json" and sys.stdout.isatty():
+        _explain(table())
+
+
+@command
+def cost(
+    source: Source,
+    report: Report,
+    machine: Annotated[str | None, typer.Option("--machine", metavar="M", help=_MACHINE)] = None,
+) -> None:
+    """Price a plan again, on its own machine or on another."""
+    from ffcli.formats.machine_file import load_machine
+    from ffcli.plan import pricing
+
+    target, graph = load_machine(machine) if machine else None, source.load()
+    with within(source.label):
+        plan = pricing.cost(graph, target)
+
+    def table() -> object:
+        from ffcli.render.plan_table import plan_table
+
+        return plan_table(plan)
+
+    report.emit(json=lambda: to_json(plan), table=table)
+
+
+@command
+def list_machines(report: Report) -> None:
+    """List the machine presets."""
+    from ffcli.plan.machine import PRESETS, preset_machine
+
+    def document() -> str:
+        notes = {
+            name: {"device": p.device, "source": p.source, "fitted_on": p.fitted_on} for name, p in PRESETS.items()
+        }
+        machines = [notes[name] | {"machine": preset_machine(f"{name}:8").model_dump()} for name in PRESETS]
+        return layout_json(
+            {"machines": [{"name": name} | entry for name, entry in zip(PRESETS, machines, strict=True)]}
+        )
+
+    def table() -> object:
+        from ffcli.render.plan_table import machines_table
+
+        return machines_table()
+
+    report.emit(json=document, table=table)
+
+
+def _explain(table: object) -> None:
+    """A person who saves a plan to a file still wants to know what it is."""
+    from rich.console import Console
+
+    Console(stderr=True, markup=False, highlight=False).print(table, crop=False)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Searching meshes", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,75 @@
+"""Following the batch through a graph, by the operators' factors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ffcli.ir.graph import Graph, Node
+from ffcli.ir.tensor import integer_shape
+from ffcli.ops.source import Input
+from ffcli.parallel.splits import Split, Splits
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The leading size of the largest input, and where it goes."""
+
+    size: int
+    #: For each node that can work on a share of the samples, the split that does so.
+    splits: Mapping[str, Split]
+    #: For each tensor that has the samples along one dimension, outermost there, that dimension.
+    axes: Mapping[str, int]
+    #: The nodes that read samples but cannot be split along them, and so need the whole batch.
+    gathering: tuple[Node, ...]
+    #: The tensors whose size grows with the batch.
+    scaled: frozenset[str]
+
+
+def trace_batch(graph: Graph, splits: Mapping[str, Splits]) -> Batch:
+    inputs = {n.outputs[0].name: integer_shape(n.op.shape) for n in graph.nodes if isinstance(n.op, Input)}
+    size = max((shape for shape in inputs.values() if shape), key=math.prod, default=(1,))[0]
+    axes = {name: 0 for name, shape in inputs.items() if shape and shape[0] == size > 1}
+    chosen: dict[str, Split] = {}
+    gathering: list[Node] = []
+    lost: set[str] = set()  # tensors that have the samples, but not along a known dimension
+
+    def options(node: Node) -> list[Split]:
+        every = splits[node.name]
+        divisible = (s for s in every.allowed.values() if isinstance(s.size, int) and s.size % size == 0)
+        return [split for split in divisible if every.contiguous({split.name: size})]
+
+    def take(node: Node, split: Split) -> None:
+        chosen[node.name] = split
+        axes.update(
+            (t.name, role) for t, role in zip(node.outputs, split.outputs, strict=True) if isinstance(role, int)
+        )
+
+    tasks = [node for node in graph.nodes if node.operands]
+    for node in tasks:
+        known = {index: axes[name] for index, name in enumerate(node.operands) if name in axes}
+        if known:
+            fitting = (s for s in options(node) if all(s.inputs[index] == axis for index, axis in known.items()))
+        elif not lost.isdisjoint(node.operands):
+            fitting = (s for s in options(node) if s.outputs[0] == 0 and node.outputs[0].shape[0] == size)
+        else:
+            continue
+        if split := next(fitting, None):
+            take(node, split)
+        else:
+            gathering += [node] * bool(known)
+            lost.update(tensor.name for tensor in node.outputs)
+
+    # What is made from no input, such as a mask, has the batch too if its reader lines it up with one.
+    wanted: dict[str, int] = {}
+    for node in reversed(tasks):
+        asked = {index: wanted[t.name] for index, t in enumerate(node.outputs) if t.name in wanted}
+        if asked and node.name not in chosen:
+            fitting = (s for s in options(node) if all(s.outputs[index] == axis for index, axis in asked.items()))
+            if split := next(fitting, None):
+                take(node, split)
+        if node.name in chosen:
+            roles = zip(node.operands, chosen[node.name].inputs, strict=True)
+            wanted.update((name, role) for name, role in roles if isinstance(role, int))
+    return Batch(size, chosen, axes, tuple(gathering), frozenset({*axes, *wanted, *lost}))

@@ -1,0 +1,188 @@
+"""Pricing a plan from its file alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ffcli.errors import Error, listing, within
+from ffcli.ir.dtype import is_integer
+from ffcli.ir.frozen import FrozenMap, thaw
+from ffcli.ir.graph import Graph, mesh_size
+from ffcli.ops.source import Input
+from ffcli.plan.baselines import baselines
+from ffcli.plan.choices import Choices, Pins
+from ffcli.plan.entries import Collective, Cost, Move, Setting, Store
+from ffcli.plan.ledger import Ledger
+from ffcli.plan.machine import Machine, read_machine
+from ffcli.plan.materialize import read_layouts
+from ffcli.plan.schedule import Estimate, Schedule, tied_collectives
+from ffcli.plan.search import Candidate, Search
+
+
+class Priced(NamedTuple):
+    """A collective that each device of a stage takes part in, `count` times a step."""
+
+    collective: Collective
+    stage: int
+    count: int  # type: ignore[assignment]
+
+
+class Plan:
+    """A graph with a plan in it, read back into the cost model's terms."""
+
+    def __init__(self, graph: Graph, machine: Machine | None = None) -> None:
+        if graph.plan is None:
+            raise Error("this graph is not a plan", hint="`ffcli parallelize MODEL --machine M` makes one")
+        record = thaw(graph.plan)
+        with within("plan.machine"):
+            self.machine = machine or read_machine(record.get("machine"))
+        self.graph = graph
+        self.program, self.layouts, self.stages = read_layouts(graph)
+        with within("plan.choices"):
+            self.choices = self._choices(record.get("choices", {}))
+        self._check_stages()
+        count = self.choices.microbatches(self.program.batch.size)
+        self.setting = Setting(self.machine, self.choices.sizes, count, self.choices.flash_attention)
+        self.ledger = Ledger(self.program, self.layouts)
+        self.schedule = Schedule(self.ledger, self.stages, self.choices.pipeline, self.choices.branches)
+
+    def estimate(self) -> Estimate:
+        totals = self.schedule.totals(self.ledger.costs(self.setting), self.setting)
+        return self.schedule.estimate(totals, self.choices, self.setting)
+
+    def is_recomputed(self, place: int) -> bool:
+        """Whether the node at this place in `program.nodes` runs forward a second time."""
+        return self.choices.recompute == "full" and self.program.rerun[place]
+
+    def collectives(self) -> Iterator[Priced]:
+        """Everything that the estimate sends. With `shard_optimizer`, an update's all-reduce is its two halves."""
+        on, count = self.setting, self.setting.microbatches
+        for place, entry in self.ledger.charges():
+            for collective in entry.collectives(on) if isinstance(entry, Move | Store) else ():
+                for each in self._as_run(collective, self.is_recomputed(place)):
+                    yield Priced(each, self.stages[place], 1 if isinstance(entry, Store) else count)
+        for transfer in self.schedule.transfers:
+            yield from (
+                Priced(c, stage, count) for c, stage in zip(transfer.collectives(on), transfer[1:], strict=False)
+            )
+        for store, hosts in self.schedule.shared:
+            yield from (Priced(c, host, 1) for host in hosts for c in tied_collectives(store, on))
+            copies = (each for collective in store.collectives(on) for each in self._as_run(collective, False))
+            yield from (Priced(each, host, 1) for each in copies for host in hosts[1:])
+
+    def with_record(self, references: dict[str, Candidate | None] | None = None) -> Graph:
+        """The graph with every derived figure of its plan computed afresh."""
+        choices, machine, estimate = self.choices, self.machine, self.estimate()
+        if references is None:
+            references = baselines(Search(self.program, machine), choices.flash_attention)
+        group = choices.data * choices.tensor
+        record = {
+            "machine": machine.model_dump(),
+            "workload": {
+                "mode": "training",
+                "dtype": "bfloat16",
+                "optimizer": "adam",
+                "batch": self.program.batch.size,
+            },
+            "choices": choices._asdict(),
+            **_figures(estimate.step_seconds, estimate.peak_bytes, machine),
+            "time": {name: _rounded(seconds) for name, seconds in estimate.time.items()},
+            "memory": {name: round(size) for name, size in estimate.memory.items()},
+            "throughput": self._throughput(estimate.step_seconds),
+            "stages": [
+                {"stage": stage, "first_device": stage % choices.pipeline * group, "devices": group}
+                for stage in range(self.schedule.count)
+            ],
+            "baselines": {
+                name: found
+                and _figures(found.seconds, found.peak_bytes, machine) | {"choices": found.choices._asdict()}
+                for name, found in references.items()
+            },
+        }
+        return replace(self.graph, plan=FrozenMap(record))
+
+    def _as_run(self, collective: Collective, recomputed: bool) -> Sequence[Collective]:
+        if collective.phase == "update" and collective.axis == "data" and self.choices.shard_optimizer:
+            return [collective._replace(kind=kind) for kind in ("reduce_scatter", "all_gather")]
+        if recomputed and collective.phase == "forward":
+            return [collective, collective._replace(phase="recompute")]
+        return [] if recomputed and collective.phase == "regather" else [collective]
+
+    def _throughput(self, seconds: float) -> dict[str, float | None]:
+        """MFU counts the products of the forward pass and twice as many backward, and no recomputation."""
+        program, machine = self.program, self.machine
+        flops = 6 * sum(task.macs for task in program.tasks)
+        ids = [
+            program.data[node.outputs[0].name].shape
+            for node in program.graph.nodes
+            if isinstance(node.op, Input) and is_integer(node.op.dtype) and len(node.op.shape or ()) == 2
+        ]
+        reads_text = ids and any(task.op.family == "attention" for task in program.tasks)
+        return {
+            "samples_per_second": _rounded(program.batch.size / seconds),
+            "tokens_per_second": _rounded(math.prod(ids[0]) / seconds) if reads_text else None,
+            "mfu": _rounded(flops / (seconds * machine.devices * machine.flops)),
+        }
+
+    def _choices(self, written: Any) -> Choices:
+        sizes, given = dict(self.graph.mesh), Pins.parse(written).given
+        if not sizes or list(sizes) != [name for name in Choices().sizes if name in sizes]:
+            raise Error(
+                f"a plan's mesh has axes from pipeline, data and tensor, in that order, not {listing(sizes) or 'none'}"
+            )
+        if mesh_size(self.graph.mesh) != self.machine.devices:
+            cause = f"the plan is for {mesh_size(self.graph.mesh)} devices, but the machine has {self.machine.devices}"
+            raise Error(cause, hint="plan again with `ffcli parallelize PLAN --machine M`")
+        actual: dict[str, Any] = {name: sizes.get(name, 1) for name in Choices().sizes}
+        if not given.get("branches"):
+            actual["interleave"] = max(1, math.ceil((max(self.stages) + 1) / actual["pipeline"]))
+        for key, value in actual.items():
+            if given.setdefault(key, value) != value:
+                hint = f"to change it, run `ffcli parallelize PLAN --pin {key}={given[key]}`"
+                raise Error(f"{key} is {given[key]}, but the graph is laid out for {value}", hint=hint)
+        Pins.parse(given).check(self.machine.devices, self.program.batch.size)
+        return Choices(**{"microbatch": self.program.batch.size // given["data"]} | given)
+
+    def _check_stages(self) -> None:
+        graph = self.graph
+        if max(self.stages) > 4 * len(self.stages):
+            raise Error(f"stage {max(self.stages)} is far past the number of operators, {len(self.stages)}")
+        for producer, node in graph.edges():
+            if producer.stage > node.stage and producer.operands:
+                raise Error(f"{node} is in stage {node.stage}, but reads from the later stage {producer.stage}")
+        for tensor in graph.tensors.values():
+            if tensor.type.parallel and tensor.type.parallel.role_on("pipeline") is not None:
+                raise Error(f"{graph.producers[tensor.name]} uses the pipeline axis, which is for stages alone")
+
+
+def cost(graph: Graph, machine: Machine | None = None) -> Graph:
+    """The plan, priced again: on its own machine, or on another with as many devices."""
+    return Plan(graph, machine).with_record()
+
+
+def node_seconds(graph: Graph) -> dict[str, float]:
+    """Each node's estimated seconds on one device in a step. A redistribution's go to its last operator."""
+    plan = Plan(graph)
+    on, program = plan.setting, plan.program
+    nodes = {node.name: node for node in graph.nodes}
+    seconds = dict.fromkeys(nodes, 0.0)
+    costs = [Cost(*row) for row in plan.ledger.costs(on).tolist()]
+    for place, kind in zip(plan.ledger.places.tolist(), plan.ledger.kinds.tolist(), strict=True):
+        seconds[program.nodes[place].name] += (costs[kind].forward + costs[kind].backward) * on.microbatches
+    for copy, (place, move) in plan.ledger.moves.items():
+        task, price = program.nodes[place], move.cost(on)
+        result = nodes[task.name].operands[task.operands.index(copy.name)] if copy.name in task.operands else copy.name
+        seconds[graph.producers[result].name] += (price.collectives + price.fetches) * on.microbatches
+    return seconds
+
+
+def _figures(seconds: float, peak_bytes: int, machine: Machine) -> dict[str, Any]:
+    return {"step_seconds": _rounded(seconds), "peak_bytes": peak_bytes, "fits": peak_bytes <= machine.memory_bytes}
+
+
+def _rounded(value: float) -> float:
+    """More digits than these would differ between processors."""
+    return float(f"{value:.8g}")
