@@ -85,7 +85,9 @@ sys.exit(os.waitstatus_to_exitcode(status))
 
 
 def _once(command: list[str]) -> Usage:
-    done = subprocess.run([sys.executable, "-S", "-c", _LAUNCHER, *command], capture_output=True, text=True)
+    # Installed programs have their bytecode cached, so this one must be let cache its own.
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    done = subprocess.run([sys.executable, "-S", "-c", _LAUNCHER, *command], capture_output=True, text=True, env=env)
     if done.returncode:
         raise RuntimeError(f"{command} failed: {done.stderr}")
     seconds, peak = done.stdout.split()

@@ -1,5 +1,6 @@
 """Fixtures for every test: the reference data, the command line, and seeded properties."""
 
+import gc
 import io
 import json
 import os
@@ -44,6 +45,8 @@ def cli(monkeypatch, capsysbinary):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
         with pytest.raises(SystemExit) as stop:
             main()
+        gc.unfreeze()
+        gc.set_threshold(700, 10, 10)
         out, err = capsysbinary.readouterr()
         return Result(stop.value.code or 0, out, err.decode())
 

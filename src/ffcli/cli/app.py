@@ -95,6 +95,8 @@ def main() -> None:
             sys.exit(128 + signal.SIGINT)
         except BrokenPipeError:
             os._exit(128 + signal.SIGPIPE)
+        finally:
+            gc.freeze()  # so that the exit does not walk every object
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:

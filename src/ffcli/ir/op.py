@@ -1,7 +1,6 @@
 """The base of every operator: all that is true of one is declared in one subclass."""
 
-from __future__ import annotations
-
+# Annotations here are not postponed: pydantic would evaluate them again for every operator, at start-up.
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -25,8 +24,8 @@ Saves: TypeAlias = Literal["nothing", "operands", "output", "mask"]
 UNKNOWN = TensorType(None, None)
 
 #: Every operator, by name. Declaring a subclass of `Op` with a `name` adds to it.
-OPERATORS: dict[str, type[Op]] = {}
-_SPELLINGS: dict[str, type[Op]] = {}
+OPERATORS: dict[str, type["Op"]] = {}
+_SPELLINGS: dict[str, type["Op"]] = {}
 
 
 class WeightSpec(NamedTuple):
