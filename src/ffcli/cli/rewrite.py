@@ -90,7 +90,8 @@ def substitute(
     division = Division(degree, mesh_axis, axis)
     catalogue = Catalogue([own for path in rules or () for own in load_rules(path)], division)
     names = _items(rule) or ["user"]
-    chosen = catalogue.select(names)
+    chosen_by = {name: catalogue.select([name]) for name in names}
+    chosen = list(dict.fromkeys(each for named in chosen_by.values() for each in named))
     divides = any(each.once for each in chosen)
     if division != FIRST_FIT and not divides:
         raise typer.BadParameter("only parallelizing rules take it", param_hint="--degree, --mesh-axis or --axis")
@@ -104,7 +105,7 @@ def substitute(
         report.emit(json=lambda: sites_to_json(sites), table=lambda: _table(["rule", "at", "nodes"], rows))
         return
     result, applied, reason = apply_rules(graph, chosen, at)
-    idle = [quote(name) for name in names if applied.isdisjoint(each.name for each in catalogue.select([name]))]
+    idle = [quote(name) for name in names if applied.isdisjoint(chosen_by[name])]
     if idle and at is None:
         why = f"; {reason}" if reason and not applied else ""
         warnings.warn(f"{listing(idle)} applied nowhere{why}", Notice, 1)

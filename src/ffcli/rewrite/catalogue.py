@@ -73,7 +73,7 @@ class Catalogue:
 
     def select(self, names: Iterable[str]) -> list[Rule]:
         """The rules that these names and groups stand for, in their order and each once."""
-        return list({id(rule): rule for name in names for rule in self._named(name)}.values())
+        return list(dict.fromkeys(rule for name in names for rule in self._named(name)))
 
     def _rules(self) -> list[Rule]:
         return [*(rule for rules in self._groups.values() for rule in rules), *self._narrowed]

@@ -116,6 +116,8 @@ class Draft(Assembler):
         """Have the producer of `new` make `old` instead. The former one is left with `new`, which nothing reads."""
         depth = max(self._depth[old], self._depth[new])
         first, second = self.producer(old).name, self.producer(new).name
+        if self.tensors[new].type.value is not None:
+            self.tensors[old] = replace(self.tensors[old], type=self.tensors[new].type)
         self._swap_output(first, old, self.tensors[new])
         self._swap_output(second, new, self.tensors[old])
         self._place[old] = self._place[new]
@@ -185,6 +187,14 @@ class Draft(Assembler):
                 if self._depth[tensor.name] < depth:
                     self._depth[tensor.name] = depth
                     stack += self.readers(tensor.name)
+
+
+def given_operands(node: Node) -> list[str]:
+    """A node's operands, up to the last that is not left out."""
+    names = list(node.operands)
+    while names and not names[-1]:
+        names.pop()
+    return names
 
 
 def is_raising(node: Node) -> bool:

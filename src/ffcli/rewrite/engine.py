@@ -35,8 +35,8 @@ class Engine:
 
     def __init__(self, draft: Draft, rules: Iterable[Rule]) -> None:
         self.draft = draft
-        #: The name of the rule behind each rewrite so far.
-        self.applied: list[str] = []
+        #: The rule behind each rewrite so far.
+        self.applied: list[Rule] = []
         #: For each node of a match that was declined, the latest reason.
         self.reasons: dict[str, str] = {}
         self._descent: dict[str, tuple[str, ...]] = {}
@@ -54,9 +54,9 @@ class Engine:
         count = -1
         while count < len(self.applied):
             count = len(self.applied)
-            self.settle(self.draft.in_order())
+            self._sweep(self.draft.in_order())
 
-    def settle(self, nodes: Sequence[Node]) -> None:
+    def _sweep(self, nodes: Sequence[Node]) -> None:
         """Rewrite at each of `nodes`, and at the nodes that this makes."""
         stack = [node.name for node in reversed(nodes)]
         while stack:
@@ -72,9 +72,20 @@ class Engine:
                 self.draft.abandon()
                 yield Site(rule.name, node.name, tuple(matched.name for matched in proposal.nodes))
 
+    def follow(self, nodes: Sequence[Node]) -> None:
+        """Rewrite at the matches that hold one of `nodes` and end in it or in a reader, and so on from the new nodes."""
+        stack = [node.name for node in nodes]
+        while stack:
+            if node := self.draft.nodes.get(stack.pop()):
+                readers = [reader for tensor in node.outputs for reader in self.draft.readers(tensor.name)]
+                stack += [made.name for made in self._apply_holding(node.name, [node, *readers]) or ()]
+
     def apply_at(self, name: str) -> list[Node] | None:
         """Rewrite at the first match that ends in a node, or else holds it. Returns the nodes made, if there is one."""
-        for node in [self.draft.nodes[name], *self.draft.in_order()]:
+        return self._apply_holding(name, [self.draft.nodes[name], *self.draft.in_order()])
+
+    def _apply_holding(self, name: str, ends: Sequence[Node]) -> list[Node] | None:
+        for node in ends:
             for rule, proposal in self._proposals(node):
                 if any(matched.name == name for matched in proposal.nodes):
                     return self._commit(rule, proposal)
@@ -94,7 +105,7 @@ class Engine:
 
     def _commit(self, rule: Rule, proposal: Proposal) -> list[Node]:
         made, removed = commit(self.draft, proposal)
-        self.applied.append(rule.name)
+        self.applied.append(rule)
         old = {node.name for node in proposal.nodes}
         displaced = [node for node in removed if node.name in old]
         lines = [self._descent.get(node.name, ()) for node in displaced or proposal.nodes]

@@ -52,7 +52,7 @@ def parse_line(text: str) -> Line:
             items = target.elts if isinstance(target, ast.Tuple) else [target]
             if items and len(names := [item.id for item in items if isinstance(item, ast.Name)]) == len(items):
                 return Line(tuple(names), body)
-    raise Error("expected one formula, or `name = formula`")
+    raise Error("expected one formula, or `name = formula`", hint="compare with ==" if "=" in text else None)
 
 
 def _multiply(a: Any, b: Any) -> Any:

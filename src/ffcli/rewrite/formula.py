@@ -13,6 +13,7 @@ from ffcli.ir.dtype import is_float
 from ffcli.ir.graph import Node
 from ffcli.ir.op import OPERATORS, Op, make_op
 from ffcli.ir.tensor import OMITTED, Shape, TensorType, axis_index
+from ffcli.ops.source import Input, Weight
 from ffcli.parallel.redistribution import chain
 from ffcli.parallel.solver import solve
 from ffcli.rewrite.draft import Draft
@@ -155,6 +156,8 @@ class Builder:
 
     def apply(self, op: Op, operands: Sequence[Value | None]) -> tuple[Value, ...]:
         """The outputs of an operator that is already made."""
+        if isinstance(op, Input | Weight):
+            raise Error("a rule makes no inputs or weights")
         if op.weight_names() and len(operands) < len(op.operands) + len(op.weight_names()):
             raise Error(f"{op.name} is not given its {op.operand_name(len(operands))}, and a rule makes no weights")
         inputs = self._spread(op, operands)

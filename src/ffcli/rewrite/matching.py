@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ffcli.ir.dtype import BITS
 from ffcli.ir.graph import Node
 from ffcli.ir.tensor import Tensor
-from ffcli.rewrite.draft import Draft
+from ffcli.rewrite.draft import Draft, given_operands
 from ffcli.rewrite.formula import WITH_SCALAR
 from ffcli.rewrite.pattern import Call, Either, Named, Number, Pattern, Term, Variable, distances
 
@@ -79,10 +79,7 @@ def _call(call: Call, tensor: Tensor, match: Match, draft: Draft) -> Iterator[Ma
     kind = node.op.name
     if kind not in call.kinds and _WITHOUT_SCALAR.get(kind) not in call.kinds:
         return
-    names = list(node.operands)
-    while names and not names[-1]:
-        names.pop()
-    operands: list[Any] = [draft.tensors.get(name) for name in names]
+    operands: list[Any] = [draft.tensors.get(name) for name in given_operands(node)]
     if kind not in call.kinds:
         kind, operands = _WITHOUT_SCALAR[kind], [*operands, vars(node.op)["value"]]
     count = len(call.operands)
@@ -91,9 +88,20 @@ def _call(call: Call, tensor: Tensor, match: Match, draft: Draft) -> Iterator[Ma
     found = _attributes(call, node, tensor, match)
     if found := found and found.bind(call.rest, tuple(operands[count:])):
         found = Match(found.names, (*found.nodes, node))
-        yield from _operands(call.operands, operands, found, draft)
-        if kind in _COMMUTATIVE and count == 2 and operands[0] is not operands[1]:
-            yield from _operands(call.operands, operands[::-1], found, draft)
+        commutes = kind in _COMMUTATIVE and count == 2 and operands[0] is not operands[1]
+        for order in (operands, operands[::-1])[: 1 + commutes]:
+            if not _numbers_add_axes(call.operands, order):
+                yield from _operands(call.operands, order, found, draft)
+
+
+def _numbers_add_axes(terms: Sequence[Term], operands: Sequence[_Operand]) -> bool:
+    """A constant that broadcasts the other operands to a higher rank is more than a number."""
+    ranks = [0, 0]
+    for term, operand in zip(terms, operands, strict=False):
+        if isinstance(operand, Tensor):
+            side = isinstance(term, Number)
+            ranks[side] = max(ranks[side], len(operand.type.shape or ()))
+    return ranks[True] > ranks[False]
 
 
 def _operands(terms: Sequence[Term], operands: Sequence[_Operand], match: Match, draft: Draft) -> Iterator[Match]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from ffcli.errors import Error, quote, unknown, within
-from ffcli.ir.op import OPERATORS, find_operator
+from ffcli.ir.op import OPERATORS, Op, find_operator
 from ffcli.rewrite.expression import Line, compile_expression, parse_line
 
 MAX_PATTERN_OPERATORS = 64
@@ -158,6 +158,7 @@ class _Reader:
         rest = None
         if operands and isinstance(last := operands[-1], ast.Starred):
             rest, operands = self._collector(last.value), operands[:-1]
+        _check_count(kinds, len(operands), open_ended=rest is not None)
         others = next((self._collector(keyword.value) for keyword in keywords if keyword.arg is None), None)
         attrs = tuple((k.arg, self._attribute(kinds, k.arg, k.value)) for k in keywords if k.arg is not None)
         return Call(kinds, tuple(map(self._term, operands)), attrs, rest, others)
@@ -184,6 +185,15 @@ class _Reader:
         self._size += operators
         if self._size > MAX_PATTERN_OPERATORS:
             raise Error(f"written out, the pattern is past the limit of {MAX_PATTERN_OPERATORS} operators")
+
+
+def _check_count(kinds: tuple[str, ...], count: int, *, open_ended: bool) -> None:
+    """Refuse a number of operands that the operator never has. How many weights it has depends on its attributes."""
+    kind = OPERATORS[kinds[0]]
+    weighted, least = kind.weight_names is not Op.weight_names, len(kind.operands)
+    too_many = count > least + len(kind.optional) and not (weighted or kind.variadic)
+    if len(kinds) == 1 and (too_many or (count < least and not open_ended)):
+        raise Error(f"{kind.name} takes {least} input{'s' * (least != 1)}, but the pattern gives it {count}")
 
 
 def _kinds(node: ast.expr) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ class Compiled(NamedTuple):
     build: Callable[[Builder, Names], Replacement]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     """`match`, `where` and `replace` are lines as in a rules file. Several rules may share a name, as its cases.
 

@@ -17,8 +17,8 @@ from ffcli.rewrite.simplify import tidy
 
 class Outcome(NamedTuple):
     graph: Graph
-    #: The names of the rules that applied somewhere.
-    applied: frozenset[str]
+    #: The rules that applied somewhere.
+    applied: frozenset[Rule]
     #: Why the first match that was declined was, if any was.
     reason: str | None
 
@@ -57,13 +57,13 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], at: str | None = None) -> O
         cause = f"{names} cannot be applied at node {quote(at)}: {engine.reasons.get(at, 'it is part of no match')}"
         raise Error(cause, hint="--dry-run lists the matches")
     elif follower is not engine:
-        follower.settle(made)
+        follower.follow(made)
     reason = next((f"at {quote(node)}, {why}" for node, why in engine.reasons.items()), None)
     return Outcome(draft.result(), frozenset([*engine.applied, *follower.applied]), reason)
 
 
 def _recognizes(rules: Sequence[Rule]) -> bool:
-    return any(rule is other for rule in rules for other in RECOGNITION)
+    return not set(rules).isdisjoint(RECOGNITION)
 
 
 def _draft(graph: Graph, rules: Sequence[Rule]) -> Draft:

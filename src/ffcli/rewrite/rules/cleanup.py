@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ffcli.ir.dim import symbols
 from ffcli.ir.op import OPERATORS
-from ffcli.ir.tensor import TensorType
-from ffcli.ir.values import MAX_ELEMENTS, is_known
+from ffcli.ir.tensor import OMITTED, TensorType
+from ffcli.ir.values import MAX_ELEMENTS, fold, is_known
 from ffcli.ops.movement import Transpose
 from ffcli.ops.reshaping import Reshaping
 from ffcli.rewrite.formula import WITH_SCALAR, Builder, Value
@@ -16,7 +16,9 @@ RESHAPE = f"({' | '.join(name for name, kind in OPERATORS.items() if issubclass(
 
 
 def _fold(b: Builder) -> Replacement:
-    types = [tensor.type for tensor in b.node.outputs]
+    # An operand may have become a constant since the node was inferred.
+    operands = [b.value(name).type if name else OMITTED for name in b.node.operands]
+    types = fold(b.node.op, operands, [tensor.type for tensor in b.node.outputs])
     if not all(_is_constant(b, tensor) for tensor in types):
         return None
     return [b.constant(shape=tensor.shape, dtype=tensor.dtype, value=tensor.value) for tensor in types]
@@ -51,8 +53,8 @@ def _merged_reshapes(b: Builder, x: Value, y: Value) -> Replacement:
     return x.reshape(*y.shape) if symbols(y.shape) <= b.draft.given_symbols | symbols(x.shape) else None
 
 
-def _swapped(b: Builder, x: Value) -> Replacement:
-    return x.swap()
+def _swapped(b: Builder, x: Value, y: Value) -> Replacement:
+    return x.reshape(*y.shape[:-2], y.shape[-1], y.shape[-2]).swap()
 
 
 FOLD = Rule(
@@ -70,11 +72,11 @@ DROP_NO_OPS = cases(
     {"match": "cast(x, dtype=dtype)", "where": "x.dtype == dtype", "replace": "x"},
     {"match": f"y = {RESHAPE}(x) | broadcast(x)", "where": "x.shape == y.shape", "replace": "x"},
     {"match": "y = pad(x, before=p, after=p)", "where": "x.shape == y.shape", "replace": "x"},
-    {"match": "y = x * 1 | x / 1 | x + 0 | x - 0 | x ** 1", "where": "x.shape == y.shape", "replace": "x"},
+    {"match": "x * 1 | x / 1 | x + 0 | x - 0 | x ** 1", "replace": "x"},
     {"match": "y = slice(x, steps=steps)", "replace": _whole_slice},
     {"match": "y = transpose(x)", "replace": _same_order},
     {"match": "y = where(1, x, _) | where(0, _, x)", "where": "x.shape == y.shape", "replace": "x"},
-    {"match": "y = logical_and(x, 1) | logical_or(x, 0)", "where": "x.shape == y.shape", "replace": "x"},
+    {"match": "logical_and(x, 1) | logical_or(x, 0)", "where": "x.dtype == 'bool'", "replace": "x"},
     {"match": "logical_not(logical_not(x))", "where": "x.dtype == 'bool'", "replace": "x"},
 )
 
@@ -84,7 +86,7 @@ INLINE_SCALARS = cases(
     *(
         {
             "match": f"y = {name}(x, number(c))",
-            "where": [f"y.op == '{name}'", "is_float(x)", "x.shape == y.shape"],
+            "where": [f"y.op == '{name}'", "is_float(x)"],
             "replace": f"{twin}(x, value=c)",
         }
         for name, twin in WITH_SCALAR.items()
@@ -97,7 +99,7 @@ MERGE_TRANSPOSES = cases(
     {"match": ["t = transpose(x)", "y = transpose(t)"], "replace": _merged_transposes},
     {
         "match": [f"flat = {RESHAPE}(x)", f"y = {RESHAPE}(transpose(flat, perm=[0, 2, 1]))"],
-        "where": ["flat.shape[1:] == x.shape[-2:]", "y.shape == [*x.shape[:-2], x.shape[-1], x.shape[-2]]"],
+        "where": ["y.rank > 3", "y.shape[-2:] == [flat.shape[2], flat.shape[1]]"],
         "replace": _swapped,
     },
 )

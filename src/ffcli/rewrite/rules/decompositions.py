@@ -256,4 +256,4 @@ def _rotary_embedding(b: Builder, op: RotaryEmbedding, x: Value) -> Value:
     waves = (b.cos(angles), b.sin(angles))
     cos, sin = ((wave if op.magnitude == 1 else wave * op.magnitude).cast(x.dtype) for wave in waves)
     first, second = x.split([half, half], axis=-1)
-    return b.concat(first * cos - second * sin, second * cos + first * sin, axis=-1)
+    return b.concat(first * cos - second * sin, second * cos + first * sin, axis=-1).reshape(*x.shape)

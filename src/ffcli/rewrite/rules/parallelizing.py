@@ -11,6 +11,7 @@ from ffcli.ir.op import OPERATORS, Op
 from ffcli.ir.tensor import OMITTED, Role
 from ffcli.ops.parallel import parallel_op
 from ffcli.parallel.splits import Split, splits_of
+from ffcli.rewrite.draft import given_operands
 from ffcli.rewrite.formula import Builder, Value
 from ffcli.rewrite.rule import Declined, Replacement, Rule
 
@@ -86,7 +87,7 @@ def parallelizing(head: str, tail: str, operator: str | None, division: Division
 def node_splits(b: Builder, node: Node) -> list[Split]:
     if node.op.name not in DIVISIBLE:
         return []
-    operands = [b.value(name).type if name else OMITTED for name in _operands(node)]
+    operands = [b.value(name).type if name else OMITTED for name in given_operands(node)]
     return list(splits_of(node.op, operands, [tensor.type for tensor in node.outputs]).allowed.values())
 
 
@@ -95,7 +96,7 @@ def run_divided(
 ) -> tuple[Value, ...]:
     """The node's operator on operands in their roles. `ready` has those that are in pieces already, by old name."""
     made: dict[tuple[str, Role], Value] = {}
-    keys = list(zip(_operands(node), split.inputs, strict=True))
+    keys = list(zip(given_operands(node), split.inputs, strict=True))
     for name, role in keys:
         if name and (name, role) not in made:
             made[name, role] = (ready or {}).get(name) or moved(b.value(name), role, degree, axes, raises=True)
@@ -104,13 +105,6 @@ def run_divided(
 
 def moved(x: Value, role: Role, degree: int, axes: Sequence[str], *, raises: bool) -> Value:
     return x.builder.apply(parallel_op(role, degree, axes, raises=raises), [x])[0]
-
-
-def _operands(node: Node) -> Sequence[str]:
-    names = list(node.operands)
-    while names and not names[-1]:
-        names.pop()
-    return names
 
 
 def _form(split: Split) -> tuple[str, str] | None:
