@@ -65,6 +65,10 @@ def flattened(b, x, layer, shape):
     return b.reshape(layer(b.reshape(x, [-1, 8])), [*x.shape[:2], *shape])
 
 
+def gemm(b, *operands, **attributes):
+    return b.onnx(*operands, type="Gemm", opset=13, attributes=attributes)
+
+
 def image(b, x):
     return b.reshape(b.transpose(x, [0, 2, 1]), [x.shape[0], 8, x.shape[1], 1])
 
@@ -125,6 +129,7 @@ SAMPLES = {
             lambda b, x: b.where(b.logical_not(b.logical_not(b.less(x, b.neg(x)))), x, b.sin(x)),
         )
     ],
+    "drop-unused-masks": [lambda b, x: b.onnx(x, type="Dropout", opset=10, outputs=[0, 1])[0]],
     "inline-scalars": [
         lambda b, x: [getattr(b, name)(b.abs(x), number(b, 2.5)) for name in ("add", "sub", "mul", "div", "pow")]
     ],
@@ -150,6 +155,8 @@ SAMPLES = {
     "recognize-linear": [
         decomposed(lambda b, x: b.linear(x, 3)),
         lambda b, x: b.add(weight(b, 8), b.matmul(x, weight(b, 8, 8))),
+        lambda b, x: gemm(b, b.reshape(x, [-1, 8]), weight(b, 8, 3), weight(b, 3)),
+        lambda b, x: gemm(b, weight(b, 8, 3), b.reshape(x, [-1, 8]), weight(b, 3, 1), transA=1, transB=1, alpha=2.0, beta=0.5),
     ],
     "recognize-batch": [
         lambda b, x: [

@@ -73,7 +73,7 @@ class Engine:
                 yield Site(rule.name, node.name, tuple(matched.name for matched in proposal.nodes))
 
     def follow(self, nodes: Sequence[Node]) -> None:
-        """Rewrite at the matches that hold one of `nodes` and end in it or in a reader, and so on from the new nodes."""
+        """Rewrite at the matches that hold one of `nodes` and end in it or in a reader, and so on from there."""
         stack = [node.name for node in nodes]
         while stack:
             if node := self.draft.nodes.get(stack.pop()):

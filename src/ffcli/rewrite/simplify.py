@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
+from ffcli.ir.dim import symbols
 from ffcli.ir.graph import Graph
 from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.engine import Engine
@@ -16,9 +19,21 @@ def simplify(graph: Graph) -> Graph:
 
 
 def tidy(draft: Draft) -> None:
-    for node in draft.in_order():
-        # The edge to a size that depends on data is a true dependence.
-        if len(node.operands) < len(node.inputs) and node.op.symbols() <= draft.given_symbols:
-            draft.rewire(node, node.operands)
+    _drop_settled_inputs(draft)
     draft.collect(list(draft.nodes))
     Engine(draft, cleanup.RULES).run()
+
+
+def _drop_settled_inputs(draft: Draft) -> None:
+    """A size that depends on data is a true dependence, so a node keeps an edge to where that size first appears."""
+    origins: dict[str, str] = {}
+    for node in draft.in_order():
+        if len(node.operands) < len(node.inputs):
+            shapes = (draft.tensors[name].type.shape or () for name in node.operands if name)
+            needed = sorted(node.op.symbols() - draft.given_symbols - symbols(chain.from_iterable(shapes)))
+            sources = list(dict.fromkeys(origins.get(name, "") for name in needed))
+            if all(sources) and len(sources) <= node.op.settled:
+                draft.rewire(node, [*node.operands, *sources])
+        for tensor in node.outputs:
+            for name in symbols(tensor.type.shape or ()):
+                origins.setdefault(name, tensor.name)

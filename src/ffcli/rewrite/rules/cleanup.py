@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from ffcli.ir.dim import symbols
 from ffcli.ir.op import OPERATORS
 from ffcli.ir.tensor import OMITTED, TensorType
@@ -55,6 +58,10 @@ def _merged_reshapes(b: Builder, x: Value, y: Value) -> Replacement:
 
 def _swapped(b: Builder, x: Value, y: Value) -> Replacement:
     return x.reshape(*y.shape[:-2], y.shape[-1], y.shape[-2]).swap()
+
+
+def _without_mask(b: Builder, x: Value, y: Value, attributes: Mapping[str, Any]) -> Replacement:
+    return {y: b.dropout(x, rate=attributes.get("ratio", 0.5), seed=attributes.get("seed", 0))}
 
 
 FOLD = Rule(
@@ -111,4 +118,12 @@ MERGE_RESHAPES = Rule(
     _merged_reshapes,
 )
 
-RULES = [FOLD, *DROP_NO_OPS, *INLINE_SCALARS, *MERGE_TRANSPOSES, MERGE_RESHAPES]
+DROP_MASKS = Rule(
+    "drop-unused-masks",
+    "Turn an ONNX Dropout whose mask nothing reads into dropout.",
+    "y, mask = onnx(x, domain='', type='Dropout', attributes=attributes)",
+    _without_mask,
+    where="mask.uses == 0",
+)
+
+RULES = [FOLD, *DROP_NO_OPS, DROP_MASKS, *INLINE_SCALARS, *MERGE_TRANSPOSES, MERGE_RESHAPES]

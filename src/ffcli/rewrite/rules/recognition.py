@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from ffcli.rewrite.formula import Builder, Value
 from ffcli.rewrite.rule import cases
 from ffcli.rewrite.rules.cleanup import RESHAPE
 
@@ -105,9 +108,21 @@ RMS_NORM = cases(
     _with_weight("rms_norm"),
 )
 
+def _gemm(b: Builder, left: Value, right: Value, addend: Sequence[Value], attributes: Mapping[str, Any]) -> Value:
+    y = (left.swap() if attributes.get("transA") else left) @ (right.swap() if attributes.get("transB") else right)
+    alpha, beta = (attributes.get(name, 1) for name in ("alpha", "beta"))
+    y = y if alpha == 1 else y * alpha
+    return y + (addend[0] if beta == 1 else addend[0] * beta) if addend and beta else y
+
+
 LINEAR = cases(
     "recognize-linear",
-    "Find a linear layer in a product with a weight. One stored as [in, out] is read through a transpose.",
+    "Find a linear layer in Gemm, or in a product with a weight and a bias.",
+    {
+        "match": "onnx(left, right, *addend, domain='', type='Gemm', attributes=attributes)",
+        "where": "is_float(left)",
+        "replace": _gemm,
+    },
     {
         "match": "x @ (transpose(weight, perm=[1, 0]) | transpose(weight, perm=None))",
         "where": ["weight.op == 'weight'", "weight.rank == 2"],
