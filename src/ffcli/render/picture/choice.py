@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ffcli.errors import Error, unknown
 from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, path_to, span
 from ffcli.render.picture.outline import Outline
-from ffcli.render.picture.steps import Step
+from ffcli.render.picture.steps import Face, Step
 
 #: By default, boxes are opened while the picture has no more nodes than this, nor more of them one below another.
 MAX_TILES = 50
@@ -63,24 +63,33 @@ def _to_depth(choice: Choice, item: Item, depth: int | None) -> Iterator[Box]:
 
 def _within_budget(steps: Sequence[Step], choice: Choice, forced: set[Box]) -> Iterator[Box]:
     """Open first the boxes that stand for the most steps, which a repeated block does."""
-    queue: list[tuple[bool, int, int, int, Box]] = []
-    arrival = count()
-
-    def offer(item: Item, copies: int) -> None:
-        if isinstance(item, Box):
-            heapq.heappush(queue, (item not in forced, -copies * len(span(item)), next(arrival), copies, item))
-
     top = shown(choice, choice.root)
-    offer(top, 1)
+    queue = [(False, 0, 0, 1, [top])] if isinstance(top, Box) else []
+    arrival = count(1)
     tiles = rows = 1
     while queue:
-        *_, copies, box = heapq.heappop(queue)
-        wider, taller = tiles + len(box.children) - 1, rows + _rows(steps, box) - 1
-        if box is top or box in forced or (wider <= MAX_TILES and taller <= MAX_ROWS):
-            tiles, rows = wider, taller
-            yield box
-            for child in box.children:
-                offer(shown(choice, child), copies * len(span(child)) // len(span(shown(choice, child))))
+        optional, _, _, copies, boxes = heapq.heappop(queue)
+        wider = tiles + sum(len(box.children) - 1 for box in boxes)
+        taller = rows + sum(_rows(steps, box) - 1 for box in boxes)
+        if optional and (wider > MAX_TILES or taller > MAX_ROWS):
+            continue
+        tiles, rows = wider, taller
+        yield from boxes
+        for (free, times, size, _), peers in _peers(steps, choice, boxes, forced).items():
+            heapq.heappush(queue, (free, -copies * times * size, next(arrival), copies * times, peers))
+
+
+def _peers(
+    steps: Sequence[Step], choice: Choice, boxes: Iterable[Box], forced: set[Box]
+) -> dict[tuple[bool, int, int, Face], list[Box]]:
+    """The boxes' children, with those together that look alike and so should be open or closed alike."""
+    peers: dict[tuple[bool, int, int, Face], list[Box]] = {}
+    for child in (child for box in boxes for child in box.children):
+        if isinstance(member := shown(choice, child), Box):
+            size = len(span(member))
+            key = (member not in forced, len(span(child)) // size, size, steps[member.start].face)
+            peers.setdefault(key, []).append(member)
+    return peers
 
 
 def _rows(steps: Sequence[Step], box: Box) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 from ffcli.render.picture import labels
@@ -19,6 +20,8 @@ from ffcli.render.picture.view import Link, Part, View
 _FONT = "Helvetica,Arial,sans-serif"
 #: A link with more tensors than this gives their number in place of their shapes.
 _LISTED_TENSORS = 2
+#: In points.
+_LETTER_WIDTH, _MAX_CLEARANCE = 7, 220
 
 #: For each frame, the ids of the points where tensors enter it, and the links that pass through each.
 _Inlets: TypeAlias = dict[Part, dict[str, list[Link]]]
@@ -97,8 +100,13 @@ def _kind(part: Part) -> str:
     return part.item.kind if isinstance(part.item, Box) else "step"
 
 
-def _frame_label(part: Part) -> str:
-    return f"<{labels.table([labels.name_row(part.title, part.copies, _INKS.get(_kind(part), INK))], padding=0)}>"
+def _frame_label(part: Part, *, clearance: bool = False) -> str:
+    """Edges tend to enter a frame in the middle. `clearance` widens it, so that its name ends short of there."""
+    row = labels.name_row(part.title, part.copies, _INKS.get(_kind(part), INK))
+    if clearance:
+        width = min(_LETTER_WIDTH * (len(part.title) + 6 * (part.copies > 1) + 3), _MAX_CLEARANCE)
+        row += labels.cell("", f'width="{width}"')
+    return f"<{labels.table([row], padding=0)}>"
 
 
 def _nest(dot: Any, part: Part, tiles: Tiles, inlets: _Inlets, level: int) -> None:
@@ -110,11 +118,23 @@ def _nest(dot: Any, part: Part, tiles: Tiles, inlets: _Inlets, level: int) -> No
     if part.copies > 1:
         look |= {"color": REPEAT, "penwidth": "2"}
     with dot.subgraph(name=f"cluster_{part.number}") as frame:
-        frame.attr(label=_frame_label(part), labeljust="l", margin="10", **look)
+        frame.attr(label=_frame_label(part, clearance=True), labeljust="l", margin="10", **look)
         for inlet in inlets.get(part, ()):
-            frame.node(inlet, shape="point", width="0.07", height="0.07", color=EDGE, fillcolor=EDGE)
+            with _isolated(frame, inlet) as inner:
+                inner.node(inlet, shape="point", width="0.07", height="0.07", color=EDGE, fillcolor=EDGE)
+        mixed = any(child.children for child in part.children)
         for child in part.children:
-            _nest(frame, child, tiles, inlets, level + 1)
+            with _isolated(frame, _id(child)) if mixed and not child.children else nullcontext(frame) as inner:
+                _nest(inner, child, tiles, inlets, level + 1)
+
+
+def _isolated(dot: Any, node: str) -> Any:
+    """An unseen cluster for one node.
+
+    Graphviz bends a labelled edge around its label if the edge beside it ends directly in a cluster that
+    encloses them both, as a residual connection does.
+    """
+    return dot.subgraph(name=f"cluster_{node}", graph_attr={"style": "invis", "label": "", "margin": "0"})
 
 
 def _inlets(view: View) -> _Inlets:
@@ -153,7 +173,7 @@ def _link_attributes(link: Link, labelled: set[Read]) -> dict[str, str]:
     attributes = dict(_STROKES[spread])
     if not labelled.issuperset(link.ports) and (lines := list(_link_lines(link))):
         rows = (
-            labels.cell("", 'width="3"') + labels.cell(labels.text(line, 9, FAINT_INK), 'align="left"')
+            labels.cell("", 'width="3"') + labels.cell(labels.text(f"{line} ", 9, FAINT_INK), 'align="left"')
             for line in lines
         )
         attributes["label"] = f"<{labels.table(rows, padding=0)}>"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise, takewhile
 
 from ffcli.render.picture.boxes import Box, Item, around, span
 from ffcli.render.picture.periods import Run, runs
@@ -15,6 +15,7 @@ from ffcli.render.picture.wiring import alike_stretches, cut_widths
 #: A box with more children is cut into sections.
 MAX_CHILDREN = 48
 _MAX_SECTIONS = 12
+_LEAST_SECTION = 5
 #: A repeat of unnamed blocks must take this many steps out of the picture to be worth its box.
 _LEAST_SAVED = 4
 #: Three like branches are a query, a key and a value. Many are experts or heads.
@@ -114,17 +115,29 @@ class _Folder:
                 yield repeat
 
     def _sections(self, items: Sequence[Item], parent: Box) -> tuple[Item, ...]:
-        """Cut near equal distances, at the best seams."""
+        """Repeats and the opening inputs are landmarks, which stay in sight while what lies between them is boxed."""
         if len(items) <= MAX_CHILDREN:
             return tuple(items)
+        inputs = list(takewhile(self._is_source, items[:_MAX_SECTIONS]))
+        result = inputs[:]
+        for repeats, group in groupby(items[len(inputs) :], lambda i: isinstance(i, Box) and i.kind == "repeat"):
+            stretch = list(group)
+            result += stretch if repeats or len(stretch) < _LEAST_SECTION else self._cut(stretch, parent)
+        return tuple(result if len(result) <= MAX_CHILDREN else self._cut(items, parent))
+
+    def _is_source(self, item: Item) -> bool:
+        return isinstance(item, int) and not self._steps[item].reads
+
+    def _cut(self, items: Sequence[Item], parent: Box) -> list[Box]:
+        """Sections of about equal length, cut at the best seams."""
         length = max(len(items) // _MAX_SECTIONS, MAX_CHILDREN // 3)
         cuts = [0]
         while len(items) - cuts[-1] > length * 3 // 2:
             aim = cuts[-1] + length
-            near = range(aim - length // 2, min(aim + length, len(items) - 2))
+            near = range(aim - length // 2, min(aim + length, len(items) - _LEAST_SECTION))
             cuts.append(min(near, key=lambda i: (*self._seam(items[i]), abs(i - aim))))
         parts = (self._sections(items[start:stop], parent) for start, stop in pairwise([*cuts, len(items)]))
-        return tuple(around("section", part, parent.scope) for part in parts)
+        return [around("section", part, parent.scope) for part in parts]
 
 
 def _unwrapped(item: Item) -> Item:

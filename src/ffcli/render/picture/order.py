@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Container, Sequence
 from itertools import takewhile
 
-from ffcli.render.picture.steps import Step, reordered
+from ffcli.render.picture.steps import Face, Step, reordered
 
 #: Like steps that read one tensor belong to different blocks if they are this many steps apart.
 _BLOCK_DEPTH = 4
@@ -17,28 +18,49 @@ def canonical(steps: Sequence[Step]) -> list[Step]:
     An exporter computes a mask where the first layer needs it, which would make that layer unlike the rest.
     Such steps leave the layer's scope too.
     """
-    depth: list[int] = []
-    for step in steps:
-        depth.append(1 + max((depth[source] for source, _ in step.reads), default=0))
-    shared = _shared(steps, depth)
+    overall = _depths(steps, ())
+    shared = _shared(steps, overall)
+    # A long way to a shared step would order the first block's operands unlike those of the later ones.
+    depth = _depths(steps, shared)
     read = {source for step in steps for source, _ in step.reads}
     sinks = [index for index in range(len(steps)) if index not in read]
-    deepest = sorted(sinks, key=depth.__getitem__)[-1:]
-    order = _depth_first(steps, depth, [*sorted(shared, key=depth.__getitem__), *deepest, *sinks])
+    deepest = sorted(sinks, key=overall.__getitem__)[-1:]
+    order = _depth_first(steps, depth, [*sorted(shared, key=overall.__getitem__), *deepest, *sinks])
     return reordered(_hoisted(steps, shared), order)
 
 
+def _depths(steps: Sequence[Step], ignored: Container[int]) -> list[int]:
+    """The longest chain that ends at each step, among those that pass no ignored one."""
+    depth: list[int] = []
+    for step in steps:
+        depth.append(1 + max((depth[source] for source, _ in step.reads if source not in ignored), default=0))
+    return depth
+
+
 def _shared(steps: Sequence[Step], depth: Sequence[int]) -> dict[int, list[int]]:
-    """The steps that several blocks read in the same way, each with those readers."""
-    uses: dict[tuple[int, Hashable, int], list[int]] = {}
-    for index, step in enumerate(steps):
-        for position, (source, _) in enumerate(step.reads):
-            uses.setdefault((source, step.face, position), []).append(index)
+    """The steps that several blocks read in the same way, each with those readers.
+
+    Readers that are far apart from the inputs are in different blocks. So may those be that are far apart only
+    from the outputs, as with an encoder's result; but a query and a value are too, and that happens in each block.
+    """
+    uses: dict[tuple[int, Face, int], list[int]] = {}
+    height = [0] * len(steps)
+    for index in reversed(range(len(steps))):
+        for position, (source, _) in enumerate(steps[index].reads):
+            uses.setdefault((source, steps[index].face, position), []).append(index)
+            height[source] = max(height[source], height[index] + 1)
+    forks = {use: readers for use, readers in uses.items() if len(readers) > 1}
+    kinds = {use: (steps[use[0]].face, *use[1:], _spread(readers, height)) for use, readers in forks.items()}
+    times = Counter(kinds.values())
     shared: dict[int, list[int]] = {}
-    for (source, _, _), readers in uses.items():
-        if len(readers) > 1 and max(depths := [depth[i] for i in readers]) - min(depths) >= _BLOCK_DEPTH:
-            shared.setdefault(source, []).extend(readers)
+    for use, readers in reversed(forks.items()):
+        if _spread(readers, depth) >= _BLOCK_DEPTH or (times[kinds[use]] == 1 and kinds[use][-1] >= _BLOCK_DEPTH):
+            shared.setdefault(use[0], []).extend(readers)
     return shared
+
+
+def _spread(indices: Sequence[int], levels: Sequence[int]) -> int:
+    return max(levels[i] for i in indices) - min(levels[i] for i in indices)
 
 
 def _depth_first(steps: Sequence[Step], depth: Sequence[int], roots: Sequence[int]) -> list[int]:

@@ -71,7 +71,7 @@ class Tiles:
         shapes = list(dict.fromkeys(", ".join(port.lines) for port in ports))
         if not ports:
             return []
-        return [("output" if len(ports) == 1 else counted(len(ports), "output")) + f" {shapes[0]}" * (len(shapes) == 1)]
+        return [counted(len(ports), "output").removeprefix("1 ") + f" {shapes[0]}" * (len(shapes) == 1)]
 
     def _cost(self, tile: Part) -> list[str]:
         if not self._shading or (total := self._totals.get(tile, 0)) == 0:
