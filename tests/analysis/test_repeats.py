@@ -21,6 +21,10 @@ def test_a_run_ends_at_a_block_that_differs():
     assert runs(stack([8, 8, 8, 9, 8, 8])) == [("layers", []), ("0", ["1", "2"]), ("3", []), ("4", ["5"])]
 
 
+def test_a_run_does_not_jump_over_another_scope():
+    assert runs(stack([8, 8, 8], ["norm_1", "attn", "norm_2"].__getitem__))[1] == ("norm_1", [])
+
+
 def test_nothing_is_folded_without_a_likeness():
     assert runs(stack([8, 8]), None) == [("layers", []), ("0", []), ("1", [])]
 

@@ -60,6 +60,14 @@ def test_views_inputs_and_what_follows_from_weights_are_not_activations():
     assert totals(b.build())["activation_bytes"] == 3 * 5 * 4
 
 
+def test_arithmetic_on_sizes_is_not_an_activation():
+    b = GraphBuilder()
+    x = b.input(["batch", 4])
+    b.mul(b.shape(x), b.constant(value=2, dtype="int64"))
+    b.relu(x)
+    assert str(totals(b.build())["activation_bytes"]) == "16*batch"
+
+
 def test_a_parallel_graph_counts_as_its_whole_twin():
     plain, parallel = GraphBuilder(), GraphBuilder()
     plain.linear(plain.input([8, 4]), 6)

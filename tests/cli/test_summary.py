@@ -1,4 +1,12 @@
+import re
+
 import pytest
+
+import ffcli
+from ffcli.analysis.breakdown import By, breakdown
+from ffcli.analysis.summary import summarize
+from ffcli.render.summary_table import summary_table
+from ffcli.render.terminal import draw
 
 LOST = {
     "nodes": [
@@ -55,3 +63,43 @@ def test_an_empty_graph_counts_nothing(cli):
 def test_depth_keeps_the_outer_rows(cli):
     rows = cli("summary", "resnet50", "--depth", "1").json["rows"]
     assert [row["name"] for row in rows] == ["embedder", "stages", "classifier"]
+
+
+def test_a_table_too_wide_for_the_window_is_drawn_as_two(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "64")
+    summary = summarize(ffcli.load("llama", settings={"num_hidden_layers": 2}))
+    text = draw(summary_table(summary, By.SCOPE, breakdown(summary, By.SCOPE)), terminal=True)
+    lines = re.sub(r"\x1b\[[\d;]*m", "", text).splitlines()
+    assert [line.split()[1:] for line in lines if line.startswith("scope")] == [
+        ["parameters", "weights"],
+        ["MACs", "activations"],
+    ]
+    assert max(map(len, lines)) <= 64
+
+
+@pytest.mark.parametrize(
+    ("model", "dims", "parameters", "macs"),
+    [
+        ("bert_base_ts", ["batch=1", "seq=128"], 109_482_240, 12 * 128 * (12 * 768**2 + 2 * 128 * 768) + 768**2),
+        ("gpt2_ts", ["batch=1", "seq=1024"], 124_439_808 + 50257 * 768, 145_824_153_600),  # its head is a copy
+        ("resnet50_ts", ["batch=1", "height=224", "width=224"], 25_530_472, 4_089_184_256),  # its norms are folded
+        ("light_resnet50", [], 25_557_032, 4_089_184_256),
+        ("light_vgg19", [], 143_667_240, 19_632_062_464),
+    ],
+)
+def test_exported_models_count_as_their_architectures_do(cli, reference_data, model, dims, parameters, macs):
+    summary = cli("summary", reference_data / f"onnx/models/{model}.onnx", *(f"--dim={dim}" for dim in dims)).json
+    assert (summary["parameters"], summary["macs"], summary["uncounted"]) == (parameters, macs, [])
+
+
+@pytest.mark.parametrize("twins", [("minilm_xenova", "minilm_xenova_int8"), ("mobilenetv2_dynamo", "mobilenetv2_qdq")])
+def test_a_quantized_model_counts_as_its_float_twin(cli, reference_data, twins):
+    plain, quantized = (cli("summary", reference_data / f"onnx/models/{name}.onnx").json for name in twins)
+    assert (plain["parameters"], plain["macs"]) == (quantized["parameters"], quantized["macs"])
+    assert plain["weight_bytes"] > 3 * quantized["weight_bytes"]
+
+
+@pytest.mark.parametrize("model", ["loop_if_script", "lstm_dynamo", "minilm_ort_fused", "mobilenetv2_qdq"])
+def test_an_imported_model_has_the_summary_of_its_graph_file(cli, reference_data, model):
+    path = reference_data / f"onnx/models/{model}.onnx"
+    assert cli("summary", "-", stdin=cli("infer-shapes", path).data).json == cli("summary", path).json

@@ -60,13 +60,24 @@ def _by_scope(summary: Summary, nodes: list[Node], fold: bool) -> Iterator[Row]:
     def likeness(node: Node) -> tuple[str, Counts]:
         return node.op.name, summary.counts[node.name]
 
-    layers: dict[Scope, int] = {}
+    closed: set[Scope] = set()
     for line in outline(scope_tree(nodes), likeness if fold else None):
-        if isinstance(member := line.member, Scope):
-            inside = list(member.nodes())
-            layers[member] = sum(map(matters, inside))
-            if layers[member] and layers.get(line.parent) != 1:
-                repeats = tuple(scope.label for scope in line.repeats)
-                yield Row(".".join(member.path), summary.of(inside), None, len(inside), line.level, line.label, repeats)
-        elif matters(member) and layers.get(line.parent) != 1:
-            yield Row(member.name, summary.counts[member.name], operator_name(member.op), 1, line.level, line.label)
+        if isinstance(member := line.member, Node):
+            if matters(member) and line.parent not in closed:
+                yield Row(member.name, summary.counts[member.name], operator_name(member.op), 1, line.level, line.label)
+            continue
+        inside = list(member.nodes())
+        layers = list(filter(matters, inside))
+        if line.parent in closed or _is_one_layer(summary, member, layers):
+            closed.add(member)
+        if layers and line.parent not in closed:
+            repeats = tuple(scope.label for scope in line.repeats)
+            yield Row(".".join(member.path), summary.of(inside), None, len(inside), line.level, line.label, repeats)
+
+
+def _is_one_layer(summary: Summary, scope: Scope, layers: list[Node]) -> bool:
+    """Whether rows inside would say nothing new: it has one such node, or just a product and its bias or norm."""
+    if len(layers) != 2:
+        return len(layers) < 2
+    is_flat = all(len(node.scope) == scope.depth for node in layers)
+    return is_flat and any(summary.counts[node.name].macs == Amount() for node in layers)

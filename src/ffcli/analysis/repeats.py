@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from ffcli.ir.graph import Node
@@ -98,21 +98,28 @@ def _holds_one_scope(scope: Scope) -> bool:
 
 
 def _lines(parent: Scope, level: int, likeness: Likeness | None) -> list[Line]:
-    """A run of repeats is scopes whose labels differ only in numbers, with no unlike one of them between."""
-    stems = {member: re.sub(r"[._-]?\d+", "", member.label) for member in parent.members if isinstance(member, Scope)}
-    counts = Counter(stems.values())
+    """A run of repeats is scopes whose labels differ only in numbers, with no other scope between them."""
     runs: list[tuple[Scope | Node, list[Scope]]] = []
-    open_runs: dict[str, tuple[object, list[Scope]]] = {}
+    first: Scope | None = None
+    repeats: list[Scope] = []
+    signature = lru_cache(maxsize=2)(_signature)
+
+    def alike(a: Scope, b: Scope) -> bool:
+        return likeness is not None and _stem(a) == _stem(b) and signature(a, likeness) == signature(b, likeness)
+
     for member in parent.members:
-        repeats: list[Scope] = []
-        if likeness and isinstance(member, Scope) and counts[stem := stems[member]] > 1:
-            signature = _signature(member, likeness)
-            if stem in open_runs and open_runs[stem][0] == signature:
-                open_runs[stem][1].append(member)
-                continue
-            open_runs[stem] = signature, repeats
-        runs.append((member, repeats))
+        if isinstance(member, Node):
+            runs.append((member, []))
+        elif first and alike(first, member):
+            repeats.append(member)
+        else:
+            first, repeats = member, []
+            runs.append((first, repeats))
     return [Line(level, parent, member, tuple(repeats)) for member, repeats in runs]
+
+
+def _stem(scope: Scope) -> str:
+    return re.sub(r"[._-]?\d+", "", scope.label)
 
 
 def _signature(scope: Scope, likeness: Likeness) -> list[object]:

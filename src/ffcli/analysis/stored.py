@@ -1,4 +1,4 @@
-"""The part of a graph that is stored with the model, and the layer that each piece of it belongs to."""
+"""The parts of a graph that never see its data, and the layer that each stored piece belongs to."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ffcli.ir.graph import Graph, Node
-from ffcli.ops.source import Constant, Weight
+from ffcli.ops.source import Constant, ShapeOf, Weight
 
 
 def stored_nodes(graph: Graph) -> set[str]:
@@ -17,6 +17,18 @@ def stored_nodes(graph: Graph) -> set[str]:
         if isinstance(node.op, Weight | Constant) or (sources and stored.issuperset(sources)):
             stored.add(node.name)
     return stored
+
+
+def size_arithmetic(graph: Graph) -> set[str]:
+    """The names of the nodes that work out sizes, as exporters do with `shape`, `take` and `concat`."""
+    stored = stored_nodes(graph)
+    found: set[str] = set()
+    for node in graph.nodes:
+        sources = {graph.producers[name].name for name in node.inputs if name} - stored
+        lists = all(tensor.type.shape is not None and len(tensor.type.shape) <= 1 for tensor in node.outputs)
+        if isinstance(node.op, ShapeOf) or (sources and sources <= found and lists and node.op.family != "source"):
+            found.add(node.name)
+    return found
 
 
 def owners(graph: Graph) -> Mapping[str, Node]:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ffcli.analysis.stored import owners
+from ffcli.analysis.stored import owners, size_arithmetic
 from ffcli.errors import Error, quote
 from ffcli.ir.dim import Dim, ceil_divide, product
 from ffcli.ir.dtype import BITS
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import Op
-from ffcli.ir.tensor import Tensor
+from ffcli.ir.tensor import Tensor, TensorType
 from ffcli.ops.source import Input, Weight
 
 
@@ -67,13 +67,14 @@ class Summary:
 
 def summarize(graph: Graph) -> Summary:
     owner = owners(graph)
+    dataless = size_arithmetic(graph).union(owner)
     shares: dict[str, list[Counts]] = {node.name: [] for node in graph.nodes}
     gaps: list[Gap] = []
     explained: set[str] = set()
     for node in graph.nodes:
         if not isinstance(node.op, Weight):
             macs = _attempt(node, "macs", gaps, _macs, graph, node)
-            made = Amount() if node.name in owner else _activations(node, gaps, explained)
+            made = Amount() if node.name in dataless else _activations(node, gaps, explained)
             shares[node.name].append(Counts(macs=macs, activation_bytes=made))
         elif not (node.op.statistic or _used_as_statistic(graph, node)):
             shares[owner[node.name].name].append(_weight(node, node.op, gaps))
@@ -119,12 +120,18 @@ def _macs(graph: Graph, node: Node) -> Dim:
 
 
 def _bytes(tensors: Sequence[Tensor]) -> Dim:
-    total: Dim = 0
-    for tensor in tensors:
-        if tensor.type.dtype and BITS[tensor.dtype] is None:
-            raise Error(f"{quote(tensor.name)} has the type {tensor.dtype}, whose size is not fixed")
-        total += ceil_divide(product(tensor.shape) * (BITS[tensor.dtype] or 0), 8)
-    return total
+    return sum(map(_tensor_bytes, tensors))
+
+
+def _tensor_bytes(tensor: Tensor) -> Dim:
+    if (held := tensor.type.contents) and held.length is not None and held.shape is not None and None not in held.shape:
+        stacked = (held.length, *(size for size in held.shape if size is not None))
+        tensor = Tensor(tensor.name, TensorType(stacked, held.dtype))
+    elif held and held.length == 0:
+        return 0
+    if tensor.type.dtype and BITS[tensor.dtype] is None:
+        raise Error(f"{quote(tensor.name)} has the type {tensor.dtype}, whose size is not fixed")
+    return ceil_divide(product(tensor.shape) * (BITS[tensor.dtype] or 0), 8)
 
 
 def _activations(node: Node, gaps: list[Gap], explained: set[str]) -> Amount:

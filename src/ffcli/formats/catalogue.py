@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic_core import to_jsonable_python
-
 import ffcli.ops  # noqa: F401
 from ffcli.formats.builtin import built_in_models
 from ffcli.ir.op import Op
@@ -41,7 +39,7 @@ def _attribute(kind: type[Op], name: str) -> dict[str, Any]:
     field = kind.model_fields[name]
     entry: dict[str, Any] = {"name": name, "required": field.is_required()}
     if not field.is_required():
-        entry["default"] = to_jsonable_python(field.get_default(call_default_factory=True), exclude_none=True)
+        entry["default"] = kind.model_construct().model_dump(mode="json", include={name}, exclude_none=True).get(name)
     if choices := list(_choices(field.annotation)):
         entry["choices"] = choices
     return entry

@@ -44,4 +44,4 @@ def _typed(value: object) -> str:
     """A value as one would type it, with no space for a line to break at."""
     if isinstance(value, dict) and "type" in value:
         return _typed(value["type"])
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return value if isinstance(value, str) and value else json.dumps(value, separators=(",", ":"))

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from decimal import Decimal
-from functools import reduce
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 
 from ffcli.analysis.breakdown import By, Row
 from ffcli.analysis.summary import Amount, Counts, Summary
-from ffcli.ir.dim import Atom, Expr, Monomial, common_factor, terms
+from ffcli.ir.dim import Expr
+from ffcli.render.amounts import Unit, column, count, size
 from ffcli.render.terminal import Columns, Facts, paragraph
 
-#: A longer formula is left to the totals and the JSON.
-_FORMULA_WIDTH = 36
+#: Each column's measure, and how its numbers are written.
+_MEASURES: dict[str, tuple[str, Unit]] = {
+    "parameters": ("parameters", count),
+    "frozen": ("frozen_parameters", count),
+    "MACs": ("macs", count),
+    "weights": ("weight_bytes", size),
+    "activations": ("activation_bytes", size),
+}
+_HEADER_WIDTH = 20
 
 
 def summary_table(summary: Summary, by: By, rows: Sequence[Row]) -> RenderableType:
     parts: list[RenderableType] = [paragraph(summary.graph.name, "bold"), Facts(list(_totals(summary.total)))]
     if rows:
-        parts += ["", _rows(rows, by)]
+        parts += ["", _Rows(rows, by)]
     if notes := list(_notes(summary, rows)):
         parts += ["", *(paragraph(note, "dim") for note in notes)]
     if summary.gaps:
@@ -30,24 +38,51 @@ def summary_table(summary: Summary, by: By, rows: Sequence[Row]) -> RenderableTy
     return Group(*parts)
 
 
-def _rows(rows: Sequence[Row], by: By) -> Columns:
-    columns = [_column([getattr(row.counts, name) for row in rows], unit) for name, unit in _MEASURES.values()]
-    cells = list(zip(["", *map(_name, rows)], ["", *(_kind(row, by) for row in rows)], *columns, strict=True))
-    headers = (by.value, {By.SCOPE: "", By.NODE: "op", By.OP: "nodes"}[by], *_MEASURES)
-    return Columns(headers, [row for row in cells if any(row)], right=(*_MEASURES, "nodes"), styles=("", "cyan"))
+@dataclass(frozen=True)
+class _Rows:
+    """One table; or, where that is wider than the window, one for what is stored and one for what is computed."""
+
+    rows: Sequence[Row]
+    by: By
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
+        whole = self._table(*_MEASURES)
+        if whole.fits(options.max_width):
+            yield whole
+        else:
+            yield Group(self._table("parameters", "frozen", "weights"), "", self._table("MACs", "activations"))
+
+    def _table(self, *titles: str) -> Columns:
+        measures = [_MEASURES[title] for title in titles]
+        made = (column([getattr(row.counts, name) for row in self.rows], unit) for name, unit in measures)
+        shared, columns = zip(*made, strict=True)
+        divisors = [("", "", *line) for line in zip_longest(*map(_divisor, shared), fillvalue="")]
+        cells = [
+            (_name(row), _kind(row, self.by), *line)
+            for row, *line in zip(self.rows, *columns, strict=True)
+            if any(line)
+        ]
+        headers = (self.by.value, {By.SCOPE: "", By.NODE: "op", By.OP: "nodes"}[self.by], *titles)
+        return Columns(headers, [*divisors, *cells], right=(*titles, "nodes"), styles=("", "cyan"))
+
+
+def _divisor(factors: Sequence[str]) -> list[str]:
+    """The lines under a header, such as "per batch*seq"."""
+    lines = textwrap.wrap(" *".join(factors), _HEADER_WIDTH - len("per "), break_long_words=False)
+    return ["per " * (index == 0) + line.replace(" ", "") for index, line in enumerate(lines)]
 
 
 def _totals(total: Counts) -> Iterator[tuple[str, str]]:
-    yield "parameters", _exact(total.parameters, _count)
+    yield "parameters", _exact(total.parameters, count)
     if total.frozen_parameters != Amount():
-        yield "  trainable", _exact(total.trainable_parameters, _count)
-        yield "  frozen", _exact(total.frozen_parameters, _count)
-    yield "MACs", _exact(total.macs, _count)
-    yield "weight bytes", _exact(total.weight_bytes, _size)
+        yield "  trainable", _exact(total.trainable_parameters, count)
+        yield "  frozen", _exact(total.frozen_parameters, count)
+    yield "MACs", _exact(total.macs, count)
+    yield "weight bytes", _exact(total.weight_bytes, size)
     if total.frozen_weight_bytes != Amount():
-        yield "  trainable", _exact(total.trainable_weight_bytes, _size)
-        yield "  frozen", _exact(total.frozen_weight_bytes, _size)
-    yield "activation bytes", _exact(total.activation_bytes, _size)
+        yield "  trainable", _exact(total.trainable_weight_bytes, size)
+        yield "  frozen", _exact(total.frozen_weight_bytes, size)
+    yield "activation bytes", _exact(total.activation_bytes, size)
 
 
 def _notes(summary: Summary, rows: Sequence[Row]) -> Iterator[str]:
@@ -55,7 +90,7 @@ def _notes(summary: Summary, rows: Sequence[Row]) -> Iterator[str]:
         yield "xN marks N equal blocks; that row and those inside it count one of them."
     formulas = [amount.known for amount in summary.total if isinstance(amount.known, Expr)]
     if free := sorted({name for formula in formulas for name in formula.symbols}):
-        yield f"For numbers in place of formulas, add {' '.join(f'--dim {name}=N' for name in free[:4])}"
+        yield f"Formulas in rows are rounded. For numbers, add {' '.join(f'--dim {name}=N' for name in free[:4])}"
 
 
 def _name(row: Row) -> str:
@@ -68,57 +103,7 @@ def _kind(row: Row, by: By) -> str:
     return row.op or str(row.nodes)
 
 
-def _column(amounts: Sequence[Amount], unit: Callable[[int], str]) -> list[str]:
-    """The cells of one measure, after one that names the symbols taken out of them all, as in "per batch*seq"."""
-    shared = reduce(common_factor, [amount.known for amount in amounts])
-    per = terms(shared)[0][0] if shared != 0 else ()
-    return [f"per {'*'.join(map(_factor, per))}" * bool(per), *(_rounded(amount, per, unit) for amount in amounts)]
-
-
-def _exact(amount: Amount, unit: Callable[[int], str]) -> str:
+def _exact(amount: Amount, unit: Unit) -> str:
     known = amount.known
     text = str(known) if isinstance(known, Expr) else f"{known:,}" + f" ({unit(known)})" * (known >= 1000)
     return text if amount.complete else "unknown" + f", at least {text}" * (known != 0)
-
-
-def _rounded(amount: Amount, per: Monomial, unit: Callable[[int], str]) -> str:
-    if amount.known == 0:
-        return "" if amount.complete else "unknown"
-    text = ""
-    for monomial, coefficient in sorted(terms(amount.known), key=lambda term: (term[1] < 0, len(term[0]))):
-        atoms = (Counter(monomial) - Counter(per)).elements()
-        text += (" - " if coefficient < 0 else " + ") + "*".join([unit(abs(coefficient)), *map(_factor, atoms)])
-    if len(text) > _FORMULA_WIDTH:
-        text = "a formula"
-    return ">= " * (not amount.complete) + text.removeprefix(" + ")
-
-
-def _factor(atom: Atom) -> str:
-    return f"({atom.text})" if atom.kind == "//" else atom.text
-
-
-def _count(number: int) -> str:
-    return _scaled(number, ("", "k", "M", "G", "T", "P", "E"))
-
-
-def _size(number: int) -> str:
-    return _scaled(number, ("B", "kB", "MB", "GB", "TB", "PB", "EB"))
-
-
-def _scaled(number: int, units: Sequence[str]) -> str:
-    """Three significant digits, in powers of 1,000."""
-    rounded = Decimal(f"{Decimal(number):.2e}")
-    power = rounded.adjusted() // 3
-    if power >= len(units):
-        return f"{rounded:.2e}{units[0]}"
-    return f"{rounded.scaleb(-3 * power):f}{units[power]}" if number >= 1000 else f"{number}{units[0]}"
-
-
-#: Each column's measure, and how its numbers are written.
-_MEASURES = {
-    "parameters": ("parameters", _count),
-    "frozen": ("frozen_parameters", _count),
-    "MACs": ("macs", _count),
-    "weights": ("weight_bytes", _size),
-    "activations": ("activation_bytes", _size),
-}

@@ -8,6 +8,7 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from rich.cells import cell_len
@@ -78,22 +79,29 @@ class Columns:
     styles: Sequence[str] = ()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
-        lines = [row if isinstance(row, Heading) else [printable(str(cell)) for cell in row] for row in self.rows]
-        rows = [row for row in lines if isinstance(row, list)]
-        shown = [i for i in range(len(self.headers)) if not rows or any(row[i] for row in rows)]
         room = options.max_width
-        widths = self._widths([list(self.headers), *rows], shown, room)
+        widths = self._widths(room)
         styles = [Style.parse(style or "none") for style in (*self.styles, *[""] * len(self.headers))]
         yield from self._line(self.headers, widths, [Style(bold=True, underline=True)] * len(self.headers), room)
-        for row in lines:
+        for row in self._lines:
             if isinstance(row, Heading):
                 yield from (Segment(printable(row.text), Style.parse(row.style or "none")), Segment.line())
             else:
                 yield from self._line(row, widths, styles, room)
 
-    def _widths(self, rows: list[list[str]], shown: list[int], room: int) -> dict[int, int]:
+    def fits(self, room: int) -> bool:
+        """Whether the columns stand side by side in a window this wide."""
+        return sum(width + _GAP for width in self._widths(room).values()) - _GAP <= room
+
+    @cached_property
+    def _lines(self) -> list[list[str] | Heading]:
+        return [row if isinstance(row, Heading) else [printable(str(cell)) for cell in row] for row in self.rows]
+
+    def _widths(self, room: int) -> dict[int, int]:
         """Each column's widest cell; where that is too wide, a few cells far longer than the rest stick out."""
-        lengths = {i: sorted(cell_len(row[i]) for row in rows) for i in shown}
+        rows = [row for row in self._lines if isinstance(row, list)]
+        shown = [i for i in range(len(self.headers)) if not rows or any(row[i] for row in rows)]
+        lengths = {i: sorted(cell_len(row[i]) for row in (self.headers, *rows)) for i in shown}
         if sum(column[-1] + _GAP for column in lengths.values()) - _GAP > room:
             for i, column in lengths.items():
                 usual = column[len(column) * 9 // 10]

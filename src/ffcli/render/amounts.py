@@ -1,0 +1,99 @@
+"""Counts and formulas, rounded until they fit in a table's column."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+from functools import cache
+from math import prod
+from typing import TypeAlias
+
+from ffcli.analysis.summary import Amount
+from ffcli.ir.dim import Atom, Dim, terms
+
+Unit: TypeAlias = Callable[[int | Decimal], str]
+#: Products of factors, each in alphabetical order, with their coefficients.
+_Polynomial: TypeAlias = dict[tuple[str, ...], Decimal]
+
+_CELL_WIDTH = 24
+#: Terms are ranked by their value when every factor is this. It only decides which of them a cell has room for.
+_TYPICAL_SIZE = 100
+
+
+def count(number: int | Decimal) -> str:
+    return _scaled(number, ("", "k", "M", "G", "T", "P", "E"))
+
+
+def size(number: int | Decimal) -> str:
+    return _scaled(number, ("B", "kB", "MB", "GB", "TB", "PB", "EB"))
+
+
+def column(amounts: Sequence[Amount], unit: Unit) -> tuple[list[str], list[str]]:
+    """The factors that most of the amounts share, and each amount divided by them."""
+    smooth = cache(_smooth)
+    polynomials = [smooth(amount.known) for amount in amounts]
+    leading = [set(max(p, key=lambda factors: _rank(p, factors))) for p in polynomials if p]
+    votes = Counter(factor for factors in leading for factor in factors)
+    per = sorted(factor for factor, times in votes.items() if 2 * times > len(leading) and factor.isidentifier())
+    return per, [_cell(amount, p, per, unit) for amount, p in zip(amounts, polynomials, strict=True)]
+
+
+def _cell(amount: Amount, polynomial: _Polynomial, per: Sequence[str], unit: Unit) -> str:
+    if not polynomial:
+        return "" if amount.complete else "unknown"
+    text, exact = "", not any(map(_is_scaling, (atom for atoms, _ in terms(amount.known) for atom in atoms)))
+    for factors in sorted(polynomial, key=lambda factors: _rank(polynomial, factors), reverse=True):
+        term = (" - " if polynomial[factors] < 0 else " + ") + _term(abs(polynomial[factors]), factors, per, unit)
+        if text and len(text + term) > _CELL_WIDTH + len(" + "):
+            text += " + ..."
+            break
+        text += term
+    return ">= " * (not amount.complete) + "~" * (not exact) + text.removeprefix(" + ")
+
+
+def _term(coefficient: Decimal, factors: Iterable[str], per: Sequence[str], unit: Unit) -> str:
+    powers = Counter(factors)
+    powers.subtract(per)
+    above = "".join(f"*{name}" + f"^{power}" * (power > 1) for name, power in powers.items() if power > 0)
+    return unit(coefficient) + above + "".join(f"/{name}" for name, power in powers.items() if power < 0)
+
+
+def _rank(polynomial: _Polynomial, factors: tuple[str, ...]) -> Decimal:
+    return abs(polynomial[factors]) * Decimal(_TYPICAL_SIZE) ** len(factors)
+
+
+def _smooth(dim: Dim) -> _Polynomial:
+    """With `(height + 1)//2` taken as `height/2`, so that a convolution's count is one term and not a line of them."""
+    polynomial: _Polynomial = {}
+    for atoms, coefficient in terms(dim):
+        parts = list(map(_smooth_atom, atoms))
+        factors = tuple(sorted(name for name, _ in parts))
+        polynomial[factors] = polynomial.get(factors, 0) + prod((s for _, s in parts), start=Decimal(coefficient))
+    return {factors: coefficient for factors, coefficient in polynomial.items() if coefficient}
+
+
+def _is_scaling(atom: Atom) -> bool:
+    """Whether it is `(a*symbol + b)//c`."""
+    if atom.kind != "//" or not isinstance(atom.args[1], int):
+        return False
+    products = [atoms for atoms, _ in terms(atom.args[0]) if atoms]
+    return [[factor.kind for factor in atoms] for atoms in products] == [["symbol"]]
+
+
+def _smooth_atom(atom: Atom) -> tuple[str, Decimal]:
+    if _is_scaling(atom) and isinstance(divisor := atom.args[1], int):
+        [symbol], slope = terms(atom.args[0])[0]
+        return symbol.text, Decimal(slope) / divisor
+    text = f"({atom.text})" if atom.kind == "//" else atom.text
+    short = atom.kind == "symbol" or len(text) <= _CELL_WIDTH
+    return text if short else f"{text[: _CELL_WIDTH // 2]}...)", Decimal(1)
+
+
+def _scaled(number: int | Decimal, units: Sequence[str]) -> str:
+    """Three significant digits, in powers of 1,000."""
+    rounded = Decimal(f"{Decimal(number):.2e}")
+    power = rounded.adjusted() // 3
+    if rounded < 1000:
+        return f"{rounded.normalize():f}{units[0]}"
+    return f"{rounded.scaleb(-3 * power):f}{units[power]}" if power < len(units) else f"{rounded:.2e}{units[0]}"
