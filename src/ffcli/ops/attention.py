@@ -69,7 +69,7 @@ class Attention(Attending):
         return same_dtype(query, key, value, *[mask] * (mask != "bool"))
 
     def factors(self, query: TensorType, key: TensorType, value: TensorType, *mask: TensorType) -> Factors:
-        rank = len(mask[0].dims) if mask else 0
+        rank = len(mask[0].shape or ()) if mask else 0
         masked = " ".join(["...", "(k r)", "s", "_"][-rank:] if 0 < rank < 4 else ["... (k r) s _"] * (rank > 0))
         spec = f"... (k r) s _, ... k _ _, ... k _ v, {masked} -> ... (k r) s v"
         return Factors(spec, linear=[[2]], sizes={"k": key.dims[-3]})

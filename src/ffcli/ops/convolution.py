@@ -44,9 +44,9 @@ class _Convolution(Windowed):
         for channels, side in ((x[1], "input"), (self.out_channels, "output")):
             sizes.divide(channels, self.groups, f"{self.groups} groups do not divide {channels} {side} channels")
 
-    def _factors(self, x: TensorType, weight: str, space: str) -> Factors:
-        spec = f"b (g c) {space}, {weight} {'_ ' * (len(x.dims) - 2)}, (g o) -> b (g o) {space}"
-        return Factors(spec, linear=[[0], [1]], bias=[2], sizes={"g": self.groups}, then=self.activation)
+    def _factors(self, x: TensorType, weight: str, before: str, after: str, sizes: dict[str, Dim]) -> Factors:
+        spec = f"b (g c) {before}, {weight} {'_ ' * (len(x.dims) - 2)}, (g o) -> b (g o) {after}"
+        return Factors(spec, linear=[[0], [1]], bias=[2], sizes={"g": self.groups, **sizes}, then=self.activation)
 
 
 class Conv(_Convolution):
@@ -66,7 +66,7 @@ class Conv(_Convolution):
         return (x[0], self.out_channels, *self.space(x))
 
     def factors(self, x: TensorType, *weights: TensorType) -> Factors:
-        return self._factors(x, "(g o) c", self.space_factors(x.dims))
+        return self._factors(x, "(g o) c", *self.space_factors(x.dims))
 
     def macs(self, y: Shape, x: Shape, weight: Shape, *bias: Shape) -> Dim:
         return product(y) * product(weight[1:])
@@ -117,7 +117,8 @@ class ConvTranspose(_Convolution):
         return (x[0], self.out_channels, *space)
 
     def factors(self, x: TensorType, *weights: TensorType) -> Factors:
-        return self._factors(x, "(g c) o", "_ " * (len(x.dims) - 2))
+        space = "_ " * (len(x.dims) - 2)
+        return self._factors(x, "(g c) o", space, space, {})
 
     def macs(self, y: Shape, x: Shape, weight: Shape, *bias: Shape) -> Dim:
         return product(x) * product(weight[1:])

@@ -37,8 +37,8 @@ class _Pool(Windowed):
         return (*x[:2], *space)
 
     def _factors(self, x: TensorType, linear: bool) -> Factors:
-        space = self.space_factors(x.dims)
-        return Factors(f"b c {space} -> b c {space}", linear=[[0]] if linear else (), then=self.activation)
+        before, after, sizes = self.space_factors(x.dims)
+        return Factors(f"b c {before} -> b c {after}", [[0]] if linear else (), sizes=sizes, then=self.activation)
 
     def _seen(self, at: Piece, x: Array, fill: float, beyond: float | None = None) -> list[Array]:
         """What each point of the kernel sees."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from pydantic import BeforeValidator
 
 from ffcli.errors import Error
-from ffcli.ir.dim import Dim, ceil_divide, maximum, minimum
+from ffcli.ir.dim import Dim, ceil_divide, exact_quotient, maximum, minimum
 from ffcli.ir.fields import ONE_OR_MORE, Count, Natural
 from ffcli.ir.op import Op, need_rank
 from ffcli.ir.tensor import Shape
@@ -91,9 +91,19 @@ class Windowed(Op):
             return tuple(ceil_divide(sweep.size, sweep.stride) for sweep in sweeps)
         return tuple(sweep.steps(ceil_mode) for sweep in sweeps)
 
-    def space_factors(self, x: Shape) -> str:
-        """Only a dimension along which the window is a single point can be split."""
-        return " ".join(f"s{axis}" if s[1:3] + s[4:] == (1, 1, 0, 0) else "_" for axis, s in enumerate(self.sweeps(x)))
+    def space_factors(self, x: Shape) -> tuple[str, str, dict[str, Dim]]:
+        """The spatial factors of the input and the output, and their sizes.
+
+        A dimension can be split only where the windows tile it, since then none needs a neighbour's elements.
+        """
+        before, after, sizes = [], [], {}
+        for axis, s in enumerate(self.sweeps(x)):
+            steps = exact_quotient(s.size, s.stride) if s.reach <= s.stride and s.before == s.after == 0 else None
+            if steps is not None:
+                sizes[f"s{axis}"] = steps
+            after.append("_" if steps is None else f"s{axis}")
+            before.append(after[-1] if steps is None or s.stride == 1 else f"(s{axis} _)")
+        return " ".join(before), " ".join(after), sizes
 
     def padded(self, x: Array, space: tuple[int, ...], fill: float, beyond: float | None = None) -> Array:
         """`x` with its padding, and with `beyond` where a last window runs past that. For arrays and tensors."""

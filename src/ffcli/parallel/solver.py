@@ -16,8 +16,8 @@ from ffcli.ir.graph import Mesh, TaskAxis
 from ffcli.ir.op import Op
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Parallel, Role, TensorType
-from ffcli.ops.parallel import parallel_op
-from ffcli.parallel.redistribution import chain, spell, spread
+from ffcli.parallel.redistribution import spread
+from ffcli.parallel.refusals import mismatch, refusal, scattering
 from ffcli.parallel.splits import COPY, Split, Splits, splits_of
 
 
@@ -54,18 +54,13 @@ def solve(
             grid.setdefault(name, share)
     grid = _completed(splits, _without_clashes(grid), fixed, mesh)
     if not splits.contiguous({name: share.degree for name, share in grid.items()}):
-        index, axis = next((i, a) for i, p in fixed.items() for a in reversed(range(len(p.shard))) if p.shard[a] > 1)
-        raise _Reader(op, splits, index, fixed[index], mesh).refusal(axis, "would scatter the slices")
+        raise scattering(op, splits, fixed, {name: share.degree for name, share in grid.items()})
 
     solution = arrange(splits, grid, mesh)
     for index, have in fixed.items():
         want = solution.operands[index] or Parallel((1,) * len(have.shard))
         if have != want:
-            what = op.operand_name(index)
-            raise Error(
-                f"its operands do not meet on the same devices: {_its(what)} is {have}, but must be {want}",
-                hint=f"insert {', then '.join(map(spell, chain(have, want, mesh)))} on {_its(what)}",
-            )
+            raise mismatch(op, splits, fixed, index, want, mesh)
     for name, share in grid.items():
         if (size := splits.allowed[name].size) is not None:
             sizes.divide(size, share.degree, f"{share.degree} slices do not divide {size}")
@@ -89,10 +84,6 @@ def arrange(splits: Splits, grid: Grid, mesh: Mesh) -> Solution:
     return Solution(mapping, operands, outputs)
 
 
-def _its(operand: str) -> str:
-    return f"its {operand} operand" if operand in ("left", "right") else f"its {operand}"
-
-
 class _Reader:
     """Reads, from one operand's parallel shape, which splits the operator must be taking."""
 
@@ -107,12 +98,7 @@ class _Reader:
             yield from self._sums()
 
     def refusal(self, role: Role, why: str) -> Error:
-        what, parallel = _its(self.op.operand_name(self.index)), self.parallel
-        undo = parallel_op(role, parallel.degree(role), parallel.axes(role), raises=False)
-        return Error(
-            f"{self.op.name} {why}, and {what} is {parallel.phrase(role)}",
-            hint=f"insert {spell(undo)} on {what}",
-        )
+        return refusal(self.op, self.index, self.parallel, role, why)
 
     def _slices(self, axis: int) -> Iterator[tuple[str, Share]]:
         """Deal a dimension's degree out to its factors, filling the outer ones first."""
@@ -122,10 +108,9 @@ class _Reader:
             if name in self.splits.barred:
                 raise self._barred(axis)
             if name not in self.splits.allowed:
-                whole = name == factors[0] and self.splits.operands[self.index][axis] == (name,)
-                raise self.refusal(
-                    axis, f"needs all of axis {axis} on one device" if whole else "would scatter the slices"
-                )
+                if name == factors[0]:
+                    raise self.refusal(axis, f"needs all of axis {axis} on one device")
+                break
             size = self.splits.allowed[name].size
             if not isinstance(size, int) or size % left == 0:
                 yield name, Share(left, axes)

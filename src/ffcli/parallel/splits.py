@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from ffcli.ir.dim import Dim, exact_quotient, product
 from ffcli.ir.factors import Factors
 from ffcli.ir.op import Op
-from ffcli.ir.tensor import Role, Shape, TensorType
+from ffcli.ir.tensor import OMITTED, Role, Shape, TensorType
 
 #: For each dimension of one tensor, its factors, outermost first.
 Term: TypeAlias = tuple[tuple[str, ...], ...]
@@ -50,17 +50,18 @@ class Splits:
 
     def contiguous(self, degrees: Mapping[str, int]) -> bool:
         """Whether splitting by these degrees leaves every slice in one block."""
-        return all(
-            outer in self.allowed and degrees.get(outer, 1) == self.allowed[outer].size
-            for name, degree in degrees.items()
-            if degree > 1
-            for outer in self.outer(name)
-        )
+        return not self.scattered(degrees)
+
+    def scattered(self, degrees: Mapping[str, int]) -> list[str]:
+        """The factors that are split although one outside them is not split fully."""
+        full = {name for name, split in self.allowed.items() if degrees.get(name, 1) == split.size}
+        return [name for name, degree in degrees.items() if degree > 1 and not self.outer(name) <= full]
 
 
 def splits_of(op: Op, operands: Sequence[TensorType], outputs: Sequence[TensorType]) -> Splits:
     tensors = (*operands, *outputs)
-    rule = op.factors(*operands) if all(tensor.shape is not None for tensor in tensors) else None
+    present = (*(tensor for tensor in operands if tensor != OMITTED), *outputs)
+    rule = op.factors(*operands) if all(tensor.shape is not None for tensor in present) else None
     shapes = [tensor.shape or () for tensor in tensors]
     terms, sizes = _bind(rule, shapes, len(operands)) if rule else ([((WHOLE,),) * len(s) for s in shapes], {})
     rule = rule or Factors("")

@@ -76,7 +76,7 @@ def assemble(pieces: Pieces, tensor: TensorType, mesh: Mesh) -> Assembled:
         piece, size = fetch(pieces, place, "it"), Region.of(tensor, index[:-2]).size
         if piece.shape != size:
             raise Misplaced(f"the piece at {list(place)} is {spell_shape(piece.shape)}, not {spell_shape(size)}")
-        original = first.setdefault(index[:-1], piece)
+        original: Array = first.setdefault(index[:-1], piece)
         if original is not piece and not np.array_equal(original, piece, equal_nan=piece.dtype.kind in "fc"):
             raise Misplaced(f"the piece at {list(place)} differs from the one that it should be a copy of")
     total = np.zeros(Region.of(tensor).size, piece.dtype)
@@ -90,7 +90,7 @@ def assemble(pieces: Pieces, tensor: TensorType, mesh: Mesh) -> Assembled:
     return Assembled(total, bulk)
 
 
-def _box(tensor: TensorType, index: Index) -> tuple[object, ...]:
+def _box(tensor: TensorType, index: Index) -> Array:
     region = Region.of(tensor, index[:-2])
     return (..., *(slice(*region.span(axis)) for axis in range(len(region.size))))
 

@@ -16,7 +16,7 @@ from ffcli.run.whole import is_supplied
 
 #: The search tries values up to each of these in turn, and so many in all before it goes on to the next.
 _CEILINGS = (16, 64, 512, 8192)
-_TRIES = 30_000
+_TRIES = 20_000
 
 
 def bind_all(graphs: Sequence[Graph]) -> tuple[list[Graph], dict[str, int]]:
@@ -92,14 +92,17 @@ def _search(names: Sequence[str], constraints: Sequence[Constraint]) -> dict[str
     for constraint in constraints:
         due[max(symbols(constraint))].append(constraint)
     mentioned = sorted({abs(c) for left, _, right in constraints for side in (left, right) for _, c in terms(side)})
-    for ceiling in _CEILINGS:
-        candidates = list(dict.fromkeys((*range(2, ceiling + 1), *(n for n in mentioned if n > 1), 1)))
-        if (values := _backtrack(due, candidates[: None if ceiling > _CEILINGS[1] else -1])) is not None:
+    for distinct, ceiling in itertools.product((True, False), _CEILINGS):
+        small = range(3, ceiling + 1)
+        candidates = list(dict.fromkeys((*small, 2, 1, *mentioned))) if ceiling > _CEILINGS[1] else list(small)
+        if (values := _backtrack(due, [n for n in candidates if n], distinct)) is not None:
             return values
     return None
 
 
-def _backtrack(due: Mapping[str, Sequence[Constraint]], candidates: Sequence[int]) -> dict[str, int] | None:
+def _backtrack(
+    due: Mapping[str, Sequence[Constraint]], candidates: Sequence[int], distinct: bool
+) -> dict[str, int] | None:
     """Values in the order of `due`, which lists each constraint under the last of its symbols."""
     names = list(due)
     values: dict[str, int] = {}
@@ -115,8 +118,9 @@ def _backtrack(due: Mapping[str, Sequence[Constraint]], candidates: Sequence[int
             values[name] = value
             if len(values) == len(names):
                 return values
-            taken = set(values.values())
-            stack.append(iter(sorted(candidates, key=lambda n: (n == 1, n in taken))))
+            tied = any(c.relation == "==" and len(terms(c.left - c.right)) < 3 for c in due[names[len(stack)]])
+            taken = set(values.values() if distinct and not tied and len(names) < _CEILINGS[0] else ())
+            stack.append(iter([n for n in candidates if n not in taken]))
     return None
 
 
