@@ -56,6 +56,7 @@ def test_layouts_name_their_mesh_axes():
     shown = "\n".join(lines(b.build()))
     assert "mesh data 2 x tensor 4 = 8 devices" in shown
     assert "y linear [8/2@data, 5] sum 4@tensor" in shown
+    assert "\n.repartition repartition [5, 16/4@tensor]\n.replicate replicate [5, 16/4@tensor] copy 2@data" in shown
     assert "mapping @data: (0, copy) -> 0; @tensor: (1, 1) -> sum" in shown
 
 

@@ -109,8 +109,9 @@ def _node_rows(
     inputs = listing((_input(name, node) for name in node.inputs), 8)
     for tensor in node.outputs:
         name = relative(tensor.name, node.scope)
-        if node.op.family == "parallel" and node.inputs == (above,) and tensor.name.startswith(f"{above}."):
-            name, inputs = f"  {tensor.name.removeprefix(node.inputs[0])}", ""  # it carries on from the row above
+        stem, _, last = tensor.name.rpartition(".")
+        if node.op.family == "parallel" and node.inputs == (above,) and f"{above}.".startswith(f"{stem}."):
+            name, inputs = f"  .{last}", ""  # it carries on from the row above
         yield _indent(line) + name, op, stage, _type(tensor, usual), inputs
         op = stage = inputs = ""
     if node.mapping:
