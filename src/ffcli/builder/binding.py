@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
 from ffcli.errors import Error, listing, quote, unknown
-from ffcli.ir.dim import Dim, substitute, symbols
-from ffcli.ir.graph import Graph
+from ffcli.ir.dim import Dim, Expr, substitute, symbols
+from ffcli.ir.graph import Graph, Node
+from ffcli.ir.sizes import Constraint, Sizes
 from ffcli.ir.tensor import Tensor
 
 
@@ -22,14 +23,33 @@ def bind(graph: Graph, values: Mapping[str, Dim]) -> Graph:
             raise unknown("symbol", name, graph.symbols, hint=hint)
     assembler = Assembler(graph.mesh)
     assembler.sizes.reserve(graph.symbols)
-    for constraint in graph.constraints:
-        bound = constraint.substitute(values)
-        given = ", ".join(f"{name}={values[name]}" for name in sorted(symbols(constraint)) if name in values)
-        assembler.sizes.require(bound, f"{given} breaks the constraint {quote(str(constraint))}")
+    _require(graph.constraints, values, assembler.sizes)
+    known, seen = dict(values), set(values)
     for node in graph.nodes:
-        stated = [_restated(tensor, values) for tensor in node.outputs]
-        assembler.add(node.name, node.op.substitute(values), node.inputs, stated, scope=node.scope, stage=node.stage)
+        stated = [_restated(tensor, known) for tensor in node.outputs]
+        op = node.op.substitute(known)
+        added = assembler.add(node.name, op, node.inputs, stated, scope=node.scope, stage=node.stage)
+        known.update(_resolved(node, added, seen))
+    if len(known) > len(values):
+        assumed, assembler.sizes.constraints = assembler.sizes.constraints, {}
+        _require(assumed, known, assembler.sizes)
     return assembler.finish(graph.name, graph.outputs, graph.plan)
+
+
+def _require(constraints: Iterable[Constraint], values: Mapping[str, Dim], sizes: Sizes) -> None:
+    for constraint in constraints:
+        given = ", ".join(f"{name}={values[name]}" for name in sorted(symbols(constraint)) if name in values)
+        sizes.require(constraint.substitute(values), f"{given} breaks the constraint {quote(str(constraint))}")
+
+
+def _resolved(old: Node, new: Node, seen: set[str]) -> Iterator[tuple[str, Dim]]:
+    """The fresh symbols that a node made for want of a formula, and that the values have now settled."""
+    for before, after in zip(old.outputs, new.outputs, strict=True):
+        for was, now in zip(before.type.shape or (), after.type.shape or (), strict=False):
+            if isinstance(was, Expr) and not seen.issuperset(was.symbols):
+                seen.update(was.symbols)
+                if was.text in was.symbols and now != was:
+                    yield was.text, now
 
 
 def require_bound(graph: Graph, purpose: str, advice: str = "") -> None:

@@ -8,9 +8,9 @@ which lets padding to a multiple cancel against the division that follows it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 from weakref import WeakValueDictionary
 
 from ffcli.errors import Error
@@ -157,11 +157,15 @@ def equal(a: Dim, b: Dim) -> bool | None:
     gap = a - b
     if isinstance(gap, int):
         return gap == 0
-    step = math.gcd(*(c for monomial, c in gap.terms if monomial))
     below, above = at_most(a, b), at_most(b, a)
-    if below is False or above is False or _constant(gap) % step:
+    if below is False or above is False or _constant(gap) % stride(gap):
         return False
     return True if below and above else None
+
+
+def stride(expr: Expr) -> int:
+    """The largest integer that divides the coefficient of every term but the constant."""
+    return math.gcd(*(c for monomial, c in expr.terms if monomial))
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
@@ -281,7 +285,7 @@ def _divide_remainder(a: Dim, b: int) -> Dim:
         return 0
     if a.terms[0][1] < 0:
         return -((b - 1 - a) // b)
-    if (step := math.gcd(b, *(c for monomial, c in a.terms if monomial))) > 1:
+    if (step := math.gcd(b, stride(a))) > 1:
         return _polynomial((m, c // step) for m, c in a.terms) // (b // step)
     for monomial, coefficient in a.terms:
         if len(monomial) == coefficient == 1 and monomial[0].kind == "//":
@@ -297,16 +301,40 @@ def _quotient(a: Dim, b: Dim) -> Expr:
 
 @lru_cache(maxsize=1 << 14)
 def _extreme(kind: Literal["min", "max"], dims: tuple[Dim, ...]) -> Dim:
-    flat = [arg for dim in dims for arg in _arguments(dim, kind)]
-    beats: Callable[[Dim, Dim], bool] = lambda a, b: bool(at_most(a, b) if kind == "min" else at_most(b, a))  # noqa: E731
-    kept: list[Dim] = []
-    for dim in sorted(dict.fromkeys(flat), key=lambda dim: (len(str(dim)), str(dim))):
-        if not any(beats(other, dim) for other in kept):
-            kept = [other for other in kept if not beats(dim, other)] + [dim]
+    kept = _unbeaten(kind, [arg for dim in dims for arg in _arguments(dim, kind)])
+    # min(a + min(b, c), d) is min(a + b, a + c, d), which is the simpler if that leaves no more arguments.
+    opened = [arg for dim in kept for arg in _distributed(dim, kind)]
+    if len(opened) > len(kept) and len(opened := _unbeaten(kind, opened)) <= len(kept):
+        kept = opened
+    if kind == "min" and 1 in kept:  # min(2*a, 1) is min(a, 1) where a is not negative
+        kept = [dim // stride(dim) if _plain_multiple(dim) else dim for dim in kept]
     if len(kept) > MAX_NESTING:
         raise _too_large()
     kept.sort(key=lambda dim: (isinstance(dim, int), str(dim)))
     return kept[0] if len(kept) == 1 else _of(_atom(kind, tuple(kept), f"{kind}({', '.join(map(str, kept))})"))
+
+
+def _unbeaten(kind: Kind, dims: list[Dim]) -> list[Dim]:
+    def beats(a: Dim, b: Dim) -> bool | None:
+        return at_most(a, b) if kind == "min" else at_most(b, a)
+
+    kept: list[Dim] = []
+    for dim in sorted(dict.fromkeys(dims), key=lambda dim: (len(str(dim)), str(dim))):
+        if not any(beats(other, dim) for other in kept):
+            kept = [other for other in kept if not beats(dim, other)] + [dim]
+    return kept
+
+
+def _distributed(dim: Dim, kind: Kind) -> list[Dim]:
+    """The sizes that `dim` is the minimum or the maximum of, where it is a sum with such a term."""
+    for monomial, coefficient in terms(dim):
+        if len(monomial) == coefficient == 1 and monomial[0].kind == kind:
+            return [dim - _of(monomial[0]) + arg for arg in monomial[0].args]
+    return [dim]
+
+
+def _plain_multiple(dim: Dim) -> TypeGuard[Expr]:
+    return isinstance(dim, Expr) and not _constant(dim) and _plainly_nonnegative(dim)
 
 
 def _arguments(dim: Dim, kind: Kind) -> tuple[Dim, ...]:

@@ -49,6 +49,7 @@ class Sizes:
         self._taken: set[str] = set()
         self._stem = stem
         self._next = 0
+        self._seen: set[Expr] = set()
         # Formulas that cannot be negative only because a tensor has that size, by the symbols in them.
         self._evidence: dict[frozenset[str], dict[Expr, None]] = {}
 
@@ -58,16 +59,18 @@ class Sizes:
         inner._evidence = {names: dict(known) for names, known in self._evidence.items()}
         return inner
 
-    def observe(self, size: Expr) -> None:
-        """Note that a tensor has this size, which is therefore not negative."""
-        if not dim.at_most(0, size):
-            self._evidence.setdefault(size.symbols, {})[size] = None
+    def observe(self, size: Dim) -> None:
+        """Note that a formula is not negative, as when a tensor has that size."""
+        if isinstance(size, Expr) and size not in self._seen:
+            self._seen.add(size)
+            if not dim.at_most(0, size) and isinstance(least := size // dim.stride(size), Expr):
+                self._evidence.setdefault(least.symbols, {})[least] = None
 
     def at_most(self, a: Dim, b: Dim) -> bool | None:
         """Whether `a <= b`, given the sizes that tensors are known to have."""
         verdict, gap = dim.at_most(a, b), b - a
         if verdict is None and isinstance(gap, Expr) and (known := self._evidence.get(gap.symbols)):
-            if gap in known or -gap - 1 in known:
+            if (gap := gap // dim.stride(gap)) in known or -gap - 1 in known:
                 return gap in known
             for size in islice(reversed(known), MAX_EVIDENCE):
                 if (holds := dim.at_most(size, gap)) or dim.at_most(size, -gap - 1):

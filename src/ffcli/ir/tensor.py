@@ -16,7 +16,7 @@ MAX_SIZE = 2**63 - 1
 Shape: TypeAlias = tuple[Dim, ...]
 
 #: One element of a small tensor. None is an element that is not known, beside others that are.
-Element: TypeAlias = "int | float | bool | Expr | Ratio | None"
+Element: TypeAlias = "int | float | bool | str | Expr | Ratio | None"
 
 #: How a tensor's pieces differ along one axis of devices: slices of that dimension, partial sums, or copies.
 Role: TypeAlias = int | Literal["sum", "copy"]

@@ -16,14 +16,16 @@ from ffcli.lazy import Array, np
 #: The most elements that a tensor with known values has.
 MAX_ELEMENTS = 1024
 
-_PLAIN = frozenset([int, float, bool])
+_WITH_VALUES = {"string", *(name for name, bits in BITS.items() if bits and "complex" not in name)}
+_PLAIN = frozenset([int, float, bool, str])
 
 
 def is_small(tensor: TensorType) -> bool:
     """Whether a tensor is of a kind that may carry its values."""
     shape = integer_shape(tensor.shape)
-    numeric = tensor.dtype is not None and BITS[tensor.dtype] is not None and "complex" not in tensor.dtype
-    return numeric and shape is not None and math.prod(max(size, 1) for size in shape) <= MAX_ELEMENTS
+    return (
+        tensor.dtype in _WITH_VALUES and shape is not None and math.prod(max(size, 1) for size in shape) <= MAX_ELEMENTS
+    )
 
 
 def is_symbolic(value: Sequence[Element]) -> bool:
@@ -67,7 +69,7 @@ def fold(op: Op, operands: Sequence[TensorType], outputs: Sequence[TensorType]) 
     with np.errstate(all="ignore"):
         try:
             result = (op.on_sizes if symbolic else op.numpy)(Piece.whole(operands, outputs), *arrays)
-        except (ArithmeticError, IndexError, ValueError, Error):
+        except (ArithmeticError, IndexError, TypeError, ValueError, Error):
             return outputs  # such as an index out of range, which matters only if the node is ever run
         if result is None:
             return outputs

@@ -16,6 +16,7 @@ from ffcli.ir.op import Op
 from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import OMITTED, Shape, TensorType
+from ffcli.ir.values import is_symbolic
 from ffcli.lazy import Array, torch
 
 if TYPE_CHECKING:
@@ -61,7 +62,11 @@ class Onnx(Op):
 
     @property
     def foldable(self) -> bool:  # type: ignore[override]
-        return not self.type.startswith(_RANDOM) and self.type not in _NESTING and self.domain in ("", "ai.onnx.ml")
+        return not self.type.startswith(_RANDOM) and not self.runs_subgraphs and self.domain in ("", "ai.onnx.ml")
+
+    @property
+    def runs_subgraphs(self) -> bool:
+        return self.kind in _NESTING
 
     @property
     def kind(self) -> str:
@@ -78,7 +83,12 @@ class Onnx(Op):
 
         if len(operands) < len(self.captures):
             raise Error(f"its subgraphs read {len(self.captures)} outer tensors, but it has {len(operands)} inputs")
-        return rules.infer(self.call(operands, sizes))
+        outputs = rules.infer(call := self.call(operands, sizes))
+        if self.foldable and all(t is OMITTED or (t.value is not None and not is_symbolic(t.value)) for t in operands):
+            from ffcli.ops.onnx.running import settled
+
+            return settled(call, outputs)
+        return outputs
 
     def factors(self, *operands: TensorType) -> Factors | None:
         from ffcli.ops.onnx import rules
@@ -97,7 +107,8 @@ class Onnx(Op):
     def numpy(self, at: Piece, *arrays: Array) -> tuple[Array, ...]:
         from ffcli.ops.onnx.running import run
 
-        return run(self.call([OMITTED if x is None else TensorType(None, None) for x in arrays], Sizes()), at, arrays)
+        call = self.call([OMITTED if x is None else TensorType(None, None) for x in arrays], Sizes())
+        return run(call, arrays, at.output.size if self.kind == "Resize" else None)
 
     def pytorch(self, at: Piece, *tensors: Array) -> tuple[Array, ...]:
         if any(getattr(x, "requires_grad", False) for x in tensors):

@@ -198,6 +198,10 @@ def slice_length(sizes: Sizes, size: Dim, start: Dim | None, end: Dim | None, st
             return sizes.minimum(index, high)
         if index == -size:
             return sizes.minimum(0, high)
+        if sizes.at_most(index, -1) is None and sizes.at_most(index, 0) and "(" not in str(index):
+            # `x[-n:]` is all of x where n is 0, which no model means.
+            sizes.at_least(-index, 1, "")
+            return sizes.minimum(sizes.maximum(index + size, low), high)
         # This is 1 for a negative index and 0 otherwise, also where the sign is not known.
         wraps = sizes.minimum(1, sizes.maximum(0, -index))
         return sizes.minimum(sizes.maximum(index + wraps * size, low), high)

@@ -11,7 +11,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema, mod
 from ffcli.errors import Error, quote
 from ffcli.ir.dim import Dim, Expr, at_most, ceil_divide, product
 from ffcli.ir.dim_syntax import to_dim
-from ffcli.ir.dtype import BITS, is_float, is_integer
+from ffcli.ir.dtype import BITS, is_float, is_integer, numpy_dtype
 from ffcli.ir.fields import DType, Finite, Integer, Offset, Record, Scalar, Size, checked, plain, to_real
 from ffcli.ir.initializer import InitializerField, layer_default
 from ffcli.ir.op import Op
@@ -85,13 +85,12 @@ class Weight(Source):
 
 
 def _to_element(value: object, dtype: str) -> Element:
-    if isinstance(value, Expr):
+    if isinstance(value, Expr) or (dtype == "string" and isinstance(value, str)):
         return value
     if dtype == "bool" and value in (0, 1):
         return bool(value)
-    if dtype == "bool" and isinstance(value, str) and isinstance(formula := to_dim(value), Expr):
-        if at_most(formula, 1):
-            return formula
+    if dtype == "bool" and isinstance(value, str) and at_most(formula := to_dim(value), 1) and at_most(0, formula):
+        return formula
     if is_float(dtype):
         try:
             return to_real(value)
@@ -182,7 +181,9 @@ class Constant(Source):
     def numpy(self, at: Piece) -> Array:
         if self.value is None:
             raise Error("the constant's values were not kept")
-        return np.array(self.value, dtype=float if is_float(self.dtype) else self.dtype).reshape(at.output.size)
+        return np.array(self.value, dtype=float if is_float(self.dtype) else numpy_dtype(self.dtype)).reshape(
+            at.output.size
+        )
 
     def pytorch(self, at: Piece) -> Array:
         return torch.as_tensor(self.numpy(at))

@@ -22,7 +22,6 @@ from ffcli.ir.tensor import OMITTED, Shape
 from ffcli.ops.foreign import Onnx
 from ffcli.ops.onnx import rules
 from ffcli.ops.onnx.call import Call
-from ffcli.ops.onnx.standard import is_graph
 from ffcli.ops.source import Weight
 
 
@@ -109,7 +108,7 @@ class _Import:
 
 
 def _with_inner_macs(op: Onnx, call: Call) -> Onnx:
-    if not any(map(is_graph, op.attributes.values())):
+    if not op.runs_subgraphs:
         return op
     call.sizes = call.sizes.scratch()
     rules.infer(call)

@@ -26,8 +26,8 @@ _LETTERS = {".": 0, "s": _SETTING, "w": _WEIGHT, "r": _WEIGHT | _STATISTIC, "t":
 
 #: The use of each operand, in order. onnxruntime's operators go by their bare types.
 _SLOTS = {
-    "s": "ConstantOfShape Where Not HannWindow HammingWindow BlackmanWindow If",
-    "sssss": "Range And Or Xor OneHot MelWeightMatrix",
+    "s": "ConstantOfShape Where Not HannWindow HammingWindow BlackmanWindow If NonZero Unique",
+    "sssss": "Range And Or Xor OneHot MelWeightMatrix NonMaxSuppression",
     "ss": "Loop",
     ".ssss": "Reshape Expand Slice Split Squeeze Unsqueeze Pad Tile Trilu TopK CumSum Clip Dropout Resize Upsample "
     "GatherND GatherElements Compress CenterCropPad Col2Im AffineGrid DFT STFT SplitToSequence SequenceAt "
@@ -35,7 +35,6 @@ _SLOTS = {
     "ReduceSumSquare QuantizeLinear QLinearSigmoid QLinearLeakyRelu QLinearSoftmax QLinearAveragePool "
     "QLinearGlobalAveragePool ReverseSequence",
     ".s": "Gather ScatterND ScatterElements Scatter",
-    "..sss": "NonMaxSuppression",
     "tt": "Add Mul",
     "wss": "DequantizeLinear",
     "wsss": "GatherBlockQuantized",

@@ -49,7 +49,8 @@ def _standard(n: Call) -> Heads:
     query = _by_head(n.shape(0), n.get("q_num_heads"))
     key, value = (_by_head(n.shape(index), n.get("kv_num_heads")) for index in (1, 2))
     n.sizes.equal(query[3], key[3], f"the query has {query[3]} features but the key has {key[3]}")
-    return Heads(query[0], query[1], key[1], query[2], key[2] + _cached(n, 4), key[3], value[3])
+    keys = key[2] + (0 if n.domain else _cached(n, 4))
+    return Heads(query[0], query[1], key[1], query[2], keys, key[3], value[3])
 
 
 def _projecting(n: Call) -> Heads:
@@ -81,6 +82,7 @@ def _grouped(n: Call) -> Heads:
 
 _HEADS: dict[str, Callable[[Call], Heads]] = {
     "Attention": _standard,
+    "ai.onnx.preview.FlexAttention": _standard,
     "com.microsoft.Attention": _projecting,
     "com.microsoft.QAttention": _projecting,
     "com.microsoft.MultiHeadAttention": _multi_head,
@@ -99,7 +101,7 @@ def attention(n: Call) -> Op | None:
     return Attention(causal=bool(n.get("is_causal")), scale=n.get("scale"))
 
 
-@shape_rule("Attention")
+@shape_rule("Attention ai.onnx.preview.FlexAttention")
 def attention_shape(n: Call) -> list[TensorType]:
     h = _standard(n)
     y = h.merged() if n.rank() == 3 else (h.batch, h.heads, h.queries, h.value_size)

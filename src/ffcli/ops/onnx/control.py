@@ -127,9 +127,12 @@ class _Iteration:
 def loop(n: Call) -> list[TensorType]:
     limit, condition, *state = [*_own(n), *[TensorType(None, None)] * (2 - len(_own(n)))]
     passes = _Iteration(n, state)
-    number = TensorType((), "int64", value=(passes.body.sizes.fresh(),))
-    goes_on, *outputs = passes.settle([number, TensorType((), "bool", value=(True,))], [])
     count, starts = _only(limit), _only(condition) if n.has(1) else 1
+    number = passes.body.sizes.fresh()
+    if count is not None:
+        passes.body.sizes.observe(count - 1 - number)
+    before = [TensorType((), "int64", value=(number,)), TensorType((), "bool", value=(True,))]
+    goes_on, *outputs = passes.settle(before, [])
     if count is None or starts is None or (n.has(1) and _only(goes_on) != 1):
         count = 0 if starts == 0 else None
     else:

@@ -24,7 +24,9 @@ _UNARY = (
     "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Celu Elu Selu HardSigmoid Mish Shrink Softsign Swish "
     "ThresholdedRelu BitwiseNot Expm1 Log1p Clip ms.QuickGelu ms.QLinearSigmoid ms.QLinearLeakyRelu"
 )
-_BROADCASTING = "Mean Mod PRelu Xor BitShift BitwiseAnd BitwiseOr BitwiseXor ms.BiasGelu ms.FastGelu ms.BiasAdd"
+_BROADCASTING = (
+    "Mean Mod PRelu Xor BitShift BitwiseAnd BitwiseOr BitwiseXor GeGLU SwiGLU ms.BiasGelu ms.FastGelu ms.BiasAdd"
+)
 
 
 @equivalent(" ".join([_SAME_NAME, *_OTHER_NAME]))

@@ -97,6 +97,11 @@ def col2im(n: Call) -> TensorType:
     return n.like([batch, columns // product(n.sizes_in(2)), *n.sizes_in(1)])
 
 
+@shape_rule("ImageDecoder")
+def decode(n: Call) -> TensorType:
+    return TensorType(n.filled([None, None, 1 if n.get("pixel_format") == "Grayscale" else 3]), "uint8")
+
+
 @shape_rule("STFT")
 def stft(n: Call) -> TensorType:
     batch, length = n.shape()[:2]

@@ -75,30 +75,24 @@ def scatter_factors(n: Call) -> Factors:
     return Factors(spec([x] * 3, [x]))
 
 
-def _count_true(n: Call, index: int, limit: object = None) -> int | None:
-    value = n.operand(index).value
-    if value is None or is_symbolic(value) or not isinstance(limit, int | None):
-        return None
-    return sum(map(bool, value[:limit]))
-
-
 @shape_rule("NonZero")
 def nonzero(n: Call) -> TensorType:
-    return TensorType(n.filled([max(n.rank(), 1), _count_true(n, 0)]), "int64")
+    return TensorType((max(n.rank(), 1), n.sizes.fresh()), "int64")
 
 
 @shape_rule("Compress")
 def compress(n: Call) -> TensorType:
     x, axis = (n.shape(), n.axis()) if "axis" in n.attributes else ((product(n.shape()),), 0)
-    return n.like(with_size(x, axis, *n.filled([_count_true(n, 1, x[axis])])))
+    chosen, size = n.operand(1).value, x[axis]
+    if chosen is None or is_symbolic(chosen):
+        return n.like(with_size(x, axis, n.sizes.fresh()))
+    return n.like(with_size(x, axis, sum(map(bool, chosen[:size] if isinstance(size, int) else chosen))))
 
 
 @shape_rule("Unique")
 def unique(n: Call) -> list[TensorType]:
     x, axis = (n.shape(), n.axis()) if "axis" in n.attributes else ((product(n.shape()),), 0)
-    value = n.operand(0).value
-    constant = value is not None and not is_symbolic(value)
-    count = np.unique(to_array(n.operand(0)), axis=n.get("axis")).shape[axis] if constant else n.sizes.fresh()
+    count = n.sizes.fresh()
     indices = [TensorType((size,), "int64") for size in (count, x[axis], count)]
     return [n.like(with_size(x, axis, count)), *indices]
 

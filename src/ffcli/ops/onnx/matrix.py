@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ffcli.errors import Error, quote
 from ffcli.ir.dim import Dim, product
-from ffcli.ir.factors import Factors, spec
+from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
 from ffcli.ir.sizes import broadcast
 from ffcli.ir.tensor import Shape, TensorType
@@ -28,7 +28,7 @@ def matmul(n: Call) -> Op:
 
 @equivalent("Gemm")
 def linear(n: Call) -> Op | None:
-    if n.get("transA") or n.get("alpha", 1) != 1 or n.rank(0) != 2 or n.rank(1) != 2:
+    if n.get("transA") or n.get("alpha", 1) != 1 or (n.rank(0) != 2 and n.opset < 29) or n.rank(1) != 2:
         return None
     if not n.get("transB"):
         return None if n.has(2) else Matmul()
@@ -55,7 +55,7 @@ def _matrices(n: Call) -> list[Shape]:
 @shape_rule(f"{_GEMMS} {_PRODUCTS}")
 def product_shape(n: Call) -> TensorType:
     a, b = _matrices(n)
-    if n.type.endswith("Gemm") and not len(a) == len(b) == 2:
+    if n.type.endswith("Gemm") and (len(b) != 2 or (len(a) != 2 and n.opset < 29)):
         raise Error(f"Gemm multiplies two matrices, but the operands have {len(a)} and {len(b)} dimensions")
     shape = Matmul().infer_shape(n.sizes, a, b)
     if n.type == "Gemm" and n.has(2):
@@ -75,9 +75,11 @@ def product_macs(n: Call, y: Shape) -> Dim:
 
 @factor_rule("Gemm")
 def gemm_factors(n: Call) -> Factors:
-    a, b = ("k m" if n.get("transA") else "m k"), ("n k" if n.get("transB") else "k n")
-    bias = " ".join(["m", "n"][2 - n.rank(2) :]) if n.has(2) else ""
-    return Factors(f"{a}, {b}, {bias} -> m n", linear=[[0], [1]], bias=[2])
+    a = words(n.rank(0) - 1)
+    left = [*a[:-1], "k", *a[-1:]] if n.get("transA") else [*a, "k"]
+    right, y = ["n", "k"] if n.get("transB") else ["k", "n"], [*a, "n"]
+    bias = y[len(y) - n.rank(2) :] if n.has(2) else []
+    return Factors(spec([left, right, bias], [y]), linear=[[0], [1]], bias=[2])
 
 
 @factor_rule(f"{_PRODUCTS.replace('ms.DynamicQuantizeMatMul', '')} {_PACKED} ms.QGemm")
@@ -105,6 +107,17 @@ def packed_shape(n: Call) -> TensorType:
 @mac_rule(_PACKED)
 def packed_macs(n: Call, y: Shape) -> Dim:
     return product([*y, n["K"]])
+
+
+@mac_rule("GroupedMatMul")
+def grouped_macs(n: Call, y: Shape) -> Dim:
+    return product(y) * n.shape()[-1]
+
+
+@mac_rule("ms.MoE")
+def expert_macs(n: Call, y: Shape) -> Dim:
+    """Each token goes through `k` experts, and uses each element of their weights once."""
+    return product([*y[:-1], n.get("k", 1), sum(product(n.shape(index)[1:]) for index in (2, 4, 6) if n.has(index))])
 
 
 @shape_rule("ms.MoE ms.QMoE")

@@ -6,21 +6,38 @@ from collections.abc import Sequence
 from typing import Any
 
 from ffcli.errors import CannotRun
-from ffcli.ir.piece import Piece
+from ffcli.ir.tensor import OMITTED, TensorType
+from ffcli.ir.values import is_small, to_array, to_value
 from ffcli.lazy import Array, np
 from ffcli.ops.onnx.call import Call
 from ffcli.ops.onnx.standard import node_of
 
+#: The operators whose outputs' sizes depend on the values that they select from.
+_SELECTING = ("NonZero", "Compress", "Unique", "NonMaxSuppression", "StringSplit", "StringNormalizer")
 
-def run(n: Call, at: Piece, arrays: Sequence[Array]) -> tuple[Array, ...]:
+
+def settled(n: Call, outputs: Sequence[TensorType]) -> Sequence[TensorType]:
+    """The types of a node whose operands are all constants, so that no size need be left to depend on data."""
+    if n.kind not in _SELECTING:
+        return outputs
+    try:
+        arrays = run(n, [None if tensor is OMITTED else to_array(tensor) for tensor in n.operands])
+    except CannotRun:
+        return outputs
+    found = [TensorType(array.shape, tensor.dtype) for array, tensor in zip(arrays, outputs, strict=True)]
+    return [t._replace(value=to_value(a, t.dtype)) if is_small(t) else t for t, a in zip(found, arrays, strict=True)]
+
+
+def run(n: Call, arrays: Sequence[Array], resized: Sequence[int] | None = None) -> tuple[Array, ...]:
+    """The outputs. `resized` is the shape of the piece that a Resize makes, which replaces the sizes that it is given."""
     from onnx import helper
     from onnx.reference import ReferenceEvaluator
 
     own = len(arrays) - len(n.captures)
     names = [*(f"x{index}" for index in range(own)), *n.captures]
     feeds: dict[str, Any] = {name: x for name, x in zip(names, arrays, strict=True) if x is not None}
-    if n.kind == "Resize" and np.size(feeds.get("x3", ())) and "keep_aspect_ratio_policy" not in n.attributes:
-        feeds["x3"] = np.take(at.output.size, n.get("axes", range(len(at.output.size))))  # those of this piece
+    if resized and np.size(feeds.get("x3", ())) and "keep_aspect_ratio_policy" not in n.attributes:
+        feeds["x3"] = np.take(resized, n.get("axes", range(len(resized))))
     try:
         node = node_of(n)
         inputs, outputs = (list(map(helper.make_empty_tensor_value_info, side)) for side in (feeds, node.output))

@@ -27,7 +27,7 @@ def constant(n: Call) -> Op:
     dtype = _LITERALS[name.removeprefix("value_").removesuffix("s")]
     items = value if isinstance(value, tuple) else (value,)
     numbers = [x["float"] if dtype == "float32" and not isinstance(x, int | float) else x for x in items]
-    kept: Any = numbers if dtype != "string" and len(items) <= MAX_ELEMENTS else None
+    kept: Any = numbers if len(items) <= MAX_ELEMENTS else None
     return Constant(shape=(len(items),) * isinstance(value, tuple), dtype=dtype, value=kept)
 
 

@@ -16,7 +16,7 @@ from ffcli.ir.values import is_symbolic, to_array
 from ffcli.lazy import np
 from ffcli.ops.onnx.call import DTYPES, Call, dtype_of
 
-_MULTIPLIES = re.compile("MatMul|Gemm|Conv(?!ert)|Attention|Linear(Class|Regr)|SVM")
+_MULTIPLIES = re.compile("MatMul|Gemm|Conv(?!ert)|Attention|MoE|Linear(Class|Regr)|SVM")
 
 
 def schema_of(domain: str, name: str, opset: int) -> Any:
@@ -107,8 +107,8 @@ def _attribute(value: Any, n: Call) -> Any:
             return type_proto(TensorType(None, "sequence" if kind.get("sequence") else None, contents=held))
         case {"tensor": tensor}:
             if "value" not in tensor:
-                raise ValueError("the values of a large constant are not kept")
-            elements = np.array(thaw(tensor["value"]), float if is_float(tensor["dtype"]) else None)
+                raise ValueError("the values of a large constant were not kept")
+            elements = np.array(thaw(tensor["value"]), float if is_float(tensor["dtype"]) else object)
             return numpy_helper.from_array(elements.astype(numpy_dtype(tensor["dtype"])).reshape(tensor["shape"]))
         case {"graph": graph}:
             nodes = [_node_proto(inner_call(node, (), n), node["inputs"], node["outputs"]) for node in graph["nodes"]]

@@ -98,6 +98,11 @@ def conv_macs(n: Call, y: Shape) -> Dim:
     return product(y) * product(_weight(n)[1:])
 
 
+@mac_rule("CausalConvWithState")
+def causal_conv_macs(n: Call, y: Shape) -> Dim:
+    return product(y) * n.shape(1)[-1]
+
+
 @equivalent("ConvTranspose")
 def conv_transpose(n: Call) -> Op | None:
     weight, groups = integers(_weight(n)), n.get("group", 1)
