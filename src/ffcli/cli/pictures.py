@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -15,6 +15,7 @@ from ffcli.formats.structure import load_structure
 from ffcli.ir.graph import Graph
 from ffcli.render.picture import export
 from ffcli.render.picture.layout import DEFAULT_SECONDS, MAX_SECONDS
+from ffcli.render.picture.measures import Metric
 from ffcli.sp import Dag
 
 _VIEW, _SP = "View", "Series-parallel structure"
@@ -41,6 +42,10 @@ SpMethod = Annotated[Method | None, _flag("--method", "Find it as sp-decompose w
 TimeLimit = Annotated[
     float, typer.Option(metavar="SECONDS", min=0.001, max=MAX_SECONDS, help="Stop a layout that takes longer.")
 ]
+
+
+def _metric(shading: Shading | None) -> Metric | None:
+    return cast("Metric", shading.value) if shading else None
 
 
 def _load(source: Source, *, expand: bool) -> Graph | Dag:
@@ -74,7 +79,7 @@ def _drawing(kind: str, draw: Callable[..., str | bytes], summary: str) -> Calla
             graph = _load(source, expand=expand and not structure)
             with within(source.label):
                 result = decompose(graph, method.value if method else None) if structure else None
-                view = {"expand": expand, "depth": depth, "focus": focus, "color_by": color_by and color_by.value}
+                view = {"expand": expand, "depth": depth, "focus": focus, "color_by": _metric(color_by)}
                 limit = {} if kind == "dot" else {"time_limit": time_limit}
                 return draw(graph, decomposition=result, tree=tree, **view, **limit)
 
@@ -105,7 +110,6 @@ def export_html(
     def make() -> str:
         graph = _load(source, expand=expand)
         with within(source.label):
-            metric = color_by.value if color_by else None
-            return export.to_html(graph, expand=expand, depth=depth, focus=focus, color_by=metric)
+            return export.to_html(graph, expand=expand, depth=depth, focus=focus, color_by=_metric(color_by))
 
     output.emit("html", make)

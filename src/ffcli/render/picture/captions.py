@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ffcli.analysis.structure import has_work
+from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Graph, mesh_size
 from ffcli.render.picture.outline import Outline
 from ffcli.render.picture.wording import counted, quantity
@@ -19,24 +21,26 @@ def captions(outline: Outline) -> Iterator[str]:
         yield from _devices(outline.graph)
     if outline.decomposition:
         yield from _method(outline.decomposition)
+        if outline.graph and not has_work(outline.graph):
+            yield "each node costs 1, since not every size is known"
 
 
 def _devices(graph: Graph) -> Iterator[str]:
     if graph.mesh:
         axes = " x ".join(f"{name} {size}" for name, size in graph.mesh)
         yield f"mesh of {counted(mesh_size(graph.mesh), 'device')}: {axes}"
-    seconds, peak = ((graph.plan or {}).get(key) for key in ("step_seconds", "peak_bytes"))
+    seconds, peak = ((graph.plan or FrozenMap()).get(key) for key in ("step_seconds", "peak_bytes"))
     if isinstance(seconds, int | float) and isinstance(peak, int | float):
         yield f"estimated: {quantity(seconds, 's')} a step, {quantity(peak, 'B')} on the fullest device"
 
 
 def _method(result: Decomposition) -> Iterator[str]:
     added = f", {counted(len(result.added_orderings), 'barrier')} added" if result.method == "synchronize" else ""
-    yield f"series-parallel decomposition by the method {result.method}{added}"
+    yield f"series-parallel structure: {result.method}{added}"
     yield _compared("critical path", result.critical_path)
     yield _compared("work", result.work)
     if result.witness:
-        yield "not series-parallel; witness: paths a → c, a → d and b → d, and no other among the four"
+        yield "the witness has the paths a → c, a → d, b → d and no other"
 
 
 def _compared(what: str, measure: Comparison) -> str:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import warnings
-from typing import TypedDict, Unpack
+from typing import Literal, TypedDict, Unpack
 
 from ffcli.errors import Error, Notice
 from ffcli.ir.graph import Graph
 from ffcli.render.picture.choice import choose
 from ffcli.render.picture.dot import nested_dot, tree_dot
-from ffcli.render.picture.layout import DEFAULT_SECONDS, lay_out
+from ffcli.render.picture.headroom import struck_frames
+from ffcli.render.picture.layout import DEFAULT_SECONDS, Graphviz
 from ffcli.render.picture.measures import Measure, Measures, Metric
 from ffcli.render.picture.outline import outline_of
+from ffcli.render.picture.tiles import Tiles
 from ffcli.render.picture.view import View
 from ffcli.sp import Dag, Decomposition
+
+_MAX_LAID_OUT_TWICE = 150
 
 
 class DrawingOptions(TypedDict, total=False):
@@ -30,17 +34,18 @@ class DrawingOptions(TypedDict, total=False):
 
 def to_dot(graph: Graph | Dag, **options: Unpack[DrawingOptions]) -> str:
     """The folded picture in Graphviz's language."""
-    return _dot(graph, **options)
+    tiles, as_tree = _tiles(graph, **options)
+    return tree_dot(tiles) if as_tree else nested_dot(tiles)
 
 
 def to_svg(graph: Graph | Dag, *, time_limit: float = DEFAULT_SECONDS, **options: Unpack[DrawingOptions]) -> str:
     """The folded picture as SVG. A layout that takes more than `time_limit` seconds is an `Error`."""
-    return lay_out(_dot(graph, **options), "svg", time_limit).decode()
+    return _laid_out(*_tiles(graph, **options), "svg", time_limit).decode()
 
 
 def to_png(graph: Graph | Dag, *, time_limit: float = DEFAULT_SECONDS, **options: Unpack[DrawingOptions]) -> bytes:
     """The folded picture as PNG."""
-    return lay_out(_dot(graph, **options), "png", time_limit)
+    return _laid_out(*_tiles(graph, **options), "png", time_limit)
 
 
 def to_html(
@@ -59,7 +64,17 @@ def to_html(
     return page(outline, choose(outline, depth=depth, focus=focus), color_by)
 
 
-def _dot(
+def _laid_out(tiles: Tiles, as_tree: bool, kind: Literal["svg", "png"], time_limit: float) -> bytes:
+    """A small picture is laid out twice: once to see which side of each frame has room for its name."""
+    dot = tree_dot(tiles) if as_tree else nested_dot(tiles)
+    graphviz = Graphviz(time_limit)
+    parts = list(tiles.view.parts())
+    if not as_tree and len(parts) <= _MAX_LAID_OUT_TWICE and any(part.children for part in parts[1:]):
+        dot = nested_dot(tiles, struck_frames(graphviz.lay_out(dot, "json0")))
+    return graphviz.lay_out(dot, kind)
+
+
+def _tiles(
     graph: Graph | Dag,
     *,
     expand: bool = False,
@@ -68,13 +83,14 @@ def _dot(
     color_by: Metric | None = None,
     decomposition: Decomposition | None = None,
     tree: bool = False,
-) -> str:
+) -> tuple[Tiles, bool]:
+    """What there is to draw, and whether as a tree."""
     shading = _shading(graph, color_by)
     outline = outline_of(graph, absorb=not expand, fold=not expand, decomposition=decomposition)
     view = View(outline, choose(outline, depth=depth, focus=focus, expand=expand), whole_names=expand)
     # Where nodes are repeated, no edge can say which copy it joins.
     as_tree = tree or (decomposition is not None and decomposition.method == "duplicate")
-    return (tree_dot if as_tree else nested_dot)(view, shading)
+    return Tiles(view, shading), as_tree
 
 
 def _shading(graph: Graph | Dag, metric: Metric | None) -> Measure | None:

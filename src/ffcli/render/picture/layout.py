@@ -15,6 +15,7 @@ MAX_SECONDS = 86_400.0
 _DOTS_PER_INCH = 144
 #: A PNG that would be longer than this on either side is scaled down.
 MAX_PIXELS = 12_000
+_PNG_FLAGS = (f"-Gdpi={_DOTS_PER_INCH}", f"-Gsize={MAX_PIXELS // _DOTS_PER_INCH}")
 
 _BUNDLED = """
 import sys, pygraphviz
@@ -26,26 +27,32 @@ sys.stdout.buffer.write(graph.draw(format=sys.argv[1][2:], prog="dot"))
 _ADVICE = "fold the picture: leave out --expand, lower --depth, or choose one scope with --focus"
 
 
-def lay_out(dot: str, kind: Literal["svg", "png"], seconds: float = DEFAULT_SECONDS) -> bytes:
-    """Old versions of Graphviz fail on some graphs with clusters, so the bundled one gets a turn after them."""
-    if not 0 < seconds <= MAX_SECONDS:
-        raise Error(f"the time limit must be more than 0 and at most {MAX_SECONDS:g} seconds, found {seconds:g}")
-    settings = [f"-Gdpi={_DOTS_PER_INCH}", f"-Gsize={MAX_PIXELS // _DOTS_PER_INCH}"] if kind == "png" else []
-    system = shutil.which("dot")
-    deadline = time.monotonic() + seconds
-    complaint = ""
-    for program in [[system]] * bool(system) + [[sys.executable, "-P", "-c", _BUNDLED]]:
-        command = [*filter(None, program), f"-T{kind}", *settings]
+class Graphviz:
+    """Layouts that share one time limit."""
+
+    def __init__(self, seconds: float) -> None:
+        if not 0 < seconds <= MAX_SECONDS:
+            raise Error(f"the time limit must be more than 0 and at most {MAX_SECONDS:g} seconds, found {seconds:g}")
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+
+    def lay_out(self, dot: str, kind: Literal["svg", "png", "json0"]) -> bytes:
+        """Old versions of Graphviz fail on some graphs with clusters, so the bundled one gets a turn after them."""
+        flags = [f"-T{kind}", *(_PNG_FLAGS if kind == "png" else ())]
+        bundled = [sys.executable, "-P", "-c", _BUNDLED]
+        for program in [[system], bundled] if (system := shutil.which("dot")) else [bundled]:
+            try:
+                return self._run([*program, *flags], dot)
+            except subprocess.CalledProcessError as error:
+                lines = error.stderr.decode(errors="replace").strip().splitlines()
+                complaint = lines[-1] if lines else f"it ended with status {error.returncode}"
+            except OSError as error:
+                complaint = str(error)
+        raise Error(f"Graphviz could not lay the picture out: {complaint}", hint=_ADVICE)
+
+    def _run(self, command: list[str], dot: str) -> bytes:
+        left = self._deadline - time.monotonic()
         try:
-            done = subprocess.run(command, input=dot.encode(), capture_output=True, timeout=deadline - time.monotonic())
+            return subprocess.run(command, input=dot.encode(), capture_output=True, timeout=left, check=True).stdout
         except subprocess.TimeoutExpired:
-            cause = f"the layout was stopped at its time limit of {seconds:g} s"
+            cause = f"the layout was stopped at its time limit of {self._seconds:g} s"
             raise Error(cause, hint=f"{_ADVICE}; or raise --time-limit, or use export-html") from None
-        except OSError as error:
-            complaint = str(error)
-            continue
-        if done.returncode == 0 and done.stdout:
-            return done.stdout
-        complaint = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
-        complaint = complaint or f"it ended with status {done.returncode}"
-    raise Error(f"Graphviz could not lay the picture out: {complaint}", hint=_ADVICE)

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from ffcli.render.picture import labels
 from ffcli.render.picture.boxes import span
 from ffcli.render.picture.captions import captions, heading
-from ffcli.render.picture.measures import Measure
 from ffcli.render.picture.orderings import added_orderings
 from ffcli.render.picture.palette import ALERT, EDGE, FAMILIES, REPEAT, shade
+from ffcli.render.picture.tiles import Tiles
 from ffcli.render.picture.view import View
 from ffcli.render.picture.wording import quantity
 
 
-def header(view: View, shading: Measure | None, greatest: float) -> str:
-    """`greatest` is the value that has the darkest shade."""
+def header(tiles: Tiles, *, as_tree: bool) -> str:
+    view, shading, greatest = tiles.view, tiles.shading, tiles.greatest
     if shading:
         keys = [labels.colour_key(shade(s), quantity(s * greatest, shading.unit)) for s in (0, 0.5, 1)]
     else:
@@ -23,12 +23,13 @@ def header(view: View, shading: Measure | None, greatest: float) -> str:
         present = {step.face.family for step in view.outline.steps[steps.start : steps.stop]}
         keys = [labels.colour_key(*swatch) for family, swatch in FAMILIES.items() if family in present]
     remarks = [f"Shaded by {shading.meaning} {shading.proviso}".rstrip()] if shading else []
-    return labels.header(heading(view.outline), captions(view.outline), [*keys, *_signs(view)], remarks)
-
-
-def _signs(view: View) -> Iterator[str]:
     if any(part.copies > 1 for part in view.parts()):
-        yield labels.sign_key("x N", "N alike, drawn once", REPEAT)
+        keys.append(labels.sign_key("x N", "N alike, drawn once", REPEAT))
+    keys += [labels.sign_key("↓", "a series runs downwards")] if as_tree else _edge_keys(view)
+    return labels.header(heading(view.outline), captions(view.outline), keys, remarks)
+
+
+def _edge_keys(view: View) -> Iterator[str]:
     ports = [port for link in view.links for port in link.ports.values()]
     if any(port.spread != "whole" for port in ports):
         yield labels.sign_key("━━", "on several devices", EDGE)

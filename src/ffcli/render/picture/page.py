@@ -14,6 +14,7 @@ from itertools import accumulate
 from string import Template
 from typing import Any
 
+from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Graph
 from ffcli.render.dot_text import showable
 from ffcli.render.picture.boxes import Box, Item
@@ -141,6 +142,6 @@ def _measure(measures: Measures, metric: Metric, steps: Sequence[Step]) -> dict[
 def _plan(graph: Graph) -> Iterator[tuple[str, Any]]:
     """A plan's file may have been edited, so only what has the expected form is passed on."""
     for key in ("time", "memory", "choices"):
-        if isinstance(part := (graph.plan or {}).get(key), Mapping):
+        if isinstance(part := (graph.plan or FrozenMap()).get(key), Mapping):
             kinds = (int, float, str) if key == "choices" else (int, float)
             yield key, [(name, value) for name, value in part.items() if isinstance(value, kinds)]

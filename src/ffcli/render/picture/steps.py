@@ -52,16 +52,15 @@ class Step(NamedTuple):
 def reordered(steps: Sequence[Step], order: Sequence[int]) -> list[Step]:
     """The steps in another order. An index that comes twice makes a copy, which nothing reads."""
     place = {old: new for new, old in reversed(list(enumerate(order)))}
-    return [
-        Step(name, face, tuple(Read(place[source], port) for source, port in reads), *rest)
-        for name, face, reads, *rest in map(steps.__getitem__, order)
-    ]
+    moved = (steps[old] for old in order)
+    return [step._replace(reads=tuple(Read(place[source], port) for source, port in step.reads)) for step in moved]
 
 
 def short_name(name: str, scope: Sequence[str]) -> str:
-    """A name without the parts at its front that the boxes around it already spell."""
+    """A name without the parts at its front that the boxes around it already spell. A bare number keeps one."""
     for part in scope:
         rest = name.lstrip("./")
-        if rest.startswith((f"{part}.", f"{part}/")) and len(rest) > len(part) + 1:
-            name = rest[len(part) + 1 :]
+        tail = rest[len(part) + 1 :]
+        if rest.startswith((f"{part}.", f"{part}/")) and tail and not tail.isdigit():
+            name = tail
     return name

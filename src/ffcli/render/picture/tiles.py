@@ -20,7 +20,7 @@ _CLOSED = {"shape": "box3d", "style": "filled", "fillcolor": "white", "margin": 
 
 class Tiles:
     def __init__(self, view: View, shading: Measure | None) -> None:
-        self._view, self._steps, self._shading = view, view.outline.steps, shading
+        self.view, self._steps, self.shading = view, view.outline.steps, shading
         result = view.outline.decomposition
         self._witness = dict(zip(map(str, result.witness), "abcd", strict=True)) if result and result.witness else {}
         #: The steps that each tile stands for, over all the members of the repeats around it.
@@ -34,8 +34,8 @@ class Tiles:
 
     @cached_property
     def _parameters(self) -> Measure | None:
-        graph = self._view.outline.graph
-        return Measures(graph).of("parameters") if graph and not self._shading else None
+        graph = self.view.outline.graph
+        return Measures(graph).of("parameters") if graph and not self.shading else None
 
     def attributes(self, tile: Part, remark: str = "") -> dict[str, str]:
         if isinstance(tile.item, Box):
@@ -46,10 +46,10 @@ class Tiles:
             rows, look = [labels.cell(labels.text(line)) for line in lines], {"fillcolor": FAMILIES[face.family].fill}
         if tile not in self._stands_for:
             look = {"fillcolor": "white", "style": "rounded,dashed,filled"}
-        elif self._shading:
+        elif self.shading:
             look["fillcolor"] = shade((self._totals[tile] or 0) / (self.greatest or 1))
         marks = [self._witness[step.name] for step in self._stands_for.get(tile, ()) if step.name in self._witness]
-        if marks or tile.item == self._view.choice.focus:
+        if marks or tile.item == self.view.choice.focus:
             look |= {"color": ALERT, "penwidth": "3"}
         lines = [*self._results(tile), *self._cost(tile), *[f"witness {', '.join(marks)}"] * bool(marks)]
         rows += [labels.cell(labels.text(line, 10, INK, bold=True)) for line in (*lines, remark) if line]
@@ -61,7 +61,7 @@ class Tiles:
         if self._parameters and not self._parameters.assumed:
             lines += [self._parameters.spell(total)] if (total := self._parameters.total(steps)) else []
         yield from (labels.cell(labels.text(line, 10, FAINT_INK)) for line in lines)
-        if self._view.outline.graph and not self._shading:
+        if self.view.outline.graph and not self.shading:
             yield labels.cell("", 'height="3"')
             yield labels.family_bar(Counter(step.face.family for step in steps))
             yield labels.cell("", 'height="2"')
@@ -74,7 +74,7 @@ class Tiles:
         return [counted(len(ports), "output").removeprefix("1 ") + f" {shapes[0]}" * (len(shapes) == 1)]
 
     def _cost(self, tile: Part) -> list[str]:
-        if not self._shading or (total := self._totals.get(tile, 0)) == 0:
+        if not self.shading or (total := self._totals.get(tile, 0)) == 0:
             return []
         summed = " in all" * (len(self._stands_for[tile]) > len(span(tile.item)))
-        return [self._shading.spell(total) + (f"{summed}, {total / self._sum:.1%}" if total else "")]
+        return [self.shading.spell(total) + (f"{summed}, {total / self._sum:.1%}" if total else "")]

@@ -17,7 +17,7 @@ from ffcli.render.picture.titles import title
 class Part:
     """A frame if it has children, and else a tile: a step or a closed box. It stands for `copies` like it."""
 
-    number: int
+    id: str
     item: Item
     title: str
     copies: int = 1
@@ -65,7 +65,7 @@ class View:
     def _new(self, item: Item, name: str, copies: int = 1, children: Iterable[Part] = ()) -> Part:
         inner = tuple(children)
         self._count += 1
-        return Part(self._count, item, name, copies, inner)
+        return Part(f"n{self._count}", item, name, copies, inner)
 
     def _part(self, item: Item, outer: tuple[str, ...]) -> Part:
         member = shown(self.choice, item)
