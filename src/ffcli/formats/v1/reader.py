@@ -55,7 +55,12 @@ def read_v1(document: Any) -> Graph:
     mesh = tuple(MeshAxis(*axis) for axis in extra.mesh)
     stated = Graph(extra.name, nodes, extra.outputs, (), mesh, None if extra.plan is None else FrozenMap(extra.plan))
     native = {node.name for node, entry in zip(nodes, entries.values(), strict=True) if entry.layer.type != OWN}
-    return from_flexflow(stated, native)
+    try:
+        return from_flexflow(stated, native)
+    except Error as error:
+        if error.hint and error.hint.startswith("leave"):  # V1 can leave out neither a weight nor a shape
+            error.hint = None
+        raise
 
 
 def _entries(raw: Any) -> dict[int, Entry]:

@@ -5,7 +5,7 @@ A graph "as FlexFlow has it" holds such weights, so it is not one that the assem
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -106,17 +106,13 @@ def _stored(graph: Graph, native: Collection[str]) -> dict[str, Stored]:
     wishes: dict[str, list[Spread]] = defaultdict(list)
     for _, name, form in _departures(graph, native):
         wishes[name].append(form)
-    results = set(graph.outputs)
-
-    def uses(name: str) -> int:
-        return sum(node.inputs.count(name) for node in graph.consumers[name]) + (name in results)
-
+    uses = Counter(graph.outputs) + Counter(name for node in graph.nodes for name in node.inputs)
     found = {}
     for name, forms in wishes.items():
         nodes = [graph.producers[name]]
-        while isinstance(op := nodes[-1].op, ParallelOp) and op.raises and [*map(uses, nodes[-1].inputs[:1])] == [1]:
+        while isinstance(op := nodes[-1].op, ParallelOp) and op.raises and [uses[x] for x in nodes[-1].inputs] == [1]:
             nodes.append(graph.producers[nodes[-1].inputs[0]])
-        if isinstance(op, Weight) and not nodes[-1].inputs and len(set(forms)) == 1 and len(forms) == uses(name):
+        if isinstance(op, Weight) and not nodes[-1].inputs and len(set(forms)) == 1 and len(forms) == uses[name]:
             found[name] = Stored(op, nodes[::-1], forms[0])
     return found
 
