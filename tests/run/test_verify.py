@@ -111,6 +111,13 @@ def test_unbound_symbols_get_small_distinct_values_that_fit():
     assert len(set(dims.values())) == len(dims)
 
 
+def test_a_mask_with_a_length_of_its_own_covers_the_cache_and_the_new_positions():
+    b = GraphBuilder()
+    keys = b.concat([b.input(["past"]), b.input(["seq"])])
+    graph = b.build(b.mul(keys, b.take(b.input(["all"], name="attention_mask"), b.arange("past + seq"))))
+    assert verify(graph).ok
+
+
 def test_a_size_in_one_model_settles_a_symbol_in_the_other():
     assert verify(*(model(lambda b, x: b.relu(x), (n, 2)) for n in (3000, "batch"))).dims == {"batch": 3000}
 

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ffcli.builder.binding import bind
 from ffcli.errors import CannotRun, Error, listing
-from ffcli.ir.dim import Dim, Expr, symbols, terms
+from ffcli.ir.dim import Dim, Expr, symbol, symbols, terms
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.sizes import Constraint
 from ffcli.ops.attention import Attention
 from ffcli.ops.pointwise import Pointwise
+from ffcli.run.values import is_mask_name
 from ffcli.run.whole import is_supplied
 
 #: The search tries values up to each of these in turn, and so many in all before it goes on to the next.
 _CEILINGS = (16, 64, 512, 8192)
-_TRIES = 20_000
+_TRIES = 10_000
 
 
 def bind_all(graphs: Sequence[Graph]) -> tuple[list[Graph], dict[str, int]]:
@@ -33,8 +34,10 @@ def bind_all(graphs: Sequence[Graph]) -> tuple[list[Graph], dict[str, int]]:
     matched = list(_same_sources(graphs))
     nonempty = [Constraint(size, ">=", 1) for graph in graphs for size in _formulas(graph)]
     aligned = [constraint for graph in graphs for node in graph.nodes for constraint in _broadcasts(graph, node)]
+    tied = symbols(side for c in (*stated, *matched, *aligned) if c.relation == "==" for side in c)
+    covering = [c for graph in graphs for c in _mask_lengths(graph, names) if symbols([c.left]).isdisjoint(tied)]
     failure = None
-    for wishes in ([*matched, *nonempty, *aligned], [*matched, *nonempty], matched, []):
+    for wishes in ([*matched, *nonempty, *aligned, *covering], [*matched, *nonempty], matched, []):
         constraints = [c for c in dict.fromkeys((*stated, *wishes)) if symbols(c) and symbols(c) <= set(names)]
         if (values := _search(names, constraints)) is None:
             continue
@@ -87,15 +90,39 @@ def _broadcasts(graph: Graph, node: Node) -> Iterator[Constraint]:
         yield from (Constraint(size, "==", whole) for size, whole in pairs if size not in (1, whole))
 
 
+def _mask_lengths(graph: Graph, names: Sequence[str]) -> Iterator[Constraint]:
+    """A mask with a length of its own spans a cache and the new positions, and exporters do not say so."""
+    sources = [node.outputs[0] for node in graph.nodes if is_supplied(node.op)]
+    elsewhere = symbols(size for t in sources if not is_mask_name(t.name) for size in t.type.shape or ())
+    for length in (t.shape[-1] for t in sources if is_mask_name(t.name) and t.type.shape):
+        if isinstance(length, Expr) and length.symbols.isdisjoint(elsewhere):
+            yield Constraint(length, ">=", sum(symbol(name) for name in names if name in elsewhere))
+
+
 def _search(names: Sequence[str], constraints: Sequence[Constraint]) -> dict[str, int] | None:
+    """Solve each group of symbols that constraints tie together, by itself."""
+    group = {name: frozenset([name]) for name in names}
     due: dict[str, list[Constraint]] = {name: [] for name in names}
     for constraint in constraints:
         due[max(symbols(constraint))].append(constraint)
-    mentioned = sorted({abs(c) for left, _, right in constraints for side in (left, right) for _, c in terms(side)})
+        joined = frozenset().union(*(group[name] for name in symbols(constraint)))
+        group.update(dict.fromkeys(joined, joined))
+    values: dict[str, int] = {}
+    for members in dict.fromkeys(group.values()):
+        found = _solve({name: due[name] for name in sorted(members)}, set(values.values()))
+        if found is None:
+            return None
+        values |= found
+    return {name: values[name] for name in names}
+
+
+def _solve(due: Mapping[str, Sequence[Constraint]], taken: set[int]) -> dict[str, int] | None:
+    sides = (side for constraints in due.values() for c in constraints for side in (c.left, c.right))
+    mentioned = sorted({abs(coefficient) for side in sides for _, coefficient in terms(side)})
     for distinct, ceiling in itertools.product((True, False), _CEILINGS):
-        small = range(3, ceiling + 1)
-        candidates = list(dict.fromkeys((*small, 2, 1, *mentioned))) if ceiling > _CEILINGS[1] else list(small)
-        if (values := _backtrack(due, [n for n in candidates if n], distinct)) is not None:
+        small = [n for n in range(3, ceiling + 1) if n not in taken or not distinct or len(taken) > _CEILINGS[0]]
+        candidates = list(dict.fromkeys((*small, 2, 1, *mentioned))) if ceiling > _CEILINGS[1] else small
+        if (values := _backtrack(due, candidates, distinct)) is not None:
             return values
     return None
 
@@ -119,7 +146,7 @@ def _backtrack(
             if len(values) == len(names):
                 return values
             tied = any(c.relation == "==" and len(terms(c.left - c.right)) < 3 for c in due[names[len(stack)]])
-            taken = set(values.values() if distinct and not tied and len(names) < _CEILINGS[0] else ())
+            taken = set(values.values() if distinct and not tied else ())
             stack.append(iter([n for n in candidates if n not in taken]))
     return None
 

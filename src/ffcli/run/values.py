@@ -77,10 +77,14 @@ class SeededValues(Mapping[str, Array]):
             raise CannotRun(cause, hint="give it a shape, in the file or with --input-shape")
         if BITS[tensor.dtype] is None:
             raise CannotRun(f"no values can be drawn for {quote(name)}, which is of type {tensor.dtype}")
-        # Exporters turn a mask of 0 and 1 into scores by plain arithmetic, so only its name gives it away.
-        if isinstance(node.op, Input) and "mask" in name.lower():
+        if isinstance(node.op, Input) and is_mask_name(name):
             use = use.merged(Use(Kind.MASK))
         return _Recipe(shape, tensor.dtype, isinstance(node.op, Input), use)
+
+
+def is_mask_name(name: str) -> bool:
+    """Exporters turn a mask of 0 and 1 into scores by plain arithmetic, so only its name gives it away."""
+    return "mask" in name.lower()
 
 
 def generator(seed: int, name: str) -> np.random.Generator:

@@ -81,6 +81,11 @@ def verify(graph: Graph, against: Graph | None = None, *, seed: int = 0) -> Verd
                     return Verdict(graph, seed, dims, tuple(pieces), (), comparison)
             if reference:
                 run.arrays.update({t.name: reference.meet(t.name, run.arrays[t.name]) for t in step.node.outputs})
+    except CannotRun as error:
+        if dims:
+            chosen = listing(f"{name}={size}" for name, size in dims.items())
+            error.details.append(f"the sizes chosen were {chosen}; --dim gives others")
+        raise
     except MemoryError:
         raise CannotRun("the run ran out of memory", hint="make the model smaller with --set or --dim") from None
     _warn_if_vacuous(run.arrays)
