@@ -119,6 +119,7 @@ SAMPLES = {
             lambda b, x: b.identity(b.noop(b.concat([b.dropout(b.clip(x), 0)]))),
             lambda b, x: b.split(x, [8], axis=2)[0],
             lambda b, x: b.cast(x, "float32"),
+            lambda b, x: b.cast(b.cast(x, "float64"), "float32"),
             lambda b, x: b.broadcast(b.reshape(x, x.shape), [1, 8]),
             lambda b, x: b.pad(x, [0, 0, 0], [0, 0, 0]),
             lambda b, x: b.scalar_pow(b.add(number(b, 0), b.div(b.scalar_mul(x, 1), number(b, 1))), 1),
@@ -156,7 +157,9 @@ SAMPLES = {
         decomposed(lambda b, x: b.linear(x, 3)),
         lambda b, x: b.add(weight(b, 8), b.matmul(x, weight(b, 8, 8))),
         lambda b, x: gemm(b, b.reshape(x, [-1, 8]), weight(b, 8, 3), weight(b, 3)),
-        lambda b, x: gemm(b, weight(b, 8, 3), b.reshape(x, [-1, 8]), weight(b, 3, 1), transA=1, transB=1, alpha=2.0, beta=0.5),
+        lambda b, x: gemm(
+            b, weight(b, 8, 3), b.reshape(x, [-1, 8]), weight(b, 3, 1), transA=1, transB=1, alpha=2.0, beta=0.5
+        ),
     ],
     "recognize-batch": [
         lambda b, x: [

@@ -111,6 +111,10 @@ def test_a_rule_that_would_add_a_constraint_is_left_at_every_match():
         ("linear(x, out_features=4)", "makes no weights"),
         ("weight(shape=x.shape)", "makes no inputs or weights"),
         ("3", "not a tensor"),
+        ("reshape(x, shape=[1] * 99999999999)", "expected numbers"),
+        ("reshape(x, shape=order(99999999999))", "past the limit"),
+        ("x * 9 ** 9 ** 9", "has no value"),
+        ("replicate(degree=2)", "expected 1 input"),
     ],
 )
 def test_a_replacement_that_does_not_fit_is_refused(replace, words):

@@ -65,8 +65,14 @@ def test_a_constraint_outlives_the_node_that_brought_it():
 
 def test_what_only_keeps_the_shape_is_no_no_op():
     def lookalikes(b, x):
-        rolled = b.pad(x, [1, 0], [-1, 0])
-        return b.transpose(x), b.slice(x, [0], [None], [None], [-1]), rolled, b.dropout(x), b.scalar_mul(x, 1 + 1e-7)
+        rolled, rounded = b.pad(x, [1, 0], [-1, 0]), b.cast(b.cast(x, "float16"), "float32")
+        return (
+            b.transpose(x),
+            b.slice(x, [0], [None], [None], [-1]),
+            rolled,
+            b.dropout(x),
+            b.scalar_mul(rounded, 1 + 1e-7),
+        )
 
     model = graph(lookalikes, x=[3, 3])
     assert simplified(model) == model
@@ -75,3 +81,11 @@ def test_what_only_keeps_the_shape_is_no_no_op():
 def test_an_identity_that_ends_a_stored_run_stays():
     model = graph(lambda b, x: b.relu(b.replicate(b.identity(x), 2)), x=[4])
     assert ops(simplified(model)) == ["identity", "replicate", "relu"]
+
+
+def test_a_node_whose_size_depends_on_data_reads_the_tensor_that_first_has_that_size():
+    def counted(b, x):
+        found = b.onnx(b.greater(x, b.neg(x)), type="NonZero", opset=13, name="found")
+        return b.full(b.slice(b.shape(found), [0], [1], [2]), shape=found.shape[1:], value=1)
+
+    assert simplified(graph(counted, x=[6])).nodes[-1].inputs == ("found",)

@@ -109,7 +109,12 @@ class Draft(Assembler):
         """Make the readers of one tensor read another."""
         readers = self.readers(old)
         for reader in readers:
-            self.rewire(reader, [new if name == old else name for name in reader.inputs])
+            inputs = list(reader.inputs)
+            for _ in range(inputs.count(old)):
+                inputs[inputs.index(old)] = new
+            self.nodes[reader.name] = replace(reader, inputs=tuple(inputs))
+        self._readers[new].update(self._readers[old])
+        self._readers[old] = {}
         self._deepen(readers, self._depth[new])
 
     def take_over(self, old: str, new: str) -> None:

@@ -7,6 +7,7 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 from ffcli.errors import Error, quote, unknown
@@ -55,10 +56,15 @@ def parse_line(text: str) -> Line:
     raise Error("expected one formula, or `name = formula`", hint="compare with ==" if "=" in text else None)
 
 
-def _multiply(a: Any, b: Any) -> Any:
-    if isinstance(a, tuple | str) or isinstance(b, tuple | str):
-        raise TypeError("a list cannot be multiplied")
-    return a * b
+def _numeric(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Python would repeat a list or format a text, to any length."""
+
+    def apply(a: Any, b: Any) -> Any:
+        if isinstance(a, tuple | str) or isinstance(b, tuple | str):
+            raise TypeError("expected numbers, found a list or a text")
+        return _bounded(function(a, b))
+
+    return apply
 
 
 def _at_most(a: Any, b: Any, gap: int = 0) -> bool:
@@ -73,10 +79,10 @@ def _at_most(a: Any, b: Any, gap: int = 0) -> bool:
 _BINARY: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
-    ast.Mult: _multiply,
+    ast.Mult: _numeric(operator.mul),
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
+    ast.Mod: _numeric(operator.mod),
     ast.Pow: lambda a, b: a**b if isinstance(a, Value) else math.pow(a, b),
     ast.MatMult: operator.matmul,
     ast.Eq: operator.eq,
@@ -93,7 +99,7 @@ _BINARY: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "len": len,
-    "product": dim.product,
+    "product": lambda items: reduce(_BINARY[ast.Mult], items, 1),
     "is_float": lambda x: is_float(x.dtype if isinstance(x, Value) else x),
     "from_front": lambda axes, rank: tuple(sorted(axis % rank for axis in axes)),
     "order": lambda rank: tuple(range(min(rank, MAX_LENGTH + 1))),

@@ -161,7 +161,10 @@ class Builder:
         if op.weight_names() and len(operands) < len(op.operands) + len(op.weight_names()):
             raise Error(f"{op.name} is not given its {op.operand_name(len(operands))}, and a rule makes no weights")
         inputs = self._spread(op, operands)
-        name = self.draft.unused_name(f"{self.node.name}.{op.name}")
+        moves_old_tensor = (
+            op.family == "parallel" and inputs and self.draft.producer(inputs[0]).name not in self.draft.made
+        )
+        name = self.draft.unused_name(f"{inputs[0] if moves_old_tensor else self.node.name}.{op.name}")
         node = self.draft.add(name, op, inputs, scope=self.node.scope, stage=self.node.stage)
         return tuple(Value(self, tensor.name) for tensor in node.outputs)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ffcli.builder.stated import same_size
@@ -45,27 +45,32 @@ def propose(draft: Draft, rule: Rule, match: Match) -> Proposal:
 
 def commit(draft: Draft, proposal: Proposal) -> tuple[list[Node], list[Node]]:
     """Carry a proposal out. Returns the nodes that it made, and those that it removed."""
-    made, results, heirs = set(draft.made), dict(proposal.results), []
-    for old in results:
-        new, former = results[old], draft.producer(old)
-        is_new = draft.producer(new).name in made and new not in proposal.results
-        if is_new or old in draft.outputs:
-            heirs.append((draft.producer(new).name, former))
+    made = set(draft.made)
+    taken: dict[str, str] = {}
+    heirs: list[tuple[str, Node]] = []
+    for old, new in proposal.results.items():
+        if new not in taken and (old in draft.outputs or draft.producer(new).name in made):
+            heirs.append((draft.producer(new).name, draft.producer(old)))
             draft.take_over(old, new)
-            results.update([(other, old) for other in results if results[other] == new and other != old])
+            taken[new] = old
         else:
-            draft.redirect(old, new)
+            draft.redirect(old, taken.get(new, new))
     removed = draft.collect([*draft.made, *(node.name for node in proposal.nodes)])
+    return _pass_names_on(draft, proposal.nodes, heirs), removed
+
+
+def _pass_names_on(draft: Draft, matched: Sequence[Node], heirs: Sequence[tuple[str, Node]]) -> list[Node]:
+    """A removed node's name goes to a new node with the same operator, or else to the one that makes its output."""
     names = {name: name for name in draft.made if name in draft.nodes}
-    # A name goes to the same operator where there still is one, and otherwise with the output.
-    gone = [node for node in proposal.nodes if node.name not in draft.nodes]
-    alike = [(name, node) for node in gone for name in reversed(names) if draft.nodes[name].op.name == node.op.name]
+    last = {draft.nodes[name].op.name: name for name in names}
     direct = [(name, node) for name, node in heirs if name in names]
-    for name, former in [*(pair for pair in direct if pair in alike), *alike, *direct]:
+    both = [(name, node) for name, node in direct if draft.nodes[name].op.name == node.op.name]
+    alike = [(last[node.op.name], node) for node in matched if node.op.name in last]
+    for name, former in [*both, *alike, *direct]:
         if names[name] == name and former.name not in draft.nodes:
             draft.rename(draft.nodes[name], former)
             names[name] = former.name
-    return [draft.nodes[name] for name in names.values()], removed
+    return [draft.nodes[name] for name in names.values()]
 
 
 def _build(builder: Builder, rule: Rule, match: Match) -> Proposal:

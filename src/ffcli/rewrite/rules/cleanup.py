@@ -16,6 +16,8 @@ from ffcli.rewrite.rule import Replacement, Rule, cases
 
 #: A pattern's word for any operator that changes only the shape.
 RESHAPE = f"({' | '.join(name for name, kind in OPERATORS.items() if issubclass(kind, Reshaping))})"
+#: Casts that lose nothing, so that casting back restores every value.
+_WIDENINGS = [("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64"), ("int32", "int64")]
 
 
 def _fold(b: Builder) -> Replacement:
@@ -77,6 +79,11 @@ DROP_NO_OPS = cases(
     {"match": "(identity | noop | concat)(x) | dropout(x, rate=0) | clip(x, min=None, max=None)", "replace": "x"},
     {"match": "split(x, sizes=sizes)", "where": "len(sizes) == 1", "replace": "x"},
     {"match": "cast(x, dtype=dtype)", "where": "x.dtype == dtype", "replace": "x"},
+    {
+        "match": "cast(cast(x, dtype=wide), dtype=narrow)",
+        "where": ["x.dtype == narrow", f"[narrow, wide] in {_WIDENINGS}"],
+        "replace": "x",
+    },
     {"match": f"y = {RESHAPE}(x) | broadcast(x)", "where": "x.shape == y.shape", "replace": "x"},
     {"match": "y = pad(x, before=p, after=p)", "where": "x.shape == y.shape", "replace": "x"},
     {"match": "x * 1 | x / 1 | x + 0 | x - 0 | x ** 1", "replace": "x"},

@@ -108,6 +108,7 @@ RMS_NORM = cases(
     _with_weight("rms_norm"),
 )
 
+
 def _gemm(b: Builder, left: Value, right: Value, addend: Sequence[Value], attributes: Mapping[str, Any]) -> Value:
     y = (left.swap() if attributes.get("transA") else left) @ (right.swap() if attributes.get("transB") else right)
     alpha, beta = (attributes.get(name, 1) for name in ("alpha", "beta"))
