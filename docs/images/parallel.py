@@ -55,7 +55,8 @@ def picture() -> str:
         left = LEFT + number * PANEL
         parts += panel(graph, graph.tensors[name], left)
         if number:
-            parts.append(f'<path d="M{left - GAP + 10} {TOP + CELL}h{GAP - 20}l-7 -5m7 5l-7 5" stroke="#24292f"/>')
+            arrow = f"M{left - GAP + 10} {TOP + CELL}h{GAP - 20}l-7 -5m7 5l-7 5"
+            parts.append(f'<path d="{arrow}" fill="none" stroke="#24292f"/>')
             parts.append(text(left - GAP / 2, TOP + CELL - 10, graph.producers[name].op.name))
     style = 'font-family="sans-serif" font-size="12" text-anchor="middle" fill="#24292f"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" {style}>'

@@ -101,6 +101,12 @@ REFUSALS = [
     (lambda b, x: b.add(b.repartition(x, 0, 2), x), "right operand is one piece", "repartition(axis=0, degree=2)"),
     (lambda b, x: b.flatten(b.repartition(x, 1, 2), 0), "axis 1", "combine(axis=1, degree=2)"),
     (lambda b, x: b.discard(b.partial(x, 2), 2), "its input is 2 partial sums", "reduction undoes"),
+    (lambda b, x: b.add(b.repartition(x, 0, 2), b.repartition(x, 0, 4)), "must be 4 slices", "repartition(axis=0"),
+    (
+        lambda b, x: b.add(b.repartition(x, 0, 2), b.repartition(x, 1, 2)),
+        "its right",
+        "combine(axis=1, degree=2), then",
+    ),
     (lambda b, x: b.mul(b.partial(x, 2), b.partial(x, 2)), "both", "reduction(degree=2)"),
 ]
 

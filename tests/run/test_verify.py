@@ -1,5 +1,6 @@
 """What `verify` passes, what it catches, and what it refuses to run."""
 
+import json
 import tracemalloc
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pytest
 
 from ffcli import Error, GraphBuilder, load, to_json
 from ffcli.errors import CannotRun, Notice
+from ffcli.formats.graph_file import read_graph
 from ffcli.run.budget import peak_bytes
 from ffcli.run.sizing import bind_all
 from ffcli.run.values import SeededValues
@@ -70,6 +72,20 @@ def test_a_mask_with_infinities_may_be_partial_sums():
         return b.reduction(b.mul(b.partial(x, 2), b.replicate(x, 2)), 2)
 
     assert verify(model(masked)).ok
+
+
+def test_an_onnx_operator_with_an_omitted_operand_splits_its_batch_within_its_types_tolerance():
+    b = GraphBuilder()
+    x = b.repartition(b.input([9, 4, 64], name="x"), 1, 4)
+    w, r = (b.replicate(b.weight([1, 256, 64]), 4) for _ in range(2))
+    state = b.repartition(b.input([1, 4, 64], name="state"), 1, 4)
+    document = json.loads(to_json(b.build()))
+    attrs = {"type": "LSTM", "opset": 14, "attributes": {"hidden_size": 64}}
+    inputs = [x.name, w.name, r.name, "", "", state.name]
+    document["nodes"].append({"name": "y", "op": "onnx", "inputs": inputs, "attrs": attrs})
+    verdict = verify(read_graph(document | {"outputs": ["y"]}))
+    assert verdict.ok
+    assert verdict.graph.tensors["y"].type.parallel.shard == (1, 1, 4, 1)
 
 
 def test_a_task_reads_only_its_own_device():

@@ -57,10 +57,13 @@ def solve(
         raise scattering(op, splits, fixed, {name: share.degree for name, share in grid.items()})
 
     solution = arrange(splits, grid, mesh)
-    for index, have in fixed.items():
-        want = solution.operands[index] or Parallel((1,) * len(have.shard))
-        if have != want:
-            raise mismatch(op, splits, fixed, index, want, mesh)
+    if misfits := _misfits(solution, fixed):
+        # Advice is of use only if it leaves one operand as it is, so let the one in most pieces lead.
+        leader = max(fixed, key=lambda index: fixed[index].pieces)
+        if leader in misfits and len(fixed) > 1:
+            misfits = _misfits(solve(op, operands, outputs, [leader], mesh, Sizes()), fixed) or misfits
+        index, want = next(iter(misfits.items()))
+        raise mismatch(op, splits, fixed, index, want, mesh)
     for name, share in grid.items():
         if (size := splits.allowed[name].size) is not None:
             sizes.divide(size, share.degree, f"{share.degree} slices do not divide {size}")
@@ -82,6 +85,12 @@ def arrange(splits: Splits, grid: Grid, mesh: Mesh) -> Solution:
         for side, terms in ((1, splits.operands), (2, splits.outputs))
     )
     return Solution(mapping, operands, outputs)
+
+
+def _misfits(solution: Solution, fixed: dict[int, Parallel]) -> dict[int, Parallel]:
+    """The operands that are not as a solution has them, and what each would have to be."""
+    wanted = {index: solution.operands[index] or Parallel((1,) * len(have.shard)) for index, have in fixed.items()}
+    return {index: want for index, want in wanted.items() if want != fixed[index]}
 
 
 class _Reader:

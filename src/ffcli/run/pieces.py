@@ -17,7 +17,7 @@ from ffcli.ir.piece import Piece, Region
 from ffcli.ir.tensor import Role, TensorType
 from ffcli.lazy import Array
 from ffcli.ops.parallel import ParallelOp
-from ffcli.run.compare import FLOAT64_TOLERANCE, RESIDUE, Comparison, compare
+from ffcli.run.compare import FLOAT64_TOLERANCE, RESIDUE, Comparison, compare, tolerance
 from ffcli.run.placement import Index, Misplaced, Pieces, Place, assemble, devices, fetch, places, position, scatter
 from ffcli.run.values import generator
 from ffcli.run.whole import Step, compute
@@ -41,7 +41,9 @@ def check_pieces(graph: Graph, step: Step, seed: int) -> Iterator[Comparison]:
         scatter(array, tensor, mesh, generator(seed, name)) if isinstance(array, np.ndarray) else None
         for name, tensor, array in zip(node.operands, ins, step.operands, strict=True)
     ]
-    name = node.outputs[0].name
+    name, allowed, residue = node.outputs[0].name, FLOAT64_TOLERANCE, RESIDUE
+    if node.op.family == "foreign":  # it computes in its own types, not in float64
+        allowed = residue = max(allowed, *(tolerance(tensor.dtype) for tensor in (*ins, *outs)))
     try:
         if isinstance(node.op, ParallelOp):
             made: Sequence[Pieces] = [_moved(node.op, held[0] or {}, outs[0], mesh)]
@@ -53,9 +55,9 @@ def check_pieces(graph: Graph, step: Step, seed: int) -> Iterator[Comparison]:
             found, bulk = assemble(pieces, kind, mesh)
             if summed and expected.dtype.kind == "f":  # infinite summands of both signs add up to NaN
                 found = np.where(np.isfinite(expected) | np.isfinite(found), found, expected)
-            yield compare(name, found, expected, FLOAT64_TOLERANCE, RESIDUE * (1 + np.nan_to_num(bulk, posinf=0.0)))
+            yield compare(name, found, expected, allowed, RESIDUE + residue * np.nan_to_num(bulk, posinf=0.0))
     except (Misplaced, CannotRun) as error:
-        yield Comparison(name, None, FLOAT64_TOLERANCE, str(error))
+        yield Comparison(name, None, allowed, str(error))
 
 
 def _check_divisible(step: Step) -> None:

@@ -145,7 +145,7 @@ def _backtrack(
             values[name] = value
             if len(values) == len(names):
                 return values
-            tied = any(c.relation == "==" and len(terms(c.left - c.right)) < 3 for c in due[names[len(stack)]])
+            tied = any(c.relation == "==" and len(symbols(c)) < 3 for c in due[names[len(stack)]])
             taken = set(values.values() if distinct and not tied else ())
             stack.append(iter([n for n in candidates if n not in taken]))
     return None
