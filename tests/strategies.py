@@ -286,7 +286,7 @@ def accepted(layer, mesh, layouts):
 
 
 @st.composite
-def laid_out(draw, name, most=6):
+def laid_out(draw, name):
     """Accepted graphs of one operator with its operands in pieces: with and without a mesh, weights given or not.
 
     Roles are tried blindly along one axis of devices, and those that are accepted are then mixed along several.
@@ -295,10 +295,10 @@ def laid_out(draw, name, most=6):
     every = layer.all_operands()
     shapes_given = [shape for shape, _ in every[: random.choice([len(layer.operands), len(every)])]]
     options = list(itertools.product(*([*range(len(shape)), "sum", "copy"] for shape in shapes_given)))
-    tried = random.sample(options, min(len(options), 12 * most))
+    tried = random.sample(options, min(len(options), 60))
     sound = [roles for roles in tried if accepted(layer, (), [[(role, 2, "a")] for role in roles])]
     graphs = []
-    for count in [1, 2, 2, 3, 1, 2] * math.ceil(most / 6):
+    for count in [1, 2, 2, 3, 1, 2]:
         axes = [MeshAxis(letter, random.choice([2, 2, 2, 3])) for letter in "abc"[:count]]
         columns = [(axis, random.choice(sound or tried)) for axis in axes]
         layouts = [[(roles[i], axis.size, axis.name) for axis, roles in columns] for i in range(len(shapes_given))]

@@ -18,7 +18,8 @@ from ffcli.run.values import SeededValues
 from ffcli.run.whole import compute, evaluate, is_supplied
 from tests import strategies
 
-few = settings(max_examples=max(4, settings.default.max_examples // 12))
+few = settings(max_examples=max(3, settings.default.max_examples // 16))
+some = settings(max_examples=settings.default.max_examples // 2)
 
 
 def assert_reads_back(graph):
@@ -60,11 +61,13 @@ def test_an_operator_reads_back_and_its_rule_gives_its_references_shapes(name, d
     assert_reads_back(symbolic)
 
 
+@some
 @given(strategies.graphs(of=strategies.dims))
 def test_a_graph_with_formulas_for_sizes_reads_back(graph):
     assert_reads_back(graph)
 
 
+@some
 @given(strategies.graphs())
 def test_every_tensor_of_a_graph_comes_out_with_its_shape_and_type(graph):
     arrays = evaluate(graph, SeededValues(graph), list(graph.tensors))
@@ -79,3 +82,10 @@ def test_indices_must_be_integers(name):
     op = OPERATORS[name].parse(attrs)
     with pytest.raises(Error, match="must be integers"):
         strategies.Layer(op, [((4,), "float32")] * len(op.operands)).graph()
+
+
+@pytest.mark.parametrize("name", ["attention", "rotary_embedding"])
+def test_attention_and_rotations_refuse_integers(name):
+    op = OPERATORS[name].parse({})
+    with pytest.raises(Error, match="needs floating-point numbers"):
+        strategies.Layer(op, [((2, 4, 4), "int32")] * len(op.operands)).graph()

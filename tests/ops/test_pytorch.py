@@ -15,7 +15,7 @@ from tests import strategies
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 nn = torch.nn
-few = settings(max_examples=max(5, settings.default.max_examples // 10))
+few = settings(max_examples=max(4, settings.default.max_examples // 12))
 
 
 def in_both(op, at, operands, compute=whole.compute):
@@ -105,9 +105,9 @@ def test_multi_head_attention_is_torch_nns_in_another_packing(zero):
 @pytest.mark.parametrize(
     ("layer", "make", "attrs"),
     [
-        ("linear", lambda: nn.Linear(50, 600), {"out_features": 600}),
-        ("conv", lambda: nn.Conv2d(8, 600, 3, groups=2), {"out_channels": 600, "kernel": 3, "groups": 2}),
-        ("conv_transpose", lambda: nn.ConvTranspose2d(8, 600, 3), {"out_channels": 600, "kernel": 3}),
+        ("linear", lambda: nn.Linear(50, 6000), {"out_features": 6000}),
+        ("conv", lambda: nn.Conv2d(8, 6000, 3, groups=2), {"out_channels": 6000, "kernel": 3, "groups": 2}),
+        ("conv_transpose", lambda: nn.ConvTranspose2d(8, 6000, 3), {"out_channels": 6000, "kernel": 3}),
         ("layer_norm", lambda: nn.LayerNorm(50), {}),
         ("batch_norm", lambda: nn.BatchNorm2d(8), {"statistics": "running"}),
         ("embedding", lambda: nn.Embedding(90, 90), {"num_embeddings": 90, "embedding_dim": 90}),

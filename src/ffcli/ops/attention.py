@@ -10,6 +10,7 @@ from pydantic import model_validator
 
 from ffcli.errors import Error
 from ffcli.ir.dim import Dim, product
+from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors
 from ffcli.ir.fields import Count, Finite, Positive, Probability
 from ffcli.ir.initializer import GlorotUniform, Zero
@@ -19,6 +20,13 @@ from ffcli.ir.sizes import Sizes, broadcast
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, F, np, torch
 from ffcli.ops.norm import softmax
+
+
+def _fractional(*dtypes: str) -> str:
+    """The one type of some operands. Rounding the result to integers would not be linear, nor of any use."""
+    if not is_float(dtype := same_dtype(*dtypes)):
+        raise Error(f"it needs floating-point numbers, but is given {dtype}", hint='cast them to "float32"')
+    return dtype
 
 
 class Attending(Op):
@@ -66,7 +74,7 @@ class Attention(Attending):
         return (*rows, value[-1])
 
     def infer_dtype(self, query: str, key: str, value: str, mask: str = "bool") -> str:
-        return same_dtype(query, key, value, *[mask] * (mask != "bool"))
+        return _fractional(query, key, value, *[mask] * (mask != "bool"))
 
     def factors(self, query: TensorType, key: TensorType, value: TensorType, *mask: TensorType) -> Factors:
         rank = len(mask[0].shape or ()) if mask else 0
@@ -161,6 +169,9 @@ class MultiHeadAttention(Attending):
         self._positions(sizes, query, key, value, 2)
         return (*broadcast(query[:-2], key[:-2], value[:-2]), query[-2], self.embed_dim)
 
+    def infer_dtype(self, *dtypes: str) -> str:
+        return _fractional(*dtypes)
+
     def factors(self, *operands: TensorType) -> Factors:
         return Factors("... s _, ... _ _, ... _ _, _ h, _ h, _ -> ... s _", bias=[5])
 
@@ -219,6 +230,9 @@ class RotaryEmbedding(Op):
             count = len(self.frequencies)
             sizes.equal(pairs, count, f"there are {count} frequencies for {pairs} pairs of features")
         return x
+
+    def infer_dtype(self, x: str) -> str:
+        return _fractional(x)
 
     def factors(self, x: TensorType) -> Factors:
         return Factors("... s _ -> ... s _", linear=[[0]])
