@@ -1,11 +1,17 @@
 """A plan as a `torch.nn.Module`."""
 
+# ruff: noqa: E402 (the advice on installing torch has to come ahead of importing it)
+
 from __future__ import annotations
 
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from ffcli.run.pytorch import require_torch
+
+require_torch()
 
 import torch
 import torch.distributed as dist
@@ -44,7 +50,7 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
             warnings.warn("the model has dropout, which runs as the identity", Notice, 2)
 
     def forward(self, /, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
-        """The outputs for a whole batch, as DTensors: one, or a tuple of several. Every process gives all the inputs."""
+        """The outputs for a whole batch, as DTensors: one, or a tuple. Every process gives the whole inputs."""
         runner, devices = self._runner, self._runner.devices
         if runner.spread.stage_count > 1:
             raise Error("a plan with pipeline stages has no forward pass of its own", hint="call train_step")

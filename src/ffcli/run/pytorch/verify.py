@@ -6,11 +6,11 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib.util import find_spec
 
 from ffcli.errors import CannotRun, Error, Notice, listing, quote
 from ffcli.ir.graph import Graph, mesh_size
 from ffcli.run.budget import check_budget, elements, memory_bytes
+from ffcli.run.pytorch import require_torch
 from ffcli.run.pytorch.launch import explained, launch
 from ffcli.run.pytorch.spread import Spread
 from ffcli.run.pytorch.verdict import TorchVerdict
@@ -22,11 +22,6 @@ TIMEOUT_SECONDS = 600
 _PROCESS_BYTES = 400 << 20
 #: A float64 and its gradient.
 _ELEMENT_BYTES = 16
-
-
-def require_torch() -> None:
-    if find_spec("torch") is None:
-        raise CannotRun("PyTorch is not installed", hint="install it with `pip install 'ffcli[torch]'`")
 
 
 def verify_on_torch(graph: Graph, *, seed: int = 0, timeout: float = TIMEOUT_SECONDS) -> TorchVerdict | None:

@@ -1,0 +1,16 @@
+"""The command that hands a plan to PyTorch's users."""
+
+from ffcli.cli.options import Output, command
+from ffcli.errors import within
+from ffcli.formats.source import Source
+
+
+@command
+def export_placements(source: Source, output: Output) -> None:
+    """Print a plan's mesh and DTensor placements, with the matching flags for torchtitan and Megatron-LM."""
+    from ffcli.formats.placements import to_placements
+
+    graph = source.load()
+    with within(source.label):
+        document = to_placements(graph)
+    output.emit("json", lambda: document)
