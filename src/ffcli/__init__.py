@@ -1,35 +1,79 @@
 """Shapes, series-parallel structure, pictures and parallel plans for ML models.
 
-This is the whole public API. Each name is imported on first use, which keeps start-up short.
+These names and those of `ffcli.sp` are the whole public API. Each is imported on first use, which keeps
+start-up short.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __version__ = "1.0.0"
 
+__all__ = [
+    "Error",
+    "Graph",
+    "GraphBuilder",
+    "ModelConfig",
+    "Tensor",
+    "cost",
+    "decompose_ops",
+    "load",
+    "parallelize",
+    "simplify",
+    "sp",
+    "sp_decompose",
+    "substitute",
+    "to_dot",
+    "to_json",
+    "to_svg",
+    "to_v1",
+    "verify",
+]
+
 if TYPE_CHECKING:
-    from ffcli.api import load as load
-    from ffcli.builder.config import ModelConfig as ModelConfig
-    from ffcli.builder.layers import GraphBuilder as GraphBuilder
-    from ffcli.errors import Error as Error
-    from ffcli.formats.graph_file import to_json as to_json
-    from ffcli.ir.graph import Graph as Graph
-    from ffcli.ir.tensor import Tensor as Tensor
+    from ffcli import sp
+    from ffcli.analysis.structure import decompose as sp_decompose
+    from ffcli.api import cost, load, parallelize
+    from ffcli.builder.config import ModelConfig
+    from ffcli.builder.layers import GraphBuilder
+    from ffcli.errors import Error
+    from ffcli.formats.graph_file import to_json
+    from ffcli.formats.v1.writer import to_v1
+    from ffcli.ir.graph import Graph
+    from ffcli.ir.tensor import Tensor
+    from ffcli.render.picture.export import to_dot, to_svg
+    from ffcli.rewrite.decompose import decompose_ops
+    from ffcli.rewrite.simplify import simplify
+    from ffcli.rewrite.substitute import substitute
+    from ffcli.run.verify import verify
+else:
+    _HOMES = {
+        "Error": "errors:Error",
+        "Graph": "ir.graph:Graph",
+        "GraphBuilder": "builder.layers:GraphBuilder",
+        "ModelConfig": "builder.config:ModelConfig",
+        "Tensor": "ir.tensor:Tensor",
+        "cost": "api:cost",
+        "decompose_ops": "rewrite.decompose:decompose_ops",
+        "load": "api:load",
+        "parallelize": "api:parallelize",
+        "simplify": "rewrite.simplify:simplify",
+        "sp": "sp:",
+        "sp_decompose": "analysis.structure:decompose",
+        "substitute": "rewrite.substitute:substitute",
+        "to_dot": "render.picture.export:to_dot",
+        "to_json": "formats.graph_file:to_json",
+        "to_svg": "render.picture.export:to_svg",
+        "to_v1": "formats.v1.writer:to_v1",
+        "verify": "run.verify:verify",
+    }
 
-_HOMES = {
-    "Error": "errors",
-    "Graph": "ir.graph",
-    "GraphBuilder": "builder.layers",
-    "ModelConfig": "builder.config",
-    "Tensor": "ir.tensor",
-    "load": "api",
-    "to_json": "formats.graph_file",
-}
-__all__ = sorted(_HOMES)
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ffcli' has no attribute {name!r}")
+        home, _, attribute = _HOMES[name].partition(":")
+        module = import_module(f"ffcli.{home}")
+        return getattr(module, attribute) if attribute else module
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ffcli' has no attribute {name!r}")
-    return getattr(import_module(f"ffcli.{_HOMES[name]}"), name)
+    def __dir__():
+        return [*__all__, "__version__"]

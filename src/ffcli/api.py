@@ -9,6 +9,7 @@ from typing import Any
 from ffcli.formats.source import Source
 from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.graph import Graph
+from ffcli.plan import DEFAULT_BUDGET
 
 
 def load(
@@ -23,3 +24,26 @@ def load(
     shapes = {name: tuple(map(to_dim, shape)) for name, shape in (input_shapes or {}).items()}
     values = {name: to_dim(value) for name, value in (dims or {}).items()}
     return Source(model, settings or {}, values, shapes, strict).load()
+
+
+def parallelize(
+    model: Graph,
+    machine: str | os.PathLike[str],
+    *,
+    pins: Mapping[str, Any] | None = None,
+    budget: int = DEFAULT_BUDGET,
+) -> Graph:
+    """A plan for training `model` on a machine such as `"h100:64"` or a machine file. Its figures are in `.plan`."""
+    from ffcli.formats.machine_file import load_machine
+    from ffcli.plan import planner
+    from ffcli.plan.choices import Pins
+
+    return planner.parallelize(model, load_machine(machine), Pins.parse(dict(pins or {}), "choice"), budget).plan
+
+
+def cost(plan: Graph, machine: str | os.PathLike[str] | None = None) -> Graph:
+    """A plan priced again, on its own machine or on another with as many devices."""
+    from ffcli.formats.machine_file import load_machine
+    from ffcli.plan import pricing
+
+    return pricing.cost(plan, None if machine is None else load_machine(machine))

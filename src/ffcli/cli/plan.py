@@ -12,6 +12,7 @@ from ffcli.errors import within
 from ffcli.formats.graph_file import to_json
 from ffcli.formats.json_text import layout_json
 from ffcli.formats.source import Source
+from ffcli.plan import DEFAULT_BUDGET
 
 _MACHINE = "PRESET:COUNT, such as h100:64, or a JSON file."
 
@@ -29,7 +30,9 @@ def parallelize(
             "shard_optimizer, shard_weights, flash_attention, mixed or branches.",
         ),
     ] = None,
-    budget: Annotated[int, typer.Option(min=0, help="How many algebraically rewritten graphs to try.")] = 4,
+    budget: Annotated[
+        int, typer.Option(min=0, help="How many algebraically rewritten graphs to try.")
+    ] = DEFAULT_BUDGET,
 ) -> None:
     """Find a plan for training the model on a machine, with its estimated time and memory."""
     from ffcli.formats.machine_file import load_machine

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from ffcli.errors import quote
@@ -75,6 +76,11 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph {quote(self.name)} of {len(self.nodes)} nodes>"
+
+    def _repr_svg_(self) -> str:
+        """What a notebook shows. Drawing is a layer above this one, so it is looked up only when asked for."""
+        svg: str = import_module("ffcli").to_svg(self)
+        return svg
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

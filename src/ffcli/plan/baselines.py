@@ -8,7 +8,7 @@ from ffcli.plan.space import divisors
 
 
 def baselines(search: Search, flash_attention: bool) -> dict[str, Candidate | None]:
-    """Plain data parallelism; and tensor parallelism across a node, with pipeline and data parallelism beyond it."""
+    """Plain data parallelism; and the widest tensor parallelism in a node, with a pipeline and replicas."""
     machine, program = search.machine, search.program
     shared = Pins(flash_attention=flash_attention, shard_weights=False, mixed=False, branches=False)
 
@@ -17,7 +17,9 @@ def baselines(search: Search, flash_attention: bool) -> dict[str, Candidate | No
 
     space = search.space(shared)
     degrees = (t for t in divisors(machine.devices)[:0:-1] if t <= machine.devices_per_node)
-    tensor = next((t for t in degrees if (sliced := space.slices_layers(t)) and all(sliced)), None)
+    tensor = next(
+        (t for t in degrees if (sliced := space.slices_layers(t)) and all(sliced) and space.slices_heads(t)), None
+    )
     divides = program.batch.size % machine.devices == 0
     return {
         "data_parallel": best(data=machine.devices, shard_optimizer=False) if divides else None,

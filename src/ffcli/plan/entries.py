@@ -51,6 +51,8 @@ class Collective(NamedTuple):
     elements: float
     element_bytes: float
     phase: Phase
+    #: Whether the pieces are interleaved in memory, so that they must be rearranged on the way.
+    strided: bool = False
 
     @property
     def bytes(self) -> float:
@@ -82,7 +84,8 @@ class Setting:
 
     def seconds(self, collective: Collective) -> float:
         kind, axis = collective[:2]
-        return self.network.seconds(kind, axis, collective.bytes) + self.network.latency(kind, axis)
+        packing = self.kernel(0, 2 * collective.bytes) if collective.strided else 0
+        return self.network.seconds(kind, axis, collective.bytes) + self.network.latency(kind, axis) + packing
 
 
 # Bytes moved for each score by unfused attention, forward and backward: the two products and softmax
@@ -189,9 +192,12 @@ class Move:
 
     def _listed(self, on: Setting, taken: tuple[Step, ...], phase: Phase) -> Iterator[Collective]:
         elements = math.prod(self.data.shape) / on.share(self.data)
+        last = len(self.data.shape) - 1
         for step in taken:
             if step.kind:
-                yield Collective(step.kind, step.axis, elements / step.share(on.sizes), self.data.element_bytes, phase)
+                strided = step.kind == "all_to_all" or (last > 0 and last in (step.before, step.after))
+                size = elements / step.share(on.sizes)
+                yield Collective(step.kind, step.axis, size, self.data.element_bytes, phase, strided)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ that is made for them all. That is exact unless a tensor is shared in two placem
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -23,7 +25,7 @@ from ffcli.plan.program import FLOAT_BYTES, Data, Layouts, Program, Task
 from ffcli.plan.schedule import STATE_BYTES, UPDATE_TRAFFIC, updated
 
 #: Seconds charged for a redistribution that the choices rule out. Finite, so that there is always an answer.
-_RULED_OUT = 1e3
+_RULED_OUT = 1e4
 
 
 class Prices(NamedTuple):
@@ -33,6 +35,8 @@ class Prices(NamedTuple):
     exposure: float = 1.0
     #: Seconds for each byte of memory.
     memory: float = 0.0
+    #: Where the gradients' sync outlasts the last backward pass, the share of that pass which costs nothing.
+    shelter: float = 0.0
 
 
 class _Node(NamedTuple):
@@ -121,6 +125,16 @@ class LayoutProblem:
         for name, variable in self._tied.items():
             sizes[variable] = len(weight_options(self.program.data[name], choices))
         return sizes
+
+    def every_solution(self, choices: Choices, on: Setting, most: int) -> list[tuple[int, ...]]:
+        """All that the choices allow, if there are no more than `most` to try, and otherwise none."""
+        domains = self.domains(choices)
+        if math.prod(domains) > most:
+            return []
+        table = cache(_Tables(choices, on, Prices()).of)
+        edges = [(table(kind), scope) for kind, scope in self._terms if isinstance(kind, _Edge)]
+        every = itertools.product(*map(range, domains))
+        return [v for v in every if all(costs[tuple(v[i] for i in scope)] < _RULED_OUT for costs, scope in edges)]
 
     def _kind(self, place: int, readers: dict[str, list[tuple[int, int]]]) -> _Node:
         program, node = self.program, self.program.nodes[place]
@@ -236,5 +250,7 @@ class _Tables:
         traffic = cost.fetches + cost.fetches_again * full + cost.sync / on.microbatches
         update = state * UPDATE_TRAFFIC / on.bandwidth / on.microbatches
         memory = cost.weights + cost.parameters * FLOAT_BYTES + state * STATE_BYTES + cost.saved + cost.scores
-        seconds: float = cost.forward + cost.backward + cost.collectives + again + update
+        seconds: float = (
+            cost.forward + cost.backward * (1 - prices.shelter / on.microbatches) + cost.collectives + again + update
+        )
         return seconds + prices.exposure * traffic + prices.memory * memory

@@ -97,7 +97,8 @@ class Ledger:
         self._charge(place, Compute(task, read, tuple(copy.placement for copy in outputs)))
         for copy in outputs:
             self.activations[copy] = Holding(self.program.data[copy.name], copy.placement, place)
-            if task.op.view and operands[0] and task.operands[0].bytes == self.program.data[copy.name].bytes:
+            whole = task.operands[0].weight or task.operands[0].bytes == self.program.data[copy.name].bytes
+            if task.op.view and operands[0] and whole:
                 self._storage[copy] = self._storage.get(operands[0], operands[0])
         for index in task.saved:
             self._keep(operands[index], place)

@@ -45,7 +45,7 @@ def weight_options(weight: Data, choices: Choices) -> list[Placement]:
 
 
 def stored(weight: Data, placement: Placement, choices: Choices) -> Placement:
-    """How a weight is stored: with `shard_weights`, sliced over the data axis along the first dimension that divides."""
+    """How a weight is stored: with `shard_weights`, sliced along the first dimension that the data axis divides."""
     if choices.shard_weights and ("data", "copy") in placement:
         rest = [pair for pair in placement if pair[0] != "data"]
         for axis, size in enumerate(weight.shape):

@@ -13,14 +13,15 @@ from ffcli.ir.graph import Graph
 from ffcli.plan.baselines import baselines
 from ffcli.plan.choices import Pins
 from ffcli.plan.machine import Machine
-from ffcli.plan.materialize import parallel_graph, strip
+from ffcli.plan.materialize import parallel_graph
 from ffcli.plan.pricing import Plan
 from ffcli.plan.program import Program
 from ffcli.plan.search import Candidate, Progress, Search
 from ffcli.plan.units import spell_bytes
 from ffcli.plan.variants import prepared, variants
 
-DEFAULT_BUDGET = 4
+#: A rewrite makes the plan harder to match with the model's own code, so it must save this share of the step.
+_WORTH_A_REWRITE = 0.02
 
 
 class Outcome(NamedTuple):
@@ -35,12 +36,12 @@ def parallelize(
     model: Graph,
     machine: Machine,
     pins: Pins,
-    budget: int = DEFAULT_BUDGET,
+    budget: int,
     progress: Progress = lambda done, total: None,
 ) -> Outcome:
     """The fastest plan found that fits. `budget` is how many rewritten graphs may be tried."""
     require_bound(model, "planning")
-    search = Search(Program(prepared(strip(model), machine.devices)), machine)
+    search = Search(Program(prepared(model, machine.devices)), machine)
     found = search.run(pins, progress)
     if not found:
         raise search.space(pins).obstacle()
@@ -62,16 +63,18 @@ def parallelize(
 def _with_rewrites(search: Search, best: Candidate, budget: int) -> tuple[Search, Candidate, list[str]]:
     """Best first: try each rule on the best graph so far, with the choices held, and keep those that pay."""
     applied: list[str] = []
-    pins = Pins(**best.choices._asdict())
-    untried = variants(search.program.graph)
+    pins, sliced = Pins(**best.choices._asdict()), best.choices.tensor > 1
+    untried = variants(search.program.graph, sliced)
     for _ in range(budget):
         if (variant := next(untried, None)) is None:
             break
         trial = Search(Program(variant.graph), search.machine)
-        if (found := trial.run(pins)) and found[0].rank < best.rank:
+        if (found := trial.run(pins)) and found[0].rank < best._replace(
+            seconds=best.seconds * (1 - _WORTH_A_REWRITE)
+        ).rank:
             search, best = trial, found[0]
             applied.append(variant.rule)
-            untried = variants(variant.graph)
+            untried = variants(variant.graph, sliced)
     return search, best, applied
 
 

@@ -98,8 +98,7 @@ class Program:
         splits = dict(self._splits())
         self.batch = trace_batch(graph, splits)
         self.data = self._data()
-        kinds: dict[tuple[object, ...], Task] = {}
-        self.tasks = [self._task(node, splits[node.name], kinds) for node in self.nodes]
+        self.tasks = self._tasks(splits)
 
         #: Tensors that come of a weight or a product. The rest, such as masks, are not worth splitting.
         self.substantial = set(self.weights)
@@ -159,17 +158,25 @@ class Program:
                 )
         return data
 
-    def _task(self, node: Node, splits: Splits, kinds: dict[tuple[object, ...], Task]) -> Task:
-        operands = tuple(self.data[name] for name in node.operands)
-        outputs = tuple(self.data[tensor.name] for tensor in node.outputs)
-        batch = self.batch.splits.get(node.name)
-        if (key := (id(splits), operands, outputs, batch)) not in kinds:
-            with within(str(node)):
-                macs = node.op.macs(outputs[0].shape, *(operand.shape for operand in operands))
-            assert isinstance(macs, int)
-            saved = _saved(node.op, splits, operands) if any(output.learns for output in outputs) else ()
-            kinds[key] = Task(node.op, operands, outputs, splits, batch, macs, saved)
-        return kinds[key]
+    def _tasks(self, splits: Mapping[str, Splits]) -> list[Task]:
+        kinds: dict[tuple[object, ...], Task] = {}
+        needed: set[str] = set()  # by the backward pass
+        tasks = []
+        for node in reversed(self.nodes):
+            operands = tuple(self.data[name] for name in node.operands)
+            outputs = tuple(self.data[tensor.name] for tensor in node.outputs)
+            batch, ways = self.batch.splits.get(node.name), splits[node.name]
+            # To need a view of a weight, such as its transpose, is to need the weight.
+            viewed = node.op.view and operands[0].weight and any(tensor.name in needed for tensor in node.outputs)
+            if (key := (id(ways), operands, outputs, batch, viewed)) not in kinds:
+                with within(str(node)):
+                    macs = node.op.macs(outputs[0].shape, *(operand.shape for operand in operands))
+                assert isinstance(macs, int)
+                saved = _saved(node.op, ways, operands) if any(output.learns for output in outputs) else ()
+                kinds[key] = Task(node.op, operands, outputs, ways, batch, macs, (0,) if viewed else saved)
+            tasks.append(kinds[key])
+            needed.update(node.operands[index] for index in kinds[key].saved)
+        return tasks[::-1]
 
 
 def _saved(op: Op, splits: Splits, operands: tuple[Data, ...]) -> tuple[int, ...]:

@@ -25,8 +25,12 @@ from ffcli.plan.stages import Fork, branch_stages, heaviest_fork, pipeline_stage
 #: How many candidates are solved again, and how far behind the best they may be.
 _REFINED = 4
 _WITHIN_REACH = 1.15
+#: The slowest stage and hidden traffic are not sums over nodes. So where layouts are this few, each one is priced.
+_ENUMERATED = 100
 #: The tensor degree stops rising after two in a row whose best plan is this much slower than the best so far.
 _HOPELESS = 1.2
+#: Of layouts that are about as fast, the one that keeps less wins: a byte is charged this share of writing it.
+_TIE_BREAK = 0.02
 
 
 class Candidate(NamedTuple):
@@ -66,8 +70,8 @@ class Search:
         space = self.space(pins)
         found = self._survey(space, list(space.families()), progress)
         found = found or self._survey(space, list(space.families(last_resort=True)), progress)
-        for candidate in self._worth_refining(found, space):
-            found += self._refine(candidate, space)
+        for place, candidate in enumerate(self._worth_refining(found, space)):
+            found += self._refine(candidate, space, _ENUMERATED if space.small and place < _REFINED else 0)
         best: dict[Choices, Candidate] = {}
         for candidate in sorted(found, key=lambda candidate: candidate.rank):
             best.setdefault(candidate.family, candidate)
@@ -138,7 +142,8 @@ class Search:
             if key not in solved:
                 alike = [other for other in sizes if self._options_key(family._replace(microbatch=other)) == key]
                 typical = space.shardings(choices._replace(microbatch=(alike or [size])[len(alike) // 2]))[:2][-1]
-                solved[key] = self.problem.solve(typical, self.setting(typical), Prices())
+                on = self.setting(typical)
+                solved[key] = self.problem.solve(typical, on, Prices(memory=_TIE_BREAK / on.bandwidth))
             if not self._is_data_parallel_in_disguise(solved[key], choices, space):
                 yield solved[key], choices
 
@@ -151,14 +156,17 @@ class Search:
         most = _REFINED * (4 if space.small else 1)
         return _distinct(close, most) + _distinct(overflowing, most // 2)
 
-    def _refine(self, candidate: Candidate, space: Space) -> Iterator[Candidate]:
+    def _refine(self, candidate: Candidate, space: Space, enumerated: int) -> Iterator[Candidate]:
         choices, on = candidate.choices, self.setting(candidate.choices)
-        if candidate.fits:  # traffic for weights is either all in the open or hidden as far as it can be
-            prices = [Prices(1), Prices(1 - self.machine.constants.overlap)]
+        if candidate.fits:  # either the gradients' sync is longer than the backward pass that hides it, or shorter
+            memory = 0 if space.small else _TIE_BREAK / on.bandwidth
+            overlap = self.machine.constants.overlap
+            prices = [Prices(1, memory, shelter=overlap), Prices(1 - overlap, memory)]
         else:  # a limit on memory becomes a price, at which the whole memory is worth so many microbatches
             unit = candidate.seconds / on.microbatches / self.machine.memory_bytes
             prices = [Prices(memory=unit * times) for times in (0.3, 3, 100)]
-        for values in dict.fromkeys(self.problem.solve(choices, on, price) for price in prices):
+        solutions = self.problem.every_solution(choices, on, enumerated)
+        for values in solutions or dict.fromkeys(self.problem.solve(choices, on, price) for price in prices):
             if values != candidate.values and not self._is_data_parallel_in_disguise(values, choices, space):
                 yield from self.schedules(values, choices, space)
 

@@ -78,6 +78,15 @@ class Space:
         layers = filter(is_layer, self._tasks)
         return [any(slices_weight(task, o.split) for o in node_options(task, choices)) for task in layers]
 
+    def slices_heads(self, tensor: int) -> bool:
+        """Whether every attention can be sliced so many ways by heads, which slices its keys or its weight."""
+        choices = Choices(tensor=tensor)
+        return all(
+            any(isinstance(o.split.inputs[1], int) or slices_weight(task, o.split) for o in node_options(task, choices))
+            for task in self._tasks
+            if task.op.family == "attention"
+        )
+
     def obstacle(self) -> Error:
         """Why there is nothing to choose from."""
         pins, program = self.pins, self.program

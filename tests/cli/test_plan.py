@@ -1,0 +1,98 @@
+import json
+
+import pytest
+
+from tests.plan.cases import LLAMA
+
+MODEL = ["llama", *(f"--set={key}={value}" for key, value in LLAMA.items()), "--dim=batch=8", "--dim=seq=8"]
+PINS = ["--pin=data=2", "--pin=tensor=2", "--pin=pipeline=2", "--pin=shard_weights=true", "--pin=microbatch=1"]
+
+
+@pytest.fixture
+def saved(cli):
+    return cli("parallelize", *MODEL, "--machine=a100:8", *PINS)
+
+
+def test_pricing_a_plan_again_gives_the_same_bytes(cli, saved):
+    assert cli("cost", "-", stdin=saved.data).data == saved.data
+    assert cli("infer-shapes", "-", stdin=saved.data).data == saved.data
+
+
+def test_cost_trusts_no_derived_figure(cli, saved):
+    edited = saved.json
+    edited["plan"] |= {"step_seconds": 1e-9, "peak_bytes": 1, "baselines": {}}
+    assert cli("cost", "-", stdin=edited).json == saved.json
+
+
+def test_cost_follows_a_choice_that_does_not_change_the_graph(cli, saved):
+    edited = saved.json
+    edited["plan"]["choices"]["recompute"] = "full"
+    assert cli("cost", "-", stdin=edited).json["plan"]["time"]["recomputation"] > 0
+
+
+def test_a_plan_is_priced_on_a_machine_from_a_file(cli, saved, tmp_path):
+    machine = saved.json["plan"]["machine"]
+    machine["intra_node"]["latency"] *= 10
+    (path := tmp_path / "slow.json").write_text(json.dumps(machine))
+    repriced = cli("cost", "-", "--machine", path, stdin=saved.data).json
+    assert repriced["nodes"] == saved.json["nodes"]
+    assert repriced["plan"]["step_seconds"] > saved.json["plan"]["step_seconds"]
+
+
+def test_a_plan_can_be_planned_again(cli, saved):
+    again = cli("parallelize", "-", "--machine=a100:2", "--pin=tensor=2", stdin=saved.data)
+    assert again.json["mesh"] == [{"name": "tensor", "size": 2}]
+    assert cli("verify", "-", "--against", *MODEL, stdin=again.data).code == 0
+
+
+def test_the_stages_cover_the_machine(saved):
+    plan = saved.json["plan"]
+    assert {(stage["first_device"], stage["devices"]) for stage in plan["stages"]} == {(0, 4), (4, 4)}
+    assert sum(plan["time"].values()) == pytest.approx(plan["step_seconds"])
+    assert sum(plan["memory"].values()) == pytest.approx(plan["peak_bytes"], abs=3)
+
+
+def test_the_table_uses_peoples_words_and_calls_its_figures_estimates(cli):
+    text = cli("parallelize", *MODEL, "--machine=a100:8", *PINS, "--format=table").out
+    for words in ("FSDP 2 x TP 2 x PP 2", "tokens/s", "MFU", "bubble", "data parallel", "Megatron", "estimate"):
+        assert words in text
+
+
+def test_every_preset_is_listed_with_its_source(cli):
+    machines = cli("list-machines").json["machines"]
+    assert [machine["name"] for machine in machines] == ["a100", "a100-40gb", "h100", "h200", "b200"]
+    assert all(machine["source"] for machine in machines)
+    assert "b200" in cli("list-machines", "--format=table").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["llama", "--machine=a100:8"], ["batch", "seq", "--dim"]),
+        ([*MODEL, "--machine=a10:8"], ["a10", "a100"]),
+        ([*MODEL, "--machine=a100"], ["a100:8"]),
+        ([*MODEL, "--machine=a100:0"], ["devices", "0"]),
+        ([*MODEL, "--machine=a100:8", "--pin=tenser=2"], ["tenser", "tensor"]),
+        ([*MODEL, "--machine=a100:8", "--pin=recompute=some"], ["recompute", "selective"]),
+        ([*MODEL, "--machine=a100:8", "--pin=tensor=3"], ["8 devices", "tensor=3"]),
+        ([*MODEL, "--machine=a100:8", "--pin=data=2", "--pin=tensor=2", "--pin=pipeline=1"], ["8 devices", "fill"]),
+        ([*MODEL, "--machine=a100:7", "--pin=tensor=7"], ["tensor=7", "q_proj", "[32, 32]"]),
+        ([*MODEL, "--machine=a100:8", "--pin=microbatch=3"], ["batch of 8", "microbatch=3"]),
+        ([*MODEL, "--machine=a100:8", "--pin=shard_weights=true", "--pin=shard_optimizer=false"], ["contradict"]),
+        ([*MODEL, "--machine=a100:8", "--pin=tensor=1", "--pin=sequence_parallel=true"], ["contradict"]),
+        ([*MODEL, "--machine=a100:8", "--pin=pipeline=8", "--pin=interleave=64"], ["512 stages"]),
+        (["llama", "--dim=batch=1", "--dim=seq=8", "--machine=a100:1"], ["no plan fits", "GiB", "80.0 GiB", "devices"]),
+    ],
+)
+def test_what_cannot_be_planned_is_refused_by_name(cli, arguments, words):
+    result = cli("parallelize", *arguments)
+    assert (result.code, result.out) == (1, "")
+    assert [word for word in words if word not in result.err] == []
+
+
+def test_cost_refuses_what_does_not_match_the_graph(cli, saved):
+    assert "not a plan" in cli("cost", "split_test").err
+    assert "machine has 16" in cli("cost", "-", "--machine=h100:16", stdin=saved.data).err
+    edited = saved.json
+    edited["plan"]["choices"]["tensor"] = 4
+    assert "parallelize PLAN --pin tensor=4" in cli("cost", "-", stdin=edited).err
