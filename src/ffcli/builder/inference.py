@@ -12,6 +12,7 @@ from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import MAX_RANK, MAX_SIZE, OMITTED, TensorType, spell_shape
 from ffcli.ir.values import fold
 from ffcli.ops.parallel import ParallelOp
+from ffcli.ops.window import Windowed
 from ffcli.parallel.redistribution import redistributed
 from ffcli.parallel.solver import solve
 
@@ -37,6 +38,9 @@ def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) 
         _check_weight(spec, operands[index], sizes)
     for output in outputs:
         _check_sizes(output, sizes)
+    if isinstance(op, Windowed):  # a window has at least one place to be in
+        for size in (outputs[0].shape or ())[2:]:
+            sizes.observe(size - 1)
 
     mapping: tuple[TaskAxis, ...] = ()
     if isinstance(op, ParallelOp):

@@ -83,7 +83,7 @@ def graph_schema() -> dict[str, Any]:
     """The JSON Schema, with each operator's attributes under its canonical name."""
     from pydantic.json_schema import models_json_schema
 
-    models = [GraphFile, NodeEntry, *OPERATORS.values()]
+    models: list[type[Record]] = [GraphFile, NodeEntry, *OPERATORS.values()]
     references, schema = models_json_schema([(model, "validation") for model in models])
     definitions = schema["$defs"]
     top = definitions.pop("GraphFile")

@@ -411,7 +411,7 @@ def _spell(expr: Expr) -> str:
     for monomial, _ in expr.terms:
         if len(monomial) == 1 and monomial[0].kind == "//":
             numerator, divisor = monomial[0].args
-            if isinstance(divisor, int) and expr is numerator - divisor * _of(monomial[0]):
+            if expr is numerator - divisor * _of(monomial[0]):
                 return spell_remainder(numerator, divisor)
     text = ""
     for monomial, coefficient in sorted(expr.terms, key=lambda term: term[1] < 0):

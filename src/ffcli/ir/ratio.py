@@ -62,8 +62,9 @@ def multiply(x: Real, y: Real) -> Real | None:
     a, b = to_ratio(x), to_ratio(y)
     if a is None or b is None:
         scale, size = (x, y) if a is None else (y, x)
-        near = _nearby(scale, both_ways=True) if isinstance(size, Expr) else None
-        return near and _reduced(size * near.numerator, near.denominator)
+        if not isinstance(size, Expr) or (near := _nearby(scale, both_ways=True)) is None:
+            return None
+        return _reduced(size * near.numerator, near.denominator)
     if not (a.is_exact and b.is_exact):
         return None
     return _reduced(a.numerator * b.numerator, a.denominator * b.denominator)

@@ -54,7 +54,7 @@ row(Binary, "mul", "left * right", python.mul, python.mul, aliases=("multiply",)
 row(Binary, "div", "left / right; integers round towards zero.", _divide, _divide_tensors, aliases=("divide",),
     linear=[[0]], rounds=True, on_integers=on_sizes.divide, on_floats=plainly(ratio.divide))
 row(Binary, "mod", "The remainder, with the sign of `right`.", python.mod, python.mod, aliases=("remainder",),
-    **on_numbers(lambda sizes, a, b: a % b if b != 0 else None))
+    **on_numbers(on_sizes.remainder))
 row(Binary, "pow", "left ** right, in the type of `left`.", _power, python.pow,
     infer_dtype=lambda self, base, exponent: base, **on_numbers(on_sizes.power))
 row(Binary, "max", "The larger one.", lambda a, b: np.maximum(a, b), lambda a, b: a.maximum(b),

@@ -48,7 +48,7 @@ class Onnx(Op):
     domain: str = ""
     type: str
     opset: Count
-    attributes: _Attributes = FrozenMap()
+    attributes: _Attributes = Field(default_factory=FrozenMap)
     #: The place of each of the node's outputs among the operator's, some of which may be left out.
     outputs: Annotated[tuple[Annotated[Natural, Field(lt=1 << 16)], ...], Field(min_length=1)] = (0,)
     #: What its subgraphs call the outer tensors that they read, which are the node's last inputs.

@@ -194,18 +194,18 @@ def slice_length(sizes: Sizes, size: Dim, start: Dim | None, end: Dim | None, st
     def clamped(index: Dim | None, default: Dim) -> Dim:
         if index is None:
             return default
-        if sizes.at_most(0, index):
+        if sizes.unless_empty(0, index):
             return sizes.minimum(index, high)
         if index == -size:
             return sizes.minimum(0, high)
-        if sizes.at_most(index, -1) is None and sizes.at_most(index, 0) and "(" not in str(index):
-            # `x[-n:]` is all of x where n is 0, which no model means.
-            sizes.at_least(-index, 1, "")
+        if sizes.unless_empty(1, -index):  # `x[-n:]` is all of x where n is 0, which no model means
             return sizes.minimum(sizes.maximum(index + size, low), high)
         # This is 1 for a negative index and 0 otherwise, also where the sign is not known.
         wraps = sizes.minimum(1, sizes.maximum(0, -index))
         return sizes.minimum(sizes.maximum(index + wraps * size, low), high)
 
+    if start is not None and end is None and step > 0 and start != -size and sizes.unless_empty(1, -start):
+        return dim.ceil_divide(sizes.minimum(-start, size), step)
     first, last = (clamped(start, low), clamped(end, high)) if step > 0 else (clamped(end, low), clamped(start, high))
     return dim.ceil_divide(sizes.maximum(0, last - first), abs(step))
 

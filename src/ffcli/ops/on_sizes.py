@@ -72,7 +72,18 @@ def divide(sizes: Sizes, a: Dim, b: Dim) -> Dim | None:
         a, b = -a, -b
     if (quotient := dim.exact_quotient(a, b)) is not None:
         return quotient
+    if sizes.can_floor(a):
+        return a // b
     return sizes.maximum(a, 0) // b - sizes.maximum(-a, 0) // b
+
+
+def remainder(sizes: Sizes, a: Dim, b: Dim) -> Dim | None:
+    if b == 0:
+        return None
+    if isinstance(b, Expr) and sizes.at_most(0, b):  # the prover has bounds only for a constant divisor
+        for known in (b - 1, b - 1 - a % b, a % b):
+            sizes.observe(known)
+    return a % b
 
 
 def truncate(sizes: Sizes, x: Expr | Ratio) -> Dim | None:
@@ -80,4 +91,4 @@ def truncate(sizes: Sizes, x: Expr | Ratio) -> Dim | None:
 
 
 def power(sizes: Sizes, base: Dim, exponent: Dim | float) -> Dim | None:
-    return dim.product([base] * int(exponent)) if exponent in (0, 1, 2, 3, 4) else None  # type: ignore[arg-type]
+    return dim.product([base] * int(exponent)) if exponent in (0, 1, 2, 3, 4) else None

@@ -1,7 +1,6 @@
 """What elementwise operators share, and the way that a row of a table becomes one."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here: pydantic would evaluate those of a base again for each subclass.
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 

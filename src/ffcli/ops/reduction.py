@@ -1,7 +1,6 @@
 """Operators that combine or rank the elements along axes."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here: pydantic would evaluate those of a base again for each subclass.
 import math
 from collections.abc import Callable
 from typing import ClassVar

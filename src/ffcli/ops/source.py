@@ -51,9 +51,8 @@ class Input(Source):
     holds: Held | None = None
 
     def infer(self, sizes: Sizes, operands: Sequence[TensorType]) -> Sequence[TensorType]:
-        return [
-            TensorType(self.shape, self.dtype, contents=self.holds and Contents(self.holds.shape, self.holds.dtype))
-        ]
+        contents = None if self.holds is None else Contents(self.holds.shape, self.holds.dtype)
+        return [TensorType(self.shape, self.dtype, contents=contents)]
 
     def attrs(self) -> dict[str, Any]:
         return {"shape": None} | super().attrs()

@@ -32,7 +32,9 @@ def read_onnx(data: bytes, *, input_shapes: Mapping[str, Shape] | None = None, s
 def import_model(model: ModelProto, *, input_shapes: Mapping[str, Shape] | None = None, strict: bool = False) -> Graph:
     nodes = Nodes(model)
     declared = Declared(model.graph, nodes.stored, input_shapes or {})
-    graph = _Import(nodes, declared, strict).graph(str(model.graph.name), [v.name for v in model.graph.output])
+    importer = _Import(nodes, declared, strict)
+    importer.assembler.sizes.divisions_floor = model.producer_name == "pytorch"
+    graph = importer.graph(str(model.graph.name), [value.name for value in model.graph.output])
     declared.warn_of_contradictions(graph)
     return graph
 
@@ -54,8 +56,8 @@ class _Import:
 
     def graph(self, name: str, outputs: Sequence[str]) -> Graph:
         weights = {name for name, op in self.waiting.items() if isinstance(op, Weight) and weight_scope(name)}
-        for tensor, op in self.declared.inputs.items():
-            self._add_source(tensor, op, ())
+        for tensor, source in self.declared.inputs.items():
+            self._add_source(tensor, source, ())
         for node, scope in zip(self.nodes, node_scopes(self.nodes, weights), strict=True):
             for tensor in node.inputs:
                 if tensor in self.waiting:

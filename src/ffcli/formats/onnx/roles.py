@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
@@ -70,7 +71,7 @@ class Roles:
         self._packed: dict[str, int] = {}
         #: Every tensor that follows from stored ones and sizes alone, with its uses.
         self._uses = uses = dict.fromkeys(["", *stored], 0)
-        scales = set()
+        scales: set[str] = set()
         for node in nodes:
             if node.op.type in ("Shape", "Size") or all(name in uses for name in node.inputs):
                 uses.update(dict.fromkeys(node.outputs, 0))
@@ -101,7 +102,7 @@ class Roles:
 
     def _packed_count(self, node: FileNode) -> int | None:
         attributes = node.op.attributes
-        numbers = [attributes.get(name) for name in ("K", "N")]
+        numbers: list[Any] = [attributes.get(name) for name in ("K", "N")]
         if node.op.type in ("MatMulNBits", "MatMulBnb4") and len(node.inputs) > 1:
             return math.prod(numbers) if all(isinstance(x, int) and x > 0 for x in numbers) else None
         table = self._stored.get(node.inputs[0])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from ffcli.errors import Error
 
@@ -25,7 +25,7 @@ class Field(NamedTuple):
 
 def parse_model(data: bytes) -> onnx.ModelProto:
     try:
-        model = onnx.ModelProto.FromString(data)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError:
         for _ in fields(memoryview(data)):  # this names the cause if the file is cut short
             pass

@@ -82,5 +82,5 @@ def _is_whole(tensor: TensorType) -> bool:
 
 
 def _field(number: int, info: ValueInfoProto) -> bytes:
-    payload = info.SerializeToString()
+    payload: bytes = info.SerializeToString()
     return header(number, len(payload)) + payload

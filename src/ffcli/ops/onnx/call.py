@@ -88,7 +88,7 @@ class Call:
     def axis(self, default: int = 0, index: int = 0) -> int:
         return axis_index(self.get("axis", default), self.rank(index))
 
-    def elements(self, index: int, attribute: str = "") -> tuple[Element, ...]:
+    def elements(self, index: int, attribute: str = "") -> tuple[Any, ...]:
         """An operand's elements, None for each that depends on data. Older opsets have them in an attribute."""
         if attribute in self.attributes:
             value = self[attribute]
@@ -108,7 +108,7 @@ class Call:
         elements = self.elements(index, attribute)
         if not all(isinstance(element, int | Expr) for element in elements):
             raise Unknown
-        return elements  # type: ignore[return-value]
+        return elements
 
     def ints(self, index: int, attribute: str = "") -> tuple[int, ...]:
         return integers(self.elements(index, attribute))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ffcli.errors import Error
 from ffcli.ir.dim import Dim, Expr
-from ffcli.ir.tensor import Contents, Element, TensorType, axis_index
+from ffcli.ir.tensor import OMITTED, Contents, Element, TensorType, axis_index
 from ffcli.ops.on_sizes import choose
 from ffcli.ops.onnx.call import Call, shape_rule
 from ffcli.ops.onnx.sequences import listed, merged, sequence
@@ -81,7 +82,9 @@ class _Iteration:
         """The state after so many passes."""
         results = []
         for first, old, new in zip(self.initial, self.state, self.next, strict=True):
-            shape = old.shape and tuple(map(self._after, first.dims, old.shape, new.dims, [count] * len(old.shape)))
+            shape: Any = old.shape and tuple(
+                self._after(a, b, c, count) for a, b, c in zip(first.dims, old.shape, new.dims, strict=True)
+            )
             contents = old.contents
             if contents and first.contents and new.contents:
                 length = self._after(first.contents.length, contents.length, new.contents.length, count)
@@ -125,15 +128,16 @@ class _Iteration:
 
 @shape_rule("Loop")
 def loop(n: Call) -> list[TensorType]:
-    limit, condition, *state = [*_own(n), *[TensorType(None, None)] * (2 - len(_own(n)))]
+    limit, condition = (n.operand(index) if n.has(index) and index < len(_own(n)) else OMITTED for index in (0, 1))
+    state = _own(n)[2:]
     passes = _Iteration(n, state)
-    count, starts = _only(limit), _only(condition) if n.has(1) else 1
+    count, starts = _only(limit), _only(condition) if condition is not OMITTED else 1
     number = passes.body.sizes.fresh()
     if count is not None:
         passes.body.sizes.observe(count - 1 - number)
     before = [TensorType((), "int64", value=(number,)), TensorType((), "bool", value=(True,))]
     goes_on, *outputs = passes.settle(before, [])
-    if count is None or starts is None or (n.has(1) and _only(goes_on) != 1):
+    if count is None or starts is None or (condition is not OMITTED and _only(goes_on) != 1):
         count = 0 if starts == 0 else None
     else:
         count = starts * n.sizes.maximum(count, 0)
@@ -170,7 +174,8 @@ def sequence_map(n: Call) -> list[TensorType]:
         if tensor.dtype != "sequence":
             return tensor
         shape, dtype = (tensor.contents or Contents(None, None))[:2]
-        return TensorType(shape and tuple(body.sizes.fresh() if size is None else size for size in shape), dtype)
+        sizes = (body.sizes.fresh() if size is None else size for size in shape or ())
+        return TensorType(None if shape is None else tuple(sizes), dtype)
 
     outputs, macs = body.run(list(map(item, _own(n))))
     length = (n.operand(0).contents or Contents(None, None)).length

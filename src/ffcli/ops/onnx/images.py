@@ -26,7 +26,7 @@ def _scales(n: Call) -> tuple[Any, ...]:
 
 
 def _keeping_aspect(n: Call, old: Shape) -> list[Dim | None]:
-    before, wanted = integer_shape(old), integer_shape(n.elements(3))  # type: ignore[arg-type]
+    before, wanted = integer_shape(old), integer_shape(n.elements(3))
     if before is None or wanted is None:
         return [None] * len(old)
     pick = min if n["keep_aspect_ratio_policy"] == "not_larger" else max

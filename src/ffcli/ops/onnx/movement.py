@@ -181,7 +181,7 @@ def pad(n: Call) -> Op:
 @shape_rule("Pad")
 def pad_shape(n: Call) -> TensorType:
     rows = zip(n.shape(), *_pads(n), strict=True)
-    return n.like(n.filled([None if None in row else sum(row) for row in rows]))  # type: ignore[arg-type]
+    return n.like(n.filled([None if None in row else sum(row) for row in rows]))
 
 
 @shape_rule("Tile")

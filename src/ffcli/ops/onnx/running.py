@@ -29,7 +29,7 @@ def settled(n: Call, outputs: Sequence[TensorType]) -> Sequence[TensorType]:
 
 
 def run(n: Call, arrays: Sequence[Array], resized: Sequence[int] | None = None) -> tuple[Array, ...]:
-    """The outputs. `resized` is the shape of the piece that a Resize makes, which replaces the sizes that it is given."""
+    """The outputs. A Resize that is given sizes makes a piece of shape `resized` instead."""
     from onnx import helper
     from onnx.reference import ReferenceEvaluator
 

@@ -68,14 +68,14 @@ def range_shape(n: Call) -> TensorType:
     start, end, step = bounds = [n.elements(index)[0] for index in range(3)]
     count: Any = None
     if not is_symbolic(bounds):
-        count = math.ceil((np.float64(end) - np.float64(start)) / step)  # type: ignore[arg-type,operator]
+        count = math.ceil((np.float64(end) - np.float64(start)) / step)
     elif start is not None and end is not None and step is not None:
         distance = ratio.add(end, ratio.negate(start))
         if is_float(n.dtype()):
             steps = distance and ratio.divide(distance, step)
             count = steps and known(ratio.to_ratio(steps)).ceil()
-        elif n.sizes.at_most(0, step):  # type: ignore[arg-type]
-            count = ceil_divide(end - start, step)  # type: ignore[arg-type,operator]
+        elif n.sizes.at_most(0, step):
+            count = ceil_divide(end - start, step)
     return n.like([n.sizes.fresh() if count is None else n.sizes.maximum(0, count)])
 
 

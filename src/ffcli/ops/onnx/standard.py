@@ -65,7 +65,7 @@ def type_proto(tensor: TensorType) -> Any:
     held: TensorType | Contents = tensor.contents or tensor
     if held.dtype not in DTYPES[1:]:
         return TypeProto()
-    shape = held.shape and [str(size) if isinstance(size, Expr) else size for size in held.shape]
+    shape = None if held.shape is None else [str(size) if isinstance(size, Expr) else size for size in held.shape]
     proto = helper.make_tensor_type_proto(DTYPES.index(held.dtype), shape)
     if tensor.dtype == "optional":
         return helper.make_optional_type_proto(proto)
@@ -81,16 +81,16 @@ def node_of(n: Call) -> Any:
 
 
 def _node_proto(n: Call, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
-    from onnx import helper
+    from onnx import AttributeProto, helper
 
     node = helper.make_node(n.type, inputs, outputs, domain=n.domain)
     declared = getattr(schema_of(n.domain, n.type, n.opset), "attributes", {})
     for name, value in n.attributes.items():
         kind = int(declared[name].type) if name in declared else None
         plain = _attribute(value, n)
-        if kind == helper.AttributeProto.FLOAT:  # JSON tools write 1.0 as 1
+        if kind == AttributeProto.FLOAT:  # JSON tools write 1.0 as 1
             plain = float(plain)
-        node.attribute.append(helper.make_attribute(name, plain, attr_type=kind))  # type: ignore[arg-type]
+        node.attribute.append(helper.make_attribute(name, plain, attr_type=kind))
     return node
 
 
@@ -112,8 +112,8 @@ def _attribute(value: Any, n: Call) -> Any:
             return numpy_helper.from_array(elements.astype(numpy_dtype(tensor["dtype"])).reshape(tensor["shape"]))
         case {"graph": graph}:
             nodes = [_node_proto(inner_call(node, (), n), node["inputs"], node["outputs"]) for node in graph["nodes"]]
-            ends = (list(map(helper.make_empty_tensor_value_info, graph[side])) for side in ("inputs", "outputs"))
-            return helper.make_graph(nodes, "body", *ends)
+            ins, outs = (list(map(helper.make_empty_tensor_value_info, graph[side])) for side in ("inputs", "outputs"))
+            return helper.make_graph(nodes, "body", ins, outs)
     return value
 
 

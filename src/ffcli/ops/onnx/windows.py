@@ -37,7 +37,7 @@ def _same(n: Call) -> bool:
 
 
 def _like_ours(n: Call) -> bool:
-    return n.get("auto_pad") != "SAME_LOWER" and min(n.get("pads") or [0]) >= 0
+    return n.get("auto_pad") != "SAME_LOWER" and all(pad >= 0 for pad in n.get("pads", ()))
 
 
 def sweeps(n: Call, space: Shape, kernel: Any) -> list[Sweep]:
@@ -109,7 +109,7 @@ def conv_transpose(n: Call) -> Op | None:
     if _same(n) or not _like_ours(n) or "output_shape" in n.attributes or 0 in weight:
         return None
     _check_channels(n, weight[0])
-    window = _window(n, weight[2:]) | {"output_padding": n.get("output_padding") or (0,)}
+    window: dict[str, Any] = _window(n, weight[2:]) | {"output_padding": n.get("output_padding") or (0,)}
     return ConvTranspose(out_channels=weight[1] * groups, groups=groups, use_bias=n.has(2), **window)
 
 
@@ -140,7 +140,8 @@ def conv_transpose_macs(n: Call, y: Shape) -> Dim:
 def pool(n: Call) -> Op | None:
     if not _like_ours(n):
         return None
-    window = _window(n, n["kernel_shape"]) | {"ceil_mode": bool(n.get("ceil_mode")), "same_padding": _same(n)}
+    window = _window(n, n["kernel_shape"])
+    window.update(ceil_mode=bool(n.get("ceil_mode")), same_padding=_same(n))
     if n.type == "MaxPool":
         return MaxPool(**window)
     return AvgPool(count_include_pad=bool(n.get("count_include_pad")), **window)

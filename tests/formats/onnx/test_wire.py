@@ -1,0 +1,48 @@
+"""Damaged files get a message, never a traceback."""
+
+import contextlib
+import warnings
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ffcli.errors import Error
+from ffcli.formats.graph_file import to_json
+from ffcli.formats.onnx.reader import read_onnx
+from ffcli.formats.onnx.writer import with_shapes
+from tests.formats.onnx.oracle import model
+
+DATA = model(
+    """(float[b,2,n,n] x, bool c) => (float[b,?] y) {
+    [conv] h = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w)  s = Shape<end=1>(h)  k = Constant<value = int64[1] {-1}>()
+    t = Concat<axis=0>(s, k)  r = Reshape(h, t)  e = Elu<alpha=0.5>(r)  d = Det(x)
+    y = If(c)<then_branch = a() => (float p) { p = Relu(e) }, else_branch = b() => (float q) { q = Neg(e) }> }""",
+    w=(1, 2, 1, 1),
+).SerializeToString()
+
+
+@pytest.mark.parametrize("kept", [1, 2, 3, 4, 40, len(DATA) // 2, len(DATA) - 1])
+def test_a_truncated_file_is_called_truncated(cli, kept):
+    result = cli("infer-shapes", "-", stdin=DATA[:kept])
+    assert (result.code, result.out) == (1, "")
+    assert "truncated" in result.err
+
+
+def test_a_file_with_garbage_inside_is_called_corrupt(cli):
+    assert "corrupt" in cli("infer-shapes", "-", stdin=DATA[:12] + b"\xff" * 30 + DATA[42:]).err
+
+
+def test_a_git_lfs_pointer_is_called_one(cli):
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+    assert "Git LFS pointer" in cli("infer-shapes", "-", stdin=pointer).err
+
+
+@settings(max_examples=max(300, settings().max_examples))
+@given(st.integers(0, len(DATA) - 1), st.integers(0, 255))
+def test_a_changed_byte_gives_a_graph_or_a_message(place, byte):
+    data = DATA[:place] + bytes([byte]) + DATA[place + 1 :]
+    with contextlib.suppress(Error), warnings.catch_warnings(action="ignore"):
+        graph = read_onnx(data)
+        assert to_json(graph).startswith("{")
+        assert with_shapes(data, graph)
