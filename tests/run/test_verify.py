@@ -51,6 +51,19 @@ def test_a_narrow_type_upstream_widens_the_tolerance():
     assert verify(through_half(1.001), through_half(1)).ok
 
 
+def test_constants_rounded_to_a_narrow_type_do_not_add_up_with_depth():
+    def chain(factor):
+        def body(b, x):
+            for _ in range(100):
+                x = b.scalar_mul(x, factor)
+            return x
+
+        return model(body, dtype="bfloat16")
+
+    assert verify(chain(1.09375), chain(1.097)).ok  # the first is the second's nearest bfloat16
+    assert not verify(chain(1.2), chain(1.097)).ok
+
+
 def test_a_small_error_at_the_start_of_a_deep_model_shows_at_its_end():
     right, wrong = (model(lambda b, x, k=k: deep(b, b.scalar_mul(x, k, name="first"), 40)) for k in (1, 1.1))
     assert 1e-2 < np.abs(evaluate(right, SeededValues(right))["y"]).mean() < 1e2

@@ -18,7 +18,7 @@ from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Parallel, Role, TensorType
 from ffcli.parallel.redistribution import spread
 from ffcli.parallel.refusals import mismatch, refusal, scattering
-from ffcli.parallel.splits import COPY, Split, Splits, splits_of
+from ffcli.parallel.splits import COPY, Split, Splits, Term, splits_of
 
 
 class Share(NamedTuple):
@@ -77,13 +77,12 @@ def arrange(splits: Splits, grid: Grid, mesh: Mesh) -> Solution:
         for name, split in splits.allowed.items()
         if name in grid and grid[name].degree > 1
     )
-    operands, outputs = (
-        [
-            spread(len(term), [(a[side][i], a.degree, a.mesh_axes) for a in mapping], mesh)
-            for i, term in enumerate(terms)
-        ]
-        for side, terms in ((1, splits.operands), (2, splits.outputs))
-    )
+
+    def spread_by(term: Term, roles: Sequence[Role]) -> Parallel | None:
+        return spread(len(term), [(r, a.degree, a.mesh_axes) for r, a in zip(roles, mapping, strict=True)], mesh)
+
+    operands = [spread_by(term, [axis.inputs[i] for axis in mapping]) for i, term in enumerate(splits.operands)]
+    outputs = [spread_by(term, [axis.outputs[i] for axis in mapping]) for i, term in enumerate(splits.outputs)]
     return Solution(mapping, operands, outputs)
 
 

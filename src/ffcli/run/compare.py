@@ -42,6 +42,11 @@ def tolerance(dtype: str | None) -> float:
     return min(float(ml_dtypes.finfo(numpy_dtype(dtype)).eps) * (4 if BITS[dtype] == 16 else 1), 0.25)
 
 
+def rounding_within(allowed: float) -> float:
+    """The part of a tolerance that one operator's rounded constants account for. Narrow types have little more."""
+    return allowed / (2 if allowed > FLOAT32_TOLERANCE else 30)
+
+
 def tolerances(graph: Graph) -> dict[str, float]:
     """Each tensor's tolerance: that of the narrowest type that it is computed from."""
     found: dict[str, float] = {}

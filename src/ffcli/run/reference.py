@@ -11,7 +11,7 @@ from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import Tensor, spell_shape
 from ffcli.lazy import Array
 from ffcli.run.budget import elements
-from ffcli.run.compare import FLOAT32_TOLERANCE, Comparison, compare, tolerances
+from ffcli.run.compare import Comparison, compare, rounding_within, tolerances
 from ffcli.run.schedule import needed, schedule
 from ffcli.run.whole import Run, is_supplied
 
@@ -44,7 +44,7 @@ class Reference:
         expected, allowed = self._waiting.pop(name), max(each[name] for each in self._tolerances)
         self.comparisons[name] = found = compare(name, array, expected, allowed)
         alike = self._graph.tensors[name].type.dtype == self._against.tensors[name].type.dtype
-        rounding = found.error is not None and found.error <= min(allowed, FLOAT32_TOLERANCE) / 30
+        rounding = found.error is not None and found.error <= rounding_within(allowed)
         return expected if alike and rounding else array
 
     def waiting_elements(self) -> int:
