@@ -101,10 +101,11 @@ class GraphBuilder:
         inputs, values = [], []
         for arg in args:
             items = arg if isinstance(arg, list | tuple) else [arg]
-            if not items or not all(isinstance(item, Tensor) for item in items):
+            tensors = [item for item in items if isinstance(item, Tensor)]
+            if not tensors or len(tensors) < len(items):
                 values.append(arg)
                 continue
-            for tensor in items:
+            for tensor in tensors:
                 if self._assembler.tensors.get(tensor.name) is not tensor:
                     raise Error(f"tensor {quote(tensor.name)} was made by another builder")
                 inputs.append(tensor.name)

@@ -51,7 +51,7 @@ class _End(NamedTuple):
     """One operand or output of a kind of node; or, with no node, a weight that several read."""
 
     node: _Node | None
-    index: int
+    slot: int
     data: Data
 
 
@@ -201,8 +201,8 @@ class _Tables:
     def _edge(self, edge: _Edge) -> Array:
         reader = edge.reader.node
         assert reader
-        saved = edge.reader.index in reader.task.saved
-        wants = [option.read[edge.reader.index] for option in self._options(reader)]
+        saved = edge.reader.slot in reader.task.saved
+        wants = [option.read[edge.reader.slot] for option in self._options(reader)]
         haves = self._made(edge.maker)
         alone = np.array([[self._move(edge.maker.data, have, want, saved) for want in wants] for have in haves])
         barred = _RULED_OUT * np.array([[self._ruled_out(edge, have, want) for want in wants] for have in haves])
@@ -222,14 +222,14 @@ class _Tables:
 
     def _hubs(self, shared: _Shared) -> list[tuple[Placement, bool] | None]:
         """What may be made once for all readers: nothing, or a placement, gathered again for backward or not."""
-        wants = dict.fromkeys(o.read[end.index] for end in shared.readers if end.node for o in self._options(end.node))
+        wants = dict.fromkeys(o.read[end.slot] for end in shared.readers if end.node for o in self._options(end.node))
         gathered = (want for want in wants if ("tensor", "copy") in want)
         return [None, *((want, False) for want in wants), *((want, True) for want in gathered)]
 
     def _made(self, end: _End) -> list[Placement]:
         if end.node is None:
             return [stored(end.data, at, self.choices) for at in weight_options(end.data, self.choices)]
-        return [option.made[end.index] for option in self._options(end.node)]
+        return [option.made[end.slot] for option in self._options(end.node)]
 
     def _ruled_out(self, edge: _Edge, have: Placement, want: Placement) -> bool:
         """Activations are never made into partial sums, and are sliced anew only with sequence parallelism."""
@@ -245,7 +245,7 @@ class _Tables:
 
     def _seconds(self, cost: Cost) -> float:
         choices, on, prices = self.choices, self.on, self.prices
-        full, state = choices.recompute == "full", updated(cost, choices)
+        full, state = choices.recompute == "full", float(updated(cost, choices))
         again = cost.forward + cost.collectives_again if full else cost.attention * (choices.recompute == "selective")
         traffic = cost.fetches + cost.fetches_again * full + cost.sync / on.microbatches
         update = state * UPDATE_TRAFFIC / on.bandwidth / on.microbatches

@@ -29,12 +29,12 @@ class Constants(Record):
 
     #: The shares of `flops` that a matrix product reaches, and that flash attention does.
     matmul_efficiency: Fraction = 0.75
-    attention_efficiency: Fraction = 0.45
+    attention_efficiency: Fraction = 0.32
     #: The shares of the memory's and of a link's bandwidth that are reached.
-    memory_efficiency: Fraction = 0.8
-    network_efficiency: Fraction = 0.7
+    memory_efficiency: Fraction = 0.59
+    network_efficiency: Fraction = 0.84
     #: The share of the traffic that could run beside computation, and does.
-    overlap: Probability = 0.7
+    overlap: Probability = 0.34
     #: Seconds that each kernel takes, however small.
     kernel_latency: Delay = 5e-6
 
@@ -86,7 +86,18 @@ PRESETS = {
     ),
 }
 
-_FITTED: dict[str, dict[str, float]] = {"a100": {}, "h100": {"matmul_efficiency": 0.6, "attention_efficiency": 0.25}}
+_FITTED: dict[str, dict[str, float]] = {
+    "a100": {},
+    "h100": {
+        "matmul_efficiency": 0.6,
+        "attention_efficiency": 0.17,
+        "memory_efficiency": 0.73,
+        "network_efficiency": 0.61,
+        "overlap": 0.49,
+    },
+}
+MEASURED_ERROR = "TBD"
+
 _SPELLINGS = {"a100-80gb": "a100", "a100-80": "a100", "a100-40": "a100-40gb"}
 
 
@@ -123,6 +134,3 @@ def read_machine(document: Any) -> Machine:
     if preset and isinstance(constants, dict):
         fields["constants"] = _FITTED[preset.fitted_on] | constants
     return Machine.parse(fields)
-
-
-MEASURED_ERROR = "TBD"

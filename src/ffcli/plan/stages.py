@@ -65,7 +65,7 @@ def heaviest_fork(program: Program, seconds: Sequence[float]) -> Fork | None:
         (maker[name], place) for place, node in enumerate(program.nodes) for name in node.operands if name in maker
     ]
     tree: Any = sp.decompose(sp.Dag(range(len(seconds)), edges, dict(enumerate(seconds)))).tree
-    parts = tree.children if isinstance(tree, sp.Series) else (tree,)
+    parts: Sequence[Any] = tree.children if isinstance(tree, sp.Series) else (tree,)
     weights = [sum(seconds[place] for place in sp.leaves(part)) * isinstance(part, sp.Parallel) for part in parts]
     if max(weights) <= sum(seconds) / 4:
         return None
