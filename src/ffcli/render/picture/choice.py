@@ -8,7 +8,7 @@ from itertools import count, pairwise
 from typing import NamedTuple
 
 from ffcli.errors import Error, unknown
-from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, path_to, span
+from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, around, path_to, span
 from ffcli.render.picture.outline import Outline
 from ffcli.render.picture.steps import Face, Step
 
@@ -106,8 +106,16 @@ def _focused(outline: Outline, name: str) -> tuple[Box, int | None]:
     found = _find(outline, name)
     boxes = [item for item in path_to(outline.root, range(found[0], found[-1] + 1)) if isinstance(item, Box)]
     if len(found) > 1:
-        return boxes[-1], None
+        return _trimmed(boxes[-1], range(found[0], found[-1] + 1)), None
     return next(box for box in reversed(boxes) if box.kind != "repeat"), found[0]
+
+
+def _trimmed(box: Box, steps: range) -> Box:
+    """Where a scope has no box of its own, as among compositions, one is made of the children that it touches."""
+    touched = [child for child in box.children if span(child).start < steps.stop and steps.start < span(child).stop]
+    if len(touched) == len(box.children):
+        return box
+    return around(box.kind if box.kind in ("series", "parallel", "repeat") else "section", touched, box.scope)
 
 
 def _find(outline: Outline, name: str) -> list[int]:

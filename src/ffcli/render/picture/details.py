@@ -44,6 +44,7 @@ def _sheet(graph: Graph, node: Node, counts: Counts) -> Sheet:
         "Attributes": [(key, quote(value, MAX_VALUE)) for key, value in node.op.attrs().items()],
         "Inputs": [(node.op.operand_name(i), _type(tensor)) for i, tensor in operands],
         "Outputs": [(f"output {i}", _type(tensor.type)) for i, tensor in enumerate(node.outputs)],
+        "Pipeline": [("stage", str(node.stage))] if node.stage else [],
         "Mapping": [(f"axis {i}", task_axis(axis)) for i, axis in enumerate(node.mapping)],
         "Exact counts": list(_counts(counts)),
     }

@@ -82,7 +82,7 @@ def _kind(part: Part) -> str:
 
 
 def _name(frame: Part) -> str:
-    return labels.name_row(frame.title, frame.copies, _INKS.get(_kind(frame), INK))
+    return labels.frame_name(frame.title, frame.copies, _INKS.get(_kind(frame), INK))
 
 
 def _label(*cells: str) -> str:

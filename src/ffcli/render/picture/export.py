@@ -68,8 +68,8 @@ def _laid_out(tiles: Tiles, as_tree: bool, kind: Literal["svg", "png"], time_lim
     """A small picture is laid out twice: once to see which side of each frame has room for its name."""
     dot = tree_dot(tiles) if as_tree else nested_dot(tiles)
     graphviz = Graphviz(time_limit)
-    parts = list(tiles.view.parts())
-    if not as_tree and len(parts) <= _MAX_LAID_OUT_TWICE and any(part.children for part in parts[1:]):
+    parts = sum(1 for _ in tiles.view.parts())
+    if not as_tree and parts <= _MAX_LAID_OUT_TWICE and "subgraph cluster" in dot:
         dot = nested_dot(tiles, struck_frames(graphviz.lay_out(dot, "json0")))
     return graphviz.lay_out(dot, kind)
 

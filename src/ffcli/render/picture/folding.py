@@ -10,7 +10,7 @@ from itertools import groupby, pairwise, takewhile
 from ffcli.render.picture.boxes import Box, Item, around, span
 from ffcli.render.picture.periods import Run, runs
 from ffcli.render.picture.steps import Step
-from ffcli.render.picture.wiring import alike_stretches, cut_widths
+from ffcli.render.picture.wiring import Wiring
 
 #: A box with more children is cut into sections.
 MAX_CHILDREN = 48
@@ -31,7 +31,7 @@ def folded(steps: Sequence[Step], root: Box) -> Box:
 class _Folder:
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps = steps
-        self._widths = cut_widths(steps)
+        self._wiring = Wiring(steps)
         self._tokens: dict[Hashable, int] = {}
         self._token_of: dict[Box, int] = {}
 
@@ -102,12 +102,12 @@ class _Folder:
     def _seam(self, item: Item) -> tuple[int, bool]:
         """How bad a place it is to start a box: a good one has few edges across it, and a layer after it."""
         first = span(item).start
-        return self._widths[first], isinstance(item, int) and self._steps[first].face.family != "matrix"
+        return self._wiring.widths[first], isinstance(item, int) and self._steps[first].face.family != "matrix"
 
     def _stretches(self, items: Sequence[Item], run: Run) -> Iterator[Run]:
         count = (run.stop - run.start) // run.period
         first = span(items[run.start]).start
-        for blocks, chained in alike_stretches(self._steps, first, self._block_size(items, run), count):
+        for blocks, chained in self._wiring.alike(first, self._block_size(items, run), count):
             repeat = Run(run.start + blocks.start * run.period, run.start + blocks.stop * run.period, run.period)
             if _numbered(items[repeat.start : repeat.stop]) or (
                 (chained or len(blocks) >= _LEAST_BRANCHES) and self._saved(items, repeat) >= _LEAST_SAVED

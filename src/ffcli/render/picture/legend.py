@@ -34,6 +34,7 @@ def _edge_keys(view: View) -> Iterator[str]:
     if any(port.spread != "whole" for port in ports):
         yield labels.sign_key("━━", "on several devices", EDGE)
         yield labels.sign_key("n/4", "size n in 4 slices", EDGE)
+        yield labels.sign_key("→", "roles of inputs → outputs")
     if any(port.spread == "sums" for port in ports):
         yield labels.sign_key("══", "partial sums", ALERT)
     if added_orderings(view):

@@ -65,9 +65,9 @@ class Measures:
                 return _evaluated("parameters", "", "parameters", sizes)
             case "memory":
                 held = {node.name: _bytes(self._graph, node) for node in self._graph.nodes}
-                return _evaluated("memory of weights and outputs on one device", "B", "", held)
+                return _evaluated("bytes of weights and outputs, per device", "B", "", held)
             case "time":
-                return Measure("estimated time", "s", "", dict(_seconds(self._graph)))
+                return Measure("estimated device time in a step", "s", "", dict(_seconds(self._graph)))
         raise unknown("measure", metric, get_args(Metric))
 
 

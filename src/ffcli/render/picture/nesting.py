@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ffcli.errors import Notice
-from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, Kind
+from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, Kind, around
 from ffcli.render.picture.steps import Step, reordered
-from ffcli.sp import Node, Tree, walk
+from ffcli.sp import Composition, Node, Tree, fold, to_nary, walk
+from ffcli.sp.tree import compose
 
 
 @dataclass
@@ -55,33 +56,40 @@ def _boxed(scope: _Scope, order: list[int]) -> Box:
 
 
 def by_composition(steps: Sequence[Step], tree: Tree[Node] | None) -> tuple[list[Step], Box]:
-    """The steps in the tree's order, and a box for each composition. Leaves that are not steps are left out."""
-    index = {step.name: place for place, step in enumerate(steps)}
+    """The steps in the tree's order, and a box for each composition."""
     order: list[int] = []
-    stack: list[tuple[Kind, int, list[Item]]] = [("scope", 0, [])]
+    stack: list[list[Item]] = [[]]
     level = deepest = 0
-    for event, item in walk(tree) if tree is not None else ():
+    of_steps = None if tree is None else _of_steps(steps, tree)
+    for event, item in walk(of_steps) if of_steps is not None else ():
         if event == "leaf":
-            if str(item) in index:
-                stack[-1][2].append(len(order))
-                order.append(index[str(item)])
+            stack[-1].append(len(order))
+            order.append(item)
         elif event == "enter":
             level += 1
             deepest = max(deepest, level)
             if level <= MAX_NESTING:
-                stack.append((item.kind, len(order), []))
+                stack.append([])
         else:
             if level <= MAX_NESTING:
-                kind, start, children = stack.pop()
-                _join(stack[-1], Box(kind, start, len(order), tuple(children)))
+                children = stack.pop()
+                stack[-1].append(around(item.kind, children, ()))
             level -= 1
     if deepest > MAX_NESTING:
         warnings.warn(f"the tree has {deepest:,} levels, and only the outer {MAX_NESTING} are drawn", Notice, 2)
-    return reordered(steps, order), Box("scope", 0, len(order), tuple(stack[0][2]))
+    return reordered(steps, order), Box("scope", 0, len(order), tuple(stack[0]))
 
 
-def _join(parent: tuple[Kind, int, list[Item]], box: Box) -> None:
-    """Without its weights, a composition may have fewer than two children, or its parent's kind."""
-    kind, _, siblings = parent
-    for item in box.children if len(box.children) < 2 else [box]:
-        siblings.extend(item.children if isinstance(item, Box) and item.kind == kind else [item])
+def _of_steps(steps: Sequence[Step], tree: Tree[Node]) -> Tree[int] | None:
+    """The tree over the steps' indices, without the leaves that are drawn inside another."""
+    index = {step.name: place for place, step in enumerate(steps)}
+
+    def leaf(name: Node) -> Tree[int] | None:
+        return index.get(str(name))
+
+    def branch(node: Composition[Node], below: list[Tree[int] | None]) -> Tree[int] | None:
+        kept = [child for child in below if child is not None]
+        return compose(node.kind, kept) if kept else None
+
+    pruned = fold(tree, leaf, branch)
+    return None if pruned is None else to_nary(pruned)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterator, Sequence
 
+from ffcli.errors import Error
 from ffcli.ir.graph import Graph, Node
 from ffcli.parallel.collectives import Redistribution, redistributions
 from ffcli.render.picture.absorption import Absorbed, absorbed, is_quantization, operator_name
@@ -11,10 +12,15 @@ from ffcli.render.picture.steps import Face, Read, Step
 from ffcli.render.picture.wording import port, task_axis
 from ffcli.sp import Dag
 
+#: In a longer pipeline, stages that are alike fold as blocks do.
+MAX_STAGES_APART = 8
+
 
 def dag_steps(dag: Dag, apart: Container[str] = ()) -> list[Step]:
     """In topological order. A node in `apart` is like no other."""
     costs = dag.cost_of()
+    if len(set(map(str, dag.nodes))) < len(dag.nodes):
+        raise Error('two nodes would be drawn with one name, as the ids 1 and "1" are', hint="rename one of them")
     faces: dict[Hashable, Face] = {}
     steps = []
     for node, before in zip(dag.order, dag.digraph.pred, strict=True):
@@ -26,14 +32,15 @@ def dag_steps(dag: Dag, apart: Container[str] = ()) -> list[Step]:
 
 def graph_steps(graph: Graph, *, expand: bool = False, apart: Container[str] = ()) -> list[Step]:
     """In topological order. With `expand` each node is a step. A node in `apart` is a step, and like no other."""
-    return _Steps(graph, Absorbed() if expand else absorbed(graph, apart), apart, mappings=expand).steps
+    return _Steps(graph, Absorbed() if expand else absorbed(graph, apart), apart, every_mapping=expand).steps
 
 
 class _Steps:
-    def __init__(self, graph: Graph, inside: Absorbed, apart: Container[str], *, mappings: bool) -> None:
+    def __init__(self, graph: Graph, inside: Absorbed, apart: Container[str], *, every_mapping: bool) -> None:
         self.steps: list[Step] = []
-        self._graph, self._inside, self._apart, self._mappings = graph, inside, apart, mappings
-        self._staged = any(node.stage for node in graph.nodes)
+        self._graph, self._inside, self._apart, self._every = graph, inside, apart, every_mapping
+        stages = {node.stage for node in graph.nodes}
+        self._staged, self._stages_differ = any(stages), len(stages) <= MAX_STAGES_APART
         self._results = frozenset(graph.outputs)
         self._runs = {run.result: run for run in redistributions(graph)} if graph.mesh else {}
         self._reads: dict[str, Read] = {}
@@ -53,7 +60,14 @@ class _Steps:
         operands = [kinds.get(name) or tensors[name].type[:3] for name in node.operands if name]
         if self._reads_calibration(node):
             operands = [tensors[name].type[:3] for name in node.operands if name]
-        return (node.op.name, node.op, node.stage, node.mapping, node.outputs[0].type[:3], *operands)
+        return (
+            node.op.name,
+            node.op,
+            self._stages_differ and node.stage,
+            node.mapping,
+            node.outputs[0].type[:3],
+            *operands,
+        )
 
     def _reads_calibration(self, node: Node) -> bool:
         """Scales and zero points are data, like weights: their values do not tell two layers apart."""
@@ -112,9 +126,9 @@ class _Steps:
         node = run[-1]
         activation = getattr(node.op, "activation", None)
         operator = operator_name(node) + (f", {activation}" if activation else "")
-        notes = [*self._weight_notes(node), *(map(task_axis, node.mapping) if self._mappings else ())]
+        notes = [*self._weight_notes(node), *(map(task_axis, node.mapping) if self._every or _mixes(node) else ())]
         if node.op.family == "parallel":
-            operator = _collectives(self._runs.get(node.outputs[0].name)) or ", ".join(part.op.name for part in run)
+            operator = _collectives(self._runs.get(node.outputs[0].name)) or node.op.name
             notes = [_parallel_note(part) for part in run]
         return Face(operator, node.op.family, tuple(notes), tuple(port(tensor.type) for tensor in node.outputs))
 
@@ -131,6 +145,11 @@ class _Steps:
             yield f"{', '.join(names) if len(set(names)) == len(names) < 3 else f'{len(names)} weights'} {shape}"
 
 
+def _mixes(node: Node) -> bool:
+    """Whether a node's mapping says more than its edges do: that operands play different roles on some axis."""
+    return any(len(set(axis.inputs)) > 1 or "sum" in axis.outputs for axis in node.mapping)
+
+
 def _collectives(run: Redistribution | None) -> str:
     """`all-reduce over tensor`, or nothing if no data moves."""
     steps = run.steps if run else ()
@@ -139,6 +158,6 @@ def _collectives(run: Redistribution | None) -> str:
 
 def _parallel_note(node: Node) -> str:
     attrs = node.op.attrs()
-    axis = f" axis {attrs['axis']}" if "axis" in attrs else ""
+    axis = f" axis {attrs['axis']}," if "axis" in attrs else ""
     over = f" over {', '.join(attrs['mesh_axes'])}" if attrs.get("mesh_axes") else ""
     return f"{node.op.name}{axis} {attrs['degree']}-way{over}"

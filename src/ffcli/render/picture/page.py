@@ -24,7 +24,7 @@ from ffcli.render.picture.details import Details
 from ffcli.render.picture.measures import Measures, Metric
 from ffcli.render.picture.outline import Outline
 from ffcli.render.picture.palette import FAMILIES, shade
-from ffcli.render.picture.steps import Step
+from ffcli.render.picture.steps import Face, Step
 from ffcli.render.picture.titles import contents, title
 
 _LIBRARIES = ("dagre", "panzoom")
@@ -33,7 +33,7 @@ _SHADES = 21
 
 
 def page(outline: Outline, choice: Choice, color_by: Metric | None) -> str:
-    start = {"colorBy": color_by, "step": choice.focus}
+    start = {"colorBy": color_by, "step": choice.focus, "first": choice.root.start}
     data = {**_steps(outline.steps), **_tree(outline, choice), **_nodes(outline), **_key(outline), "start": start}
     # With no "<" in it, no name can end the script element or open a comment in it.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
@@ -71,7 +71,7 @@ def _steps(steps: Sequence[Step]) -> dict[str, Any]:
     faces = {face: number for number, face in enumerate(dict.fromkeys(step.face for step in steps))}
     reads = [read for step in steps for read in step.reads]
     return {
-        "faces": [vars(face) | {"ports": [port._asdict() for port in face.ports]} for face in faces],
+        "faces": [_face(face) for face in faces],
         "face": [faces[step.face] for step in steps],
         "firstRead": [0, *accumulate(len(step.reads) for step in steps)],
         "readSource": [read.source for read in reads],
@@ -80,6 +80,11 @@ def _steps(steps: Sequence[Step]) -> dict[str, Any]:
         "firstNode": [0, *accumulate(len(step.nodes) for step in steps)],
         "names": [name for step in steps for name in step.nodes],
     }
+
+
+def _face(face: Face) -> dict[str, Any]:
+    ports = [port._asdict() for port in face.ports]
+    return {"operator": face.operator, "family": face.family, "lines": face.lines, "ports": ports}
 
 
 def _tree(outline: Outline, choice: Choice) -> dict[str, Any]:

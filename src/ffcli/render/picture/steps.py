@@ -26,6 +26,15 @@ class Face:
     notes: tuple[str, ...] = ()
     ports: tuple[Port, ...] = (Port(),)
 
+    @property
+    def lines(self) -> tuple[str, ...]:
+        """The operator, unless the notes spell it out, and the notes."""
+        return (
+            self.notes
+            if self.notes and self.notes[-1].startswith(f"{self.operator} ")
+            else (self.operator, *self.notes)
+        )
+
 
 class Read(NamedTuple):
     """An output of the step with the index `source`."""

@@ -15,7 +15,7 @@ from ffcli.render.picture.titles import contents
 from ffcli.render.picture.view import Part, View
 from ffcli.render.picture.wording import counted
 
-_CLOSED = {"shape": "box3d", "style": "filled", "fillcolor": "white", "margin": "0.14,0.11"}
+_CLOSED = {"shape": "box3d", "style": "filled", "fillcolor": "white", "margin": "0.18,0.11"}
 
 
 class Tiles:
@@ -42,7 +42,7 @@ class Tiles:
             rows, look = list(self._box_rows(tile.item)), dict(_CLOSED)
         else:
             face = self._steps[tile.item].face
-            lines = [face.operator] * (face.operator != tile.title) + list(face.notes)
+            lines = [line for line in face.lines if line != tile.title]
             rows, look = [labels.cell(labels.text(line)) for line in lines], {"fillcolor": FAMILIES[face.family].fill}
         if tile not in self._stands_for:
             look = {"fillcolor": "white", "style": "rounded,dashed,filled"}
@@ -52,15 +52,15 @@ class Tiles:
         if marks or tile.item == self.view.choice.focus:
             look |= {"color": ALERT, "penwidth": "3"}
         lines = [*self._results(tile), *self._cost(tile), *[f"witness {', '.join(marks)}"] * bool(marks)]
-        rows += [labels.cell(labels.text(line, 10, INK, bold=True)) for line in (*lines, remark) if line]
-        return {"label": f"<{labels.table([labels.name_row(tile.title, tile.copies), *rows], padding=0)}>", **look}
+        rows += [labels.cell(labels.text(line, labels.BODY, INK, bold=True)) for line in (*lines, remark) if line]
+        return {"label": f"<{labels.table([labels.tile_name(tile.title, tile.copies), *rows], padding=0)}>", **look}
 
     def _box_rows(self, box: Box) -> Iterator[str]:
         steps = self._steps[box.start : box.stop]
         lines = [contents(self._steps, box)]
         if self._parameters and not self._parameters.assumed:
             lines += [self._parameters.spell(total)] if (total := self._parameters.total(steps)) else []
-        yield from (labels.cell(labels.text(line, 10, FAINT_INK)) for line in lines)
+        yield from (labels.cell(labels.text(line, labels.BODY, INK if self.shading else FAINT_INK)) for line in lines)
         if self.view.outline.graph and not self.shading:
             yield labels.cell("", 'height="3"')
             yield labels.family_bar(Counter(step.face.family for step in steps))

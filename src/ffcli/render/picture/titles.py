@@ -60,7 +60,9 @@ def contents(steps: Sequence[Step], box: Box) -> str:
         return counted(len(span(box)), "node")
     kinds: Counter[tuple[bool, str]] = Counter()
     for face, count in faces.items():
-        kinds[face.family in ("matrix", "attention", "foreign", "parallel"), face.operator.split(",")[0]] += count
+        kinds[face.family in ("matrix", "attention", "foreign", "parallel"), re.split("[ ,]", face.operator)[0]] += (
+            count
+        )
     ranked = sorted(kinds, key=lambda kind: (not kind[0], -kinds[kind]))
     named = [f"{kinds[kind]:,} {kind[1]}" for kind in ranked[:_NAMED_OPERATORS]]
     others = sum(kinds[kind] for kind in ranked[_NAMED_OPERATORS:])

@@ -37,10 +37,13 @@ function describe(view, measure) {
     const title = titleOf(part.item) + (part.item.shown ? ` (showing number ${part.item.shown + 1})` : "");
     const [total, outputs = []] = [totals.get(part), results.get(part)];
     const face = isBox(part.member) ? null : faceOf(part.member);
-    part.name = (face ? "" : part.children.length ? "▾ " : "▸ ") + title.slice(0, MAX_LABEL) + (title.length > MAX_LABEL ? "…" : "");
+    part.name =
+      (face ? "" : part.children.length ? "▾ " : "▸ ") +
+      title.slice(0, MAX_LABEL) +
+      (title.length > MAX_LABEL ? "…" : "");
     part.badge = copiesOf(part.item) > 1 ? `x ${copiesOf(part.item)}` : "";
     part.lines = [
-      ...(face ? [face.operator === title ? "" : face.operator, ...face.notes] : [part.member.contents]),
+      ...(face ? face.lines.filter((line) => line !== title) : [part.member.contents]),
       outputs.length > 1 ? `${outputs.length} outputs` : outputs.map((lines) => `output ${lines}`).join(),
       measure && total !== 0 && total !== undefined ? `${quantity(total, measure.unit)} ${measure.noun}` : "",
     ].filter(Boolean);
@@ -75,7 +78,11 @@ function layOut(view) {
     link.lines = labelled.has(key) ? [] : linkLines(link);
     labelled.add(key);
     const width = Math.max(0, ...link.lines.map((line) => widthOf(line, "edge")));
-    graph.setEdge(link.source.id, link.target.id, { width, height: Math.max(0, link.lines.length - 2) * 11 + 1, labeloffset: 5 });
+    graph.setEdge(link.source.id, link.target.id, {
+      width,
+      height: Math.max(0, link.lines.length - 2) * 11 + 1,
+      labeloffset: 5,
+    });
   }
   dagre.layout(graph);
   for (const part of view.parts) part.place = { ...graph.node(part.id), ...(part.children.length ? {} : part.size) };
@@ -107,7 +114,9 @@ function drawLink(layer, link) {
   const group = shape(layer, "g", { class: `edge ${spread}` });
   shape(group, "path", { d: curve(link) });
   const { x, y, width } = link.route;
-  link.lines.forEach((line, i) => shape(group, "text", { x: x - width / 2, y: y + (i - link.lines.length / 2) * 11 + 9 }, line));
+  link.lines.forEach((line, i) =>
+    shape(group, "text", { x: x - width / 2, y: y + (i - link.lines.length / 2) * 11 + 9 }, line),
+  );
 }
 
 const groundOf = (frame) => (frame.level % 2 ? "ground odd" : "ground");
@@ -140,7 +149,10 @@ function drawPart(layer, part) {
   const left = open ? PADDING : (width - head) / 2;
   shape(group, "text", { class: "name", x: open ? left : (width - badgeWidth(part)) / 2, y: 17 }, part.name);
   if (part.badge) {
-    const badge = shape(group, "g", { class: "badge", transform: `translate(${left + head - badgeWidth(part) + 6} 4)` });
+    const badge = shape(group, "g", {
+      class: "badge",
+      transform: `translate(${left + head - badgeWidth(part) + 6} 4)`,
+    });
     shape(badge, "rect", { width: badgeWidth(part) - 4, height: 17, rx: 4 });
     shape(badge, "text", { x: badgeWidth(part) / 2 - 2, y: 12.5 }, part.badge);
   }

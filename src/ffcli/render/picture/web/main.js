@@ -114,7 +114,13 @@ function listenToKeys() {
     const frame = part.children.length ? part : part.parent;
     if (frame) activate(frame);
   };
-  const actions = { Enter: activate, " ": activate, Escape: close, "[": (p) => turnRepeat(p, -1), "]": (p) => turnRepeat(p, 1) };
+  const actions = {
+    Enter: activate,
+    " ": activate,
+    Escape: close,
+    "[": (p) => turnRepeat(p, -1),
+    "]": (p) => turnRepeat(p, 1),
+  };
   document.addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.target.matches("input, select")) return;
     const part = partAt(event.target);
@@ -172,7 +178,7 @@ function listenToControls() {
 function start() {
   [listenToPointer, listenToKeys, listenToSearch, listenToControls].forEach((listen) => listen());
   showPlan();
-  const chosen = data.start.step ?? [...boxesIn(data.root)].find((box) => box.chosen);
+  const chosen = data.start.step ?? [...boxesIn(data.root)].find((box) => box.chosen) ?? data.start.first;
   if (chosen === data.root) {
     redraw();
     fit(READABLE);

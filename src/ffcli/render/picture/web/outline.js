@@ -7,7 +7,8 @@ const startOf = (item) => (isBox(item) ? item.start : item);
 const stopOf = (item) => (isBox(item) ? item.stop : item + 1);
 const faceOf = (step) => data.faces[data.face[step]];
 const nameOf = (step) => data.names[data.firstNode[step]];
-const titleOf = (item) => (isBox(item) ? item.title : nameOf(item).replace(new RegExp(`^.{${data.prefix[item]}}`, "su"), ""));
+const titleOf = (item) =>
+  isBox(item) ? item.title : nameOf(item).replace(new RegExp(`^.{${data.prefix[item]}}`, "su"), "");
 
 /** What is drawn for an item: one member for a repeat, and otherwise itself. */
 const memberOf = (item) => (item.kind === "repeat" ? item.children[item.shown ?? 0] : item);
@@ -109,7 +110,7 @@ function linksBetween(tiles) {
 
 /** Whether an edge goes from one member of a repeat to another. Only one member is drawn, so it does not show. */
 function crossesMembers(tile, source, target) {
-  for (let item = data.root; isBox(item) && item !== tile.item; ) {
+  for (let item = data.root; isBox(item) && item !== tile.item;) {
     const index = childIndex(item, source);
     if (index !== childIndex(item, target)) return item.kind === "repeat";
     item = item.children[index];

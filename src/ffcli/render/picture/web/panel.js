@@ -39,11 +39,15 @@ function nodeList(heading, nodes, go) {
 
 function costSection(item) {
   const costs = Object.entries(data.measures).map(([metric, measure]) => [metric, measure, totalOf(measure, item)]);
-  const rows = costs.filter(([, , total]) => total !== 0).map(([metric, measure, total]) => {
+  // For the whole of a plan, its own breakdown has the time and the memory.
+  const wanted = ([, measure, total]) => total !== 0 && (measure.noun || item !== data.root || !data.plan.time);
+  const rows = costs.filter(wanted).map(([metric, measure, total]) => {
     const whole = (measure.whole ??= totalOf(measure, data.root));
     const share = total && whole && item !== data.root ? ` (${((100 * total) / whole).toFixed(1)}% of all)` : "";
-    const proviso = measure.proviso ? [tag("p", measure.proviso)] : [];
-    return [measure.noun || metric, quantity(total, measure.unit) + share, ...proviso];
+    const remarks = [measure.noun ? "" : measure.meaning, measure.proviso]
+      .filter(Boolean)
+      .map((text) => tag("p", text));
+    return [measure.noun || metric, quantity(total, measure.unit) + share, ...remarks];
   });
   return section(copiesOf(item) > 1 ? `Cost of all ${copiesOf(item)}` : "Cost", rows);
 }
@@ -51,7 +55,9 @@ function costSection(item) {
 function stepDetails(step, node, go) {
   const sheet = Object.entries(data.details[data.detail[node]]?.[1] ?? {});
   const first = data.firstNode[step];
-  const inside = Array.from({ length: data.firstNode[step + 1] - first }, (_, i) => first + i).filter((n) => n !== node);
+  const inside = Array.from({ length: data.firstNode[step + 1] - first }, (_, i) => first + i).filter(
+    (n) => n !== node,
+  );
   const readers = [];
   data.readSource.forEach((source, read) => {
     if (source === step) readers.push(bisect(data.face.length, (reader) => data.firstRead[reader], read));
@@ -81,18 +87,23 @@ function showDetails({ item, node }, go, onTurn) {
   const member = memberOf(item);
   const name = item === data.root ? data.title : titleOf(item);
   const remarks = [member.contents, ...(item === data.root ? data.captions : [])].filter(Boolean);
-  document.getElementById("details").replaceChildren(
-    ...(isBox(member)
-      ? [tag("h2", name), ...remarks.map((remark) => tag("p", remark)), ...costSection(item)]
-      : stepDetails(member, node ?? data.firstNode[member], go)),
-    ...(copiesOf(item) > 1 ? memberChooser(item, onTurn) : []),
-  );
+  document
+    .getElementById("details")
+    .replaceChildren(
+      ...(isBox(member)
+        ? [tag("h2", name), ...remarks.map((remark) => tag("p", remark)), ...costSection(item)]
+        : stepDetails(member, node ?? data.firstNode[member], go)),
+      ...(copiesOf(item) > 1 ? memberChooser(item, onTurn) : []),
+    );
 }
 
 function breakdown(heading, parts, unit) {
   const greatest = Math.max(...parts.map(([, value]) => value)) || 1;
   const bar = (value) => painted("div", "bar", { width: `${(100 * value) / greatest}%` });
-  return section(heading, parts.map(([name, value]) => [name.replaceAll("_", " "), quantity(value, unit), bar(value)]));
+  return section(
+    heading,
+    parts.map(([name, value]) => [name.replaceAll("_", " "), quantity(value, unit), bar(value)]),
+  );
 }
 
 function showPlan() {
@@ -100,7 +111,10 @@ function showPlan() {
   document.getElementById("plan").replaceChildren(
     ...breakdown("Time of a step, estimated", time, "s"),
     ...breakdown("Memory of the fullest device, estimated", memory, "B"),
-    ...section("Choices", choices.map(([name, value]) => [name, String(value)])),
+    ...section(
+      "Choices",
+      choices.map(([name, value]) => [name, String(value)]),
+    ),
   );
 }
 
@@ -139,9 +153,12 @@ function showMatches(query, go) {
     searchIndex.names.forEach((name, node) => consider(name, operatorOf(node).toLowerCase(), node));
   }
   const found = ranked.flat();
-  const entries = found.slice(0, MAX_LISTED).map((hit) => (isBox(hit) ? entry(hit.path, "scope", () => go(hit)) : nodeEntry(hit, go)));
+  const entries = found
+    .slice(0, MAX_LISTED)
+    .map((hit) => (isBox(hit) ? entry(hit.path, "scope", () => go(hit)) : nodeEntry(hit, go)));
   const tally = found.length === 1 ? "1 match" : `${found.length.toLocaleString("en")} matches`;
-  document.getElementById("tally").textContent = tally + (found.length > MAX_LISTED ? `; the first ${MAX_LISTED} are listed` : "");
+  document.getElementById("tally").textContent =
+    tally + (found.length > MAX_LISTED ? `; the first ${MAX_LISTED} are listed` : "");
   document.getElementById("matches").replaceChildren(...entries);
   document.getElementById("results").hidden = !whole;
 }
