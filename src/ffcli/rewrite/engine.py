@@ -8,7 +8,6 @@ from typing import NamedTuple
 from ffcli.errors import Error, listing, quote
 from ffcli.ir.graph import Node
 from ffcli.rewrite.draft import Draft
-from ffcli.rewrite.formula import WITH_SCALAR
 from ffcli.rewrite.matching import find
 from ffcli.rewrite.pattern import kinds_of
 from ffcli.rewrite.proposal import Proposal, commit, propose
@@ -45,8 +44,7 @@ class Engine:
         for rule in rules:
             if rule.once:
                 self._once.add(rule.name)
-            kinds = kinds_of(rule.compiled.pattern.roots[0])
-            for kind in dict.fromkeys([*kinds, *(WITH_SCALAR[kind] for kind in kinds if kind in WITH_SCALAR)]):
+            for kind in dict.fromkeys(kinds_of(rule.compiled.pattern.roots[0])):
                 self._rules.setdefault(kind, []).append(rule)
 
     def run(self) -> None:

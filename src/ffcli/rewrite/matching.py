@@ -79,6 +79,10 @@ def _call(call: Call, tensor: Tensor, match: Match, draft: Draft) -> Iterator[Ma
     kind = node.op.name
     if kind not in call.kinds and _WITHOUT_SCALAR.get(kind) not in call.kinds:
         return
+    if call.below:  # most attempts fail here, before anything is bound
+        below = [draft.producer(name).op.name for name in node.inputs if name]
+        if any(kinds.isdisjoint(below) for kinds in call.below):
+            return
     operands: list[Any] = [draft.tensors.get(name) for name in given_operands(node)]
     if kind not in call.kinds:
         kind, operands = _WITHOUT_SCALAR[kind], [*operands, vars(node.op)["value"]]
@@ -90,7 +94,7 @@ def _call(call: Call, tensor: Tensor, match: Match, draft: Draft) -> Iterator[Ma
         found = Match(found.names, (*found.nodes, node))
         commutes = kind in _COMMUTATIVE and count == 2 and operands[0] is not operands[1]
         for order in (operands, operands[::-1])[: 1 + commutes]:
-            if not _numbers_add_axes(call.operands, order):
+            if not (call.has_numbers and _numbers_add_axes(call.operands, order)):
                 yield from _operands(call.operands, order, found, draft)
 
 

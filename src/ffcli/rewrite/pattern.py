@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from ffcli.errors import Error, quote, unknown, within
 from ffcli.ir.op import OPERATORS, Op, find_operator
 from ffcli.rewrite.expression import Line, compile_expression, parse_line
+from ffcli.rewrite.formula import WITH_SCALAR
 
 MAX_PATTERN_OPERATORS = 64
 
@@ -50,6 +52,15 @@ class Call:
     outputs: tuple[str, ...] = ()
     index: int = 0
 
+    @cached_property
+    def has_numbers(self) -> bool:
+        return any(isinstance(operand, Number) for operand in self.operands)
+
+    @cached_property
+    def below(self) -> Sequence[frozenset[str]]:
+        """For each operand that must come from an operator, those that it may come from."""
+        return [frozenset(kinds_of(operand)) for operand in self.operands if kinds_of(operand)]
+
 
 Term: TypeAlias = Variable | Number | Either | Named | Call
 
@@ -77,14 +88,14 @@ def parse_pattern(lines: Sequence[str]) -> Pattern:
 
 
 def kinds_of(term: Term) -> tuple[str, ...]:
-    """The operators that a match for `term` may end in."""
+    """The operators that a match for `term` may end in. There are none if it need not end in one."""
     match term:
         case Call():
-            return term.kinds
+            return (*term.kinds, *(WITH_SCALAR[kind] for kind in term.kinds if kind in WITH_SCALAR))
         case Named():
             return kinds_of(term.term)
-        case Either():
-            return tuple(dict.fromkeys(kind for option in term.options for kind in kinds_of(option)))
+        case Either() if all(options := [kinds_of(option) for option in term.options]):
+            return tuple(kind for option in options for kind in option)
     return ()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ffcli.ir.dim import symbols
 from ffcli.ir.op import OPERATORS
 from ffcli.ir.tensor import OMITTED, TensorType
-from ffcli.ir.values import MAX_ELEMENTS, fold, is_known
+from ffcli.ir.values import MAX_ELEMENTS, fold, is_known, is_small
 from ffcli.ops.movement import Transpose
 from ffcli.ops.reshaping import Reshaping
 from ffcli.rewrite.formula import WITH_SCALAR, Builder, Value
@@ -21,6 +21,8 @@ _WIDENINGS = [("float16", "float32"), ("bfloat16", "float32"), ("float32", "floa
 
 
 def _fold(b: Builder) -> Replacement:
+    if not all(is_small(tensor.type) for tensor in b.node.outputs):
+        return None
     # An operand may have become a constant since the node was inferred.
     operands = [b.value(name).type if name else OMITTED for name in b.node.operands]
     types = fold(b.node.op, operands, [tensor.type for tensor in b.node.outputs])
