@@ -24,6 +24,7 @@ __all__ = [
     "sp_decompose",
     "substitute",
     "to_dot",
+    "to_html",
     "to_json",
     "to_svg",
     "to_v1",
@@ -41,10 +42,11 @@ if TYPE_CHECKING:
     from ffcli.formats.v1.writer import to_v1
     from ffcli.ir.graph import Graph
     from ffcli.ir.tensor import Tensor
-    from ffcli.render.picture.export import to_dot, to_svg
+    from ffcli.render.picture.export import to_dot, to_html, to_svg
     from ffcli.rewrite.decompose import decompose_ops
     from ffcli.rewrite.simplify import simplify
     from ffcli.rewrite.substitute import substitute
+    from ffcli.run.pytorch.module import PlanModule as PlanModule
     from ffcli.run.verify import verify
 else:
     _HOMES = {
@@ -52,6 +54,7 @@ else:
         "Graph": "ir.graph:Graph",
         "GraphBuilder": "builder.layers:GraphBuilder",
         "ModelConfig": "builder.config:ModelConfig",
+        "PlanModule": "run.pytorch.module:PlanModule",  # it needs torch, so `import *` leaves it out
         "Tensor": "ir.tensor:Tensor",
         "cost": "api:cost",
         "decompose_ops": "rewrite.decompose:decompose_ops",
@@ -62,6 +65,7 @@ else:
         "sp_decompose": "analysis.structure:decompose",
         "substitute": "rewrite.substitute:substitute",
         "to_dot": "render.picture.export:to_dot",
+        "to_html": "render.picture.export:to_html",
         "to_json": "formats.graph_file:to_json",
         "to_svg": "render.picture.export:to_svg",
         "to_v1": "formats.v1.writer:to_v1",

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from ffcli import __version__
-from ffcli.cli.output import say
+from ffcli.cli.output import say, write
 from ffcli.errors import Error, Notice
 
 #: The module of `ffcli.cli` that has each command, under the heading that help lists it by.
@@ -48,7 +48,7 @@ COMMANDS = {
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"ffcli {__version__}")
+        write(f"ffcli {__version__}\n", None)
         raise typer.Exit
 
 

@@ -20,6 +20,7 @@ _MAKERS = {
     "html": "export-html",
     "onnx": "export-onnx",
 }
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _SYNONYMS = {"gv": "dot", "htm": "html"}
 
 
@@ -49,8 +50,9 @@ def write(result: str | bytes, path: Path | None) -> None:
     try:
         if path is None:
             _write_stream(data)
-        elif path.exists() and not path.is_file():
-            path.write_bytes(data)  # a device or a pipe, which cannot be replaced
+        elif str(path).startswith(_DESCRIPTORS) or (path.exists() and not path.is_file()):
+            with path.open("ab") as stream:  # a device, a pipe or an open file, which cannot be replaced
+                stream.write(data)
         else:
             _replace(Path(os.path.realpath(path)), data)
     except BrokenPipeError:

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 
 from ffcli.errors import within
+from ffcli.formats.files import read_file
 from ffcli.formats.graph_file import check_version
 from ffcli.formats.json_text import parse_json
-from ffcli.formats.source import read_file
 from ffcli.plan.machine import VERSION, Machine, preset_machine, read_machine
 
 

@@ -14,16 +14,13 @@ from typing import Any
 from ffcli.builder.binding import bind
 from ffcli.errors import Error, Notice, listing, quote, unknown, within
 from ffcli.formats.builtin import build_model, built_in_models
+from ffcli.formats.files import read_file, read_stream
 from ffcli.formats.graph_file import read_graph
 from ffcli.formats.json_text import parse_json
 from ffcli.formats.signatures import Syntax, syntax_of
 from ffcli.ir.dim import Dim
 from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import Shape
-
-#: Protocol buffers, and so ONNX files, cannot be larger.
-MAX_FILE_BYTES = 2**31
-MAX_TEXT_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class Source:
 
     @cached_property
     def data(self) -> bytes:
-        return sys.stdin.buffer.read(MAX_FILE_BYTES + 1) if self.model == "-" else _read_model(Path(self.model))
+        return _read_standard_input() if self.model == "-" else _read_model(Path(self.model))
 
     @cached_property
     def syntax(self) -> Syntax | None:
@@ -59,8 +56,6 @@ class Source:
         """The parsed JSON, or None for another syntax."""
         if self.syntax != "json":
             return None
-        if len(self.data) > MAX_TEXT_BYTES:
-            raise Error(f"the JSON is past the limit of {MAX_TEXT_BYTES >> 20} MiB")
         return parse_json(self.data)
 
     def load(self) -> Graph:
@@ -100,14 +95,10 @@ class Source:
         raise Error(f'expected a model, such as an object with "nodes", but found {found}')
 
 
-def read_file(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                raise Error(f"the file is past the limit of {MAX_FILE_BYTES >> 30} GiB")
-            return file.read()
-    except OSError as error:
-        raise Error(f"cannot read it: {(error.strerror or str(error)).lower()}") from None
+def _read_standard_input() -> bytes:
+    if sys.stdin is None:
+        raise Error("it is closed")
+    return read_stream(sys.stdin.buffer)
 
 
 def _read_model(path: Path) -> bytes:

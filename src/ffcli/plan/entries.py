@@ -31,7 +31,7 @@ class Cost(NamedTuple):
     fetches_again: float = 0
     # Seconds for each step.
     sync: float = 0
-    # Counts of trained parameters: all, and those with copies along the data axis.
+    # Counts of trained parameters: all, and those whose state can be divided along the data axis.
     parameters: float = 0
     replicated: float = 0
     # Bytes.
@@ -213,6 +213,11 @@ class Store:
             if role == "copy" and self.data.learns:
                 yield Collective("all_reduce", axis, elements, FLOAT_BYTES, "update")
 
+    def is_divisible(self, on: Setting) -> bool:
+        """Whether it has copies along the data axis, among which its optimizer state can be divided."""
+        piece = _piece(self.data, self.placement, on.sizes)
+        return ("data", "copy") in self.placement and any(size % on.sizes["data"] == 0 for size in piece)
+
     def cost(self, on: Setting) -> Cost:
         size = self.data.bytes / slices(self.placement, on.sizes)
         trained = size / FLOAT_BYTES * self.data.learns
@@ -221,9 +226,7 @@ class Store:
             on.network.seconds(kind, axis, size) + on.network.latency(kind, axis) * min(1, size / _BUCKET_BYTES)
             for kind, axis, *_ in self.collectives(on)
         )
-        return Cost(
-            sync=sync, parameters=trained, replicated=trained * (("data", "copy") in self.placement), weights=size
-        )
+        return Cost(sync=sync, parameters=trained, replicated=trained * self.is_divisible(on), weights=size)
 
 
 #: The default of PyTorch's DistributedDataParallel.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -58,20 +58,19 @@ class Plan:
         return self.choices.recompute == "full" and self.program.rerun[place]
 
     def collectives(self) -> Iterator[Priced]:
-        """Everything that the estimate sends. With `shard_optimizer`, an update's all-reduce is its two halves."""
+        """Everything that the estimate sends."""
         on, count = self.setting, self.setting.microbatches
         for place, entry in self.ledger.charges():
-            for collective in entry.collectives(on) if isinstance(entry, Move | Store) else ():
-                for each in self._as_run(collective, self.is_recomputed(place)):
-                    yield Priced(each, self.stages[place], 1 if isinstance(entry, Store) else count)
+            if isinstance(entry, Move):
+                yield from (Priced(c, self.stages[place], count) for c in self._moving(entry, place))
+            elif isinstance(entry, Store):
+                yield from (Priced(c, self.stages[place], 1) for c in self._updating(entry))
         for transfer in self.schedule.transfers:
-            yield from (
-                Priced(c, stage, count) for c, stage in zip(transfer.collectives(on), transfer[1:], strict=False)
-            )
+            there_and_back = zip(transfer.collectives(on), transfer[1:], strict=False)
+            yield from (Priced(c, stage, count) for c, stage in there_and_back)
         for store, hosts in self.schedule.shared:
             yield from (Priced(c, host, 1) for host in hosts for c in tied_collectives(store, on))
-            copies = (each for collective in store.collectives(on) for each in self._as_run(collective, False))
-            yield from (Priced(each, host, 1) for each in copies for host in hosts[1:])
+            yield from (Priced(c, host, 1) for host in hosts[1:] for c in self._updating(store))
 
     def with_record(self, references: dict[str, Candidate | None] | None = None) -> Graph:
         """The graph with every derived figure of its plan computed afresh."""
@@ -104,12 +103,21 @@ class Plan:
         }
         return replace(self.graph, plan=FrozenMap(record))
 
-    def _as_run(self, collective: Collective, recomputed: bool) -> Sequence[Collective]:
-        if collective.phase == "update" and collective.axis == "data" and self.choices.shard_optimizer:
-            return [collective._replace(kind=kind) for kind in ("reduce_scatter", "all_gather")]
-        if recomputed and collective.phase == "forward":
-            return [collective, collective._replace(phase="recompute")]
-        return [] if recomputed and collective.phase == "regather" else [collective]
+    def _moving(self, move: Move, place: int) -> Iterator[Collective]:
+        """A node that is recomputed redistributes its operands again, and so needs no other second gather."""
+        again = self.is_recomputed(place)
+        for collective in move.collectives(self.setting):
+            if not (again and collective.phase == "regather"):
+                yield collective
+            if again and collective.phase == "forward":
+                yield collective._replace(phase="recompute")
+
+    def _updating(self, store: Store) -> Iterator[Collective]:
+        """With a sharded optimizer, the update comes between the two halves of the all-reduce."""
+        for collective in store.collectives(self.setting):
+            halved = collective.axis == "data" and self.choices.shard_optimizer and store.is_divisible(self.setting)
+            kinds = ("reduce_scatter", "all_gather") if halved else (collective.kind,)
+            yield from (collective._replace(kind=kind) for kind in kinds)
 
     def _throughput(self, seconds: float) -> dict[str, float | None]:
         """MFU counts the products of the forward pass and twice as many backward, and no recomputation."""

@@ -1,0 +1,58 @@
+"""Reading a file's bytes, and refusing early one that is past a limit."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+from pathlib import Path
+from typing import BinaryIO
+
+from ffcli.errors import Error
+from ffcli.formats.signatures import syntax_of
+from ffcli.ir.graph import MAX_NODES
+
+#: Protocol buffers, and so ONNX files, cannot be larger.
+MAX_ONNX_BYTES = 2**31
+MAX_TEXT_BYTES = 2**29
+
+_HEAD = 1 << 20
+#: What stands once for each node in a graph file, in V1, in node-link JSON and in GraphML.
+_NODE_MARKS = (b'"op":', b'"op_attrs":', b'"id":', b"<node ")
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return read_stream(file)
+    except OSError as error:
+        raise Error(f"cannot read it: {(error.strerror or str(error)).lower()}") from None
+
+
+def read_stream(stream: BinaryIO) -> bytes:
+    head = stream.read(_HEAD)
+    if len(head) < _HEAD:
+        return head
+    limit = MAX_ONNX_BYTES if syntax_of(head) == "onnx" else MAX_TEXT_BYTES
+    too_large = Error(f"the file is past the limit of {limit >> 20:,} MiB for its format")
+    if _size(stream) > limit:
+        raise too_large
+    whole = io.BytesIO(head)
+    whole.seek(len(head))
+    while chunk := stream.read(_HEAD):
+        if whole.write(chunk) and whole.tell() > limit:
+            raise too_large
+    data = whole.getvalue()
+    # Parsing so many nodes would take seconds, and counting them does not.
+    if limit == MAX_TEXT_BYTES and max(map(data.count, _NODE_MARKS)) > MAX_NODES:
+        raise Error(f"the graph is past the limit of {MAX_NODES:,} nodes")
+    return data
+
+
+def _size(stream: BinaryIO) -> int:
+    """A regular file's size, and 0 for a pipe or the like."""
+    try:
+        status = os.fstat(stream.fileno())
+    except io.UnsupportedOperation:
+        return 0
+    return status.st_size if stat.S_ISREG(status.st_mode) else 0

@@ -1,0 +1,110 @@
+"""Closed pipes, signals, full disks and odd output files, against the real process where that matters."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+FFCLI = [sys.executable, "-m", "ffcli"]
+GRAPH = {"nodes": [{"name": "x", "op": "input", "attrs": {"shape": [2]}}, {"name": "y", "op": "relu", "inputs": ["x"]}]}
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs pipes, signals and devices")
+
+
+@pytest.mark.parametrize("arguments", [["export-json", "transformer"], ["--help"], ["--version"]])
+def test_a_closed_pipe_is_silent(arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*FFCLI, *arguments], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert done.stderr == b""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_no_file_and_no_traceback(tmp_path, number):
+    os.mkfifo(pipe := tmp_path / "model")
+    process = subprocess.Popen(
+        [*FFCLI, "export-json", pipe, "-o", tmp_path / "out.json"],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    with pipe.open("wb"):  # this returns once the command is reading
+        process.send_signal(number)
+        assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 130
+    assert list(tmp_path.iterdir()) == [pipe]
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(cli, tmp_path, monkeypatch, failure):
+    def fail(descriptor):
+        raise failure
+
+    (old := tmp_path / "out.json").write_text("old")
+    monkeypatch.setattr(os, "fsync", fail)
+    assert cli("export-json", "split_test", "-o", old).code != 0
+    assert (old.read_text(), list(tmp_path.iterdir())) == ("old", [old])
+
+
+@pytest.mark.skipif(not os.path.lexists("/dev/full"), reason="needs /dev/full")
+def test_a_full_device_is_one_message():
+    with open("/dev/full", "wb") as full:  # noqa: PTH123
+        done = subprocess.run([*FFCLI, "export-json", "split_test"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: standard output: cannot write: no space left on device\n")
+
+
+def test_a_folder_that_cannot_be_written_is_named(cli, tmp_path):
+    result = cli("export-json", "split_test", "-o", tmp_path / "missing" / "out.json")
+    assert result.code == 1
+    assert "out.json: cannot write: no such file or directory" in result.err
+
+
+def test_bad_input_leaves_the_output_as_it_was(cli, tmp_path):
+    (old := tmp_path / "out.json").write_text("old")
+    assert cli("export-json", "-", "-o", old, stdin="{").code == 1
+    assert old.read_text() == "old"
+
+
+def test_the_output_may_be_the_input_and_keeps_its_mode_and_links(cli, tmp_path):
+    (path := tmp_path / "model.json").write_text(json.dumps(GRAPH))
+    path.chmod(0o640)
+    (link := tmp_path / "link.json").symlink_to(path)
+    assert cli("infer-shapes", link, "-o", link).code == 0
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o640
+    assert json.loads(path.read_text())["nodes"][1]["outputs"][0]["shape"] == [2]
+
+
+def test_a_named_pipe_is_written_to_not_replaced(cli, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    received = []
+    reader = threading.Thread(target=lambda: received.append(pipe.read_bytes()), daemon=True)
+    reader.start()
+    assert cli("export-json", "split_test", "-o", pipe).code == 0
+    reader.join()
+    assert pipe.is_fifo()
+    assert received == [cli("export-json", "split_test").data]
+
+
+def test_dev_stdout_appends_to_a_file_that_the_shell_opened(tmp_path):
+    (log := tmp_path / "log").write_text("before\n")
+    with log.open("ab") as stdout:
+        subprocess.run([*FFCLI, "export-json", "single_operator", "-o", "/dev/stdout"], stdout=stdout, check=True)
+    assert log.read_text().startswith("before\n{")
+
+
+def test_the_extension_of_another_format_gets_the_right_command(cli, tmp_path):
+    result = cli("export-json", "split_test", "-o", tmp_path / "picture.SVG")
+    assert (result.code, list(tmp_path.iterdir())) == (1, [])
+    assert "export-svg" in result.err
+
+
+def test_control_characters_in_a_name_do_not_reach_the_terminal(cli):
+    result = cli("infer-shapes", "\x1b[2Jmodel.json")
+    assert "\x1b" not in result.err
+    assert "\\x1b[2Jmodel.json" in result.err
