@@ -10,9 +10,9 @@ import typer
 
 from ffcli.builder.binding import bind
 from ffcli.cli.options import Report, command
-from ffcli.errors import CannotRun, Error, listing, quote, unknown, within
-from ffcli.formats.json_text import layout_json
+from ffcli.errors import Error, listing, quote, unknown, within
 from ffcli.formats.source import Source
+from ffcli.formats.verdicts import numpy_json, torch_json
 from ffcli.ir.graph import Graph
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def verify(
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Draw other values.")] = 0,
     backend: Annotated[Backend, typer.Option(case_sensitive=False, help="What runs the pieces.")] = Backend.NUMPY,
+    timeout: Annotated[int, typer.Option(metavar="SECONDS", min=1, help="When to end PyTorch's processes.")] = 600,
 ) -> None:
     """Run a model whole and piece by piece, and compare. Exits 1 if the numbers differ, and 3 if it cannot run."""
     from ffcli.run import verify as checking
@@ -41,13 +42,27 @@ def verify(
     if against == source.model == "-":
         raise typer.BadParameter("only one of the two models can be standard input", param_hint="--against")
     graphs = [source.load()] if against is None else _load_both(source, against)
+    if backend is Backend.NUMPY or against is not None:
+        with within(source.label) if against is None else nullcontext():
+            verdict = checking.verify(*graphs, seed=seed)
+        if backend is Backend.NUMPY or not verdict.ok:
+            report.emit(json=lambda: numpy_json(verdict), table=lambda: _table(verdict))
+        with within(source.label):
+            verdict.check()
     if backend is Backend.TORCH:
-        raise CannotRun("this build has no PyTorch backend", hint="use --backend numpy")
-    with within(source.label) if against is None else nullcontext():
-        verdict = checking.verify(*graphs, seed=seed)
-    report.emit(json=lambda: layout_json(_fields(verdict, backend)), table=lambda: _table(verdict))
-    with within(source.label):
-        verdict.check()
+        _on_torch(graphs[0], source.label, report, seed, timeout)
+
+
+def _on_torch(graph: Graph, label: str, report: Report, seed: int, timeout: int) -> None:
+    from ffcli.render.torch_table import torch_table
+    from ffcli.run.pytorch.verify import verify_on_torch
+
+    with within(label):
+        verdict = verify_on_torch(graph, seed=seed, timeout=timeout)
+    if verdict is not None:
+        report.emit(json=lambda: torch_json(verdict), table=lambda: torch_table(verdict))
+        with within(label):
+            verdict.check()
 
 
 def _load_both(source: Source, against: str) -> list[Graph]:
@@ -92,21 +107,6 @@ def _lacking(error: Error, keys: Sequence[str]) -> Sequence[str]:
     if error.cause.startswith("it has no configuration"):
         return keys
     return [key for key in keys if error.cause.startswith(f"unknown configuration key {quote(key.partition('.')[0])}")]
-
-
-def _fields(verdict: "Verdict", backend: Backend) -> dict[str, Any]:
-    def rounded(comparison: Any) -> dict[str, Any]:
-        return {**comparison._asdict(), "error": comparison.error and float(f"{comparison.error:.2g}")}
-
-    return {
-        "ok": verdict.ok,
-        "backend": backend.value,
-        "seed": verdict.seed,
-        "dims": dict(verdict.dims),
-        "tensors_in_pieces": len(verdict.pieces),
-        "outputs": list(map(rounded, verdict.outputs)),
-        "first_difference": verdict.failure and rounded(verdict.failure),
-    }
 
 
 def _table(verdict: "Verdict") -> Any:

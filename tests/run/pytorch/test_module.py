@@ -96,7 +96,7 @@ def test_one_process_computes_what_numpy_does(name):
     values = dict(SeededValues(graph))
     inputs = {node.name: values.pop(node.name) for node in graph.nodes if node.op.name == "input"}
     found = PlanModule(graph, values=values, dtype=torch.float64)(**inputs)
-    np.testing.assert_allclose(found.detach(), evaluate(graph, values | inputs)["logits"], rtol=1e-6, atol=1e-7)
+    np.testing.assert_allclose(found.detach(), *evaluate(graph, values | inputs).values(), rtol=1e-6, atol=1e-7)
 
 
 def test_weights_come_from_their_initializers_and_the_seed():
@@ -104,7 +104,7 @@ def test_weights_come_from_their_initializers_and_the_seed():
     assert set(first) == {node.name for node in model("llama").nodes if node.op.name == "weight"}
     norm, table = (next(name for name in first if word in name) for word in ("norm", "embed"))
     assert first[norm].dtype == torch.float32 and first[norm].eq(1).all()
-    assert first[table].std().item() == pytest.approx(0.02, rel=0.2)
+    assert first[table].std().item() == pytest.approx(model("llama").producers[table].op.initializer.std, rel=0.2)
     assert torch.equal(first[table], same[table]) and not torch.equal(first[table], other[table])
 
 

@@ -42,6 +42,7 @@ PLANS = {
     "resnet50-synchronized-norm": ("resnet50", {"data": 2, "pipeline": 2, "microbatch": 2}, {"all_reduce", "send"}),
     "dlrm-zero": ("dlrm", {"data": 4, "shard_optimizer": True}, SHARDING | {"all_reduce"}),
     "dlrm-dp-tp": ("dlrm", {"data": 2, "tensor": 2}, {"all_reduce"}),
+    "dlrm-branches": ("dlrm", {"data": 2, "pipeline": 2, "branches": True, "microbatch": 2}, {"all_reduce", "send"}),
 }
 
 
@@ -67,12 +68,14 @@ def test_data_parallelism_all_reduces_each_parameter_once():
     assert (row.kind, row.axis, row.ran.bytes, row.sent_bytes) == ("all_reduce", "data", 2 * parameters, 8 * parameters)
 
 
-def test_branches_run_as_a_chain_and_the_report_says_so():
-    with pytest.warns(UserWarning, match="not those that were priced"):
-        verdict = verify_on_torch(plan("dlrm", pipeline=2, data=2, branches=True))
-    assert verdict.ok
-    assert {row.kind for row in verdict.traffic if not row.agrees} == {"send"}
-    assert "chain" in verdict.notes[0]
+def test_outputs_of_early_stages_reach_the_loss_and_the_report_says_so():
+    b = ffcli.GraphBuilder("taps")
+    layers = [b.input([8, 16], name="x")]
+    for index in range(4):
+        layers.append(b.linear(layers[-1], 16, activation="tanh", name=f"fc{index}"))
+    verdict = verify_on_torch(plan(b.build(*layers[1:]), pipeline=4, microbatch=4))
+    assert verdict.ok and len(verdict.outputs) == 4
+    assert '"fc0"' in verdict.notes[0]
 
 
 def onnx_model(path, activation):
@@ -139,7 +142,7 @@ def test_a_plan_that_leaves_out_a_reduction_fails():
     spread = Spread(plan("llama", data=2, tensor=2))
     name = next(name for name, at in spread.layouts.made.items() if "o_proj" in name and ("tensor", "sum") in at)
     spread.layouts.made[name] = spread.filled((("data", 0),))
-    with pytest.raises(Error, match='output "logits" differs from a single process'):
+    with pytest.raises(Error, match='output "lm_head" differs from a single process'):
         checked(spread).check()
 
 

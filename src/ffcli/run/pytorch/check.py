@@ -71,14 +71,15 @@ class _Trial:
         def objective(pieces: Sequence[torch.Tensor], index: int) -> torch.Tensor:
             loss = self._zero()
             for piece, value in zip(pieces, runner.script.outputs, strict=True):
-                region = runner.pipeline.modules[0].region(value)
+                region = runner.stages[-1].region(value)
                 outputs.append(_Found(value.name, index, region, piece.numpy(force=True).copy()))
                 # The gradient of copies is partial sums, of which the first device takes the whole.
                 seeded = tuple((axis, "sum" if role == "copy" else role) for axis, role in value.placement)
                 loss = loss + _dot(piece, runner.devices.cut(self._cotangent(value, index), seeded))
             return loss
 
-        for _ in range(2 if runner.pipeline.schedule else 1):  # a schedule's first step has a handshake of its own
+        # A pipeline's first step begins with a handshake, so it is the second whose collectives count.
+        for _ in range(2 if self.spread.is_chain and self.spread.stage_count > 1 else 1):
             outputs.clear()
             for parameter in parameters.values():
                 parameter.grad = None

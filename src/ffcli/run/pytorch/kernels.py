@@ -13,8 +13,11 @@ from ffcli.errors import CannotRun, Error
 from ffcli.ir.dtype import is_float
 from ffcli.ir.graph import Node
 from ffcli.ir.piece import Piece, Region
+from ffcli.ir.sizes import Sizes
 from ffcli.ir.values import to_array
 from ffcli.lazy import Array
+from ffcli.ops.foreign import Onnx
+from ffcli.run.pytorch.onnx_kernels import differentiable
 from ffcli.run.whole import compute, widened
 
 LEFT_OUT = Region((), (), (), "")
@@ -62,15 +65,16 @@ class Kernels:
         types = [tensor.type for tensor in node.outputs]
         if all(t.value and None not in t.value and r.size == t.shape for t, r in zip(types, at.outputs, strict=True)):
             return list(map(to_array, types))  # sizes were derived from these, as computed in their own types
-        if node.op.family == "foreign":
-            return self._in_numpy(node, at, operands)
         with nullcontext() if self.device.type == "cpu" else self.device:
+            if isinstance(node.op, Onnx):
+                return _foreign(node.op, at, operands)
             result = node.op.pytorch(at, *operands)
         return result if isinstance(result, tuple) else [result]
 
-    def _in_numpy(self, node: Node, at: Piece, operands: Sequence[torch.Tensor | None]) -> Sequence[Array]:
-        if any(x is not None and x.requires_grad for x in operands) and any(is_float(r.dtype) for r in at.outputs):
-            kind = getattr(node.op, "kind", node.op.name)
-            raise CannotRun(f"the ONNX operator {kind} has no gradient here", hint="use --backend numpy")
-        arrays = [x if x is None else (x.double() if x.is_floating_point() else x).numpy(force=True) for x in operands]
-        return compute(node.op, at, arrays)
+
+def _foreign(op: Onnx, at: Piece, operands: Sequence[torch.Tensor | None]) -> Sequence[Array]:
+    """Where no gradient flows, ONNX's own reference will do."""
+    if any(x is not None and x.requires_grad for x in operands) and any(is_float(r.dtype) for r in at.outputs):
+        return [differentiable(op.call((), Sizes()), at, *operands)]
+    arrays = [x if x is None else (x.double() if x.is_floating_point() else x).numpy(force=True) for x in operands]
+    return compute(op, at, arrays)

@@ -41,8 +41,7 @@ def _stage(module: StageModule) -> Any:
     script, kernels = module.script, module.kernels
 
     def example(value: Value) -> torch.Tensor:
-        region, learns = module.region(value), script.program.data[value.name].learns
-        return torch.empty(region.size, dtype=kernels.dtype(region.dtype), device="meta", requires_grad=learns)
+        return module.blank(value, "meta").requires_grad_(script.program.data[value.name].learns)
 
     inputs, outputs = (tuple(map(example, values)) for values in (module.stage.inputs, module.stage.outputs))
     group = module.devices.lines[PIPELINE].get_group()

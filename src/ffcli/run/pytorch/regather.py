@@ -20,7 +20,8 @@ class Regathering(torch.autograd.graph.saved_tensors_hooks):  # type: ignore[mis
 
         def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
             if (make := makers.get(tensor.untyped_storage())) is None:
-                return tensor.detach().detach
+                kept = tensor.detach()  # the tensor itself may refer to the node that saves it
+                return lambda: kept
             view = tensor.shape, tensor.stride(), tensor.storage_offset()
             return lambda: make().as_strided(*view)
 

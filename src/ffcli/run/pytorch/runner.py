@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 
 from ffcli.ops.source import Input, Weight
+from ffcli.run.pytorch.branches import Branches
 from ffcli.run.pytorch.devices import Devices
 from ffcli.run.pytorch.kernels import Kernels
 from ffcli.run.pytorch.pipeline import Pipeline
@@ -27,7 +28,8 @@ class Runner:
         self.script = Script(spread, spread.microbatches)
         self.weights = Weights(self.script, self.devices, self.kernels)
         numbers = range(self.devices.host, spread.stage_count, spread.choices.pipeline)
-        self.pipeline = Pipeline([StageModule(self.script, n, self.devices, self.kernels) for n in numbers])
+        self.stages = [StageModule(self.script, number, self.devices, self.kernels) for number in numbers]
+        self.pipeline = Pipeline(self.stages) if spread.is_chain else Branches(self.stages)
         nodes = [node for node in spread.program.graph.nodes if is_supplied(node.op)]
         self.inputs = [node.outputs[0].name for node in nodes if isinstance(node.op, Input)]
         #: Constants whose values the graph lacks.

@@ -137,14 +137,16 @@ class Script:
         by_stage: list[list[tuple[_Slot, Action]]] = [[] for _ in range(self.spread.stage_count)]
         for slot, action in sorted(self._actions, key=lambda pair: pair[0]):
             by_stage[slot.stage].append((slot, action))
-        outputs = self.outputs
-        for actions in reversed(by_stage):
+        outputs, wanted = self.outputs, dict[Value, None]()
+        for number, actions in reversed(list(enumerate(by_stage))):
             live, blocks = dict.fromkeys(outputs), []
             for (_, _, recomputed), group in itertools.groupby(reversed(actions), key=lambda pair: pair[0][:3]):
                 blocks.append(Block([(action, _step_back(action, live)) for _, action in group][::-1], recomputed))
             inputs = tuple(value for value in live if value in self._slots)
             yield Stage(inputs, outputs, tuple(value for value in live if value not in self._slots), blocks[::-1])
-            outputs = inputs
+            wanted.update(dict.fromkeys(inputs))
+            # A chain hands on all that later stages need. Other stages send only what they make.
+            outputs = inputs if self.spread.is_chain else tuple(v for v in wanted if self._slots[v].stage == number - 1)
 
 
 def _step_back(action: Action, live: dict[Value, None]) -> tuple[Value, ...]:

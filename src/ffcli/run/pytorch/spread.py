@@ -24,13 +24,15 @@ class Spread:
         self.graph, self.devices = graph, mesh_size(graph.mesh)
         self.plan = plan = None if graph.plan is None else Plan(graph)
         self.program, self.layouts, stages = (plan.program, plan.layouts, plan.stages) if plan else read_layouts(graph)
-        self.stages = stages if plan else [0] * len(stages)
         self.choices = plan.choices if plan else Choices()
+        self.stages = stages if self.choices.pipeline > 1 else [0] * len(stages)
         self.microbatches = plan.setting.microbatches if plan else 1
         #: The axes that tensors are spread over, with their sizes.
         self.sizes = {name: size for name, size in graph.mesh if size > 1 and not (plan and name == PIPELINE)}
-        #: Every place along the pipeline axis runs as many stages, so the last few may only hand tensors on.
-        self.stage_count = math.ceil((max(self.stages) + 1) / self.choices.pipeline) * self.choices.pipeline
+        hosts, used = self.choices.pipeline, max(self.stages) + 1
+        self.is_chain = hosts == 1 or not self.choices.branches
+        #: In a chain every place along the pipeline axis runs as many stages, so the last may only hand tensors on.
+        self.stage_count = math.ceil(used / hosts) * hosts if self.is_chain else max(used, hosts)
 
     def host(self, stage: int) -> int:
         """The place along the pipeline axis that runs a stage."""

@@ -67,6 +67,11 @@ class StageModule(torch.nn.Module):  # type: ignore[misc]
         shape = self.script.microbatches.shape(program.data[value.name].shape, value.axis)
         return self.devices.region(shape, program.graph.tensors[value.name].dtype, value.placement)
 
+    def blank(self, value: Value, device: torch.device | str) -> torch.Tensor:
+        """Room for this device's piece of a tensor."""
+        region = self.region(value)
+        return torch.empty(region.size, dtype=self.kernels.dtype(region.dtype), device=device)
+
     def _run(
         self, block: Block, given: Mapping[Value, torch.Tensor], index: int, feed: Feed, hooks: Regathering | None
     ) -> dict[Value, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -17,14 +18,13 @@ from ffcli.run.pytorch.verdict import TorchVerdict
 from ffcli.run.sizing import bind_all
 
 MAX_PROCESSES = 32
-TIMEOUT_SECONDS = 600
 #: What a process takes with torch loaded and no tensor made.
 _PROCESS_BYTES = 400 << 20
 #: A float64 and its gradient.
 _ELEMENT_BYTES = 16
 
 
-def verify_on_torch(graph: Graph, *, seed: int = 0, timeout: float = TIMEOUT_SECONDS) -> TorchVerdict | None:
+def verify_on_torch(graph: Graph, *, seed: int = 0, timeout: float = math.inf) -> TorchVerdict | None:
     """Run one training step with a process for each device, and compare it with a single process's.
 
     Under torchrun, every process but the first gets None.
@@ -92,11 +92,9 @@ def _check_room(graph: Graph, processes: int) -> None:
 
 def _departures(spread: Spread) -> Iterator[str]:
     program, last = spread.program, spread.stage_count - 1
-    if spread.choices.branches:
-        yield "Branches ran one after another, as a chain of stages, so tensors were handed on through those between."
     made = zip(program.nodes, spread.stages, strict=True)
     early = [quote(t.name) for node, stage in made for t in node.outputs if stage < last and t.name in program.results]
-    if early and not spread.choices.branches:
+    if early:
         yield f"The last stage has the loss, so outputs of earlier ones were sent to it: {listing(early, 4)}."
     if any(len(placement) < len(spread.sizes) for placement in spread.layouts.made.values()):
         yield "DTensor cannot put a tensor on an axis's first device alone, so such tensors ran as copies."

@@ -1,0 +1,52 @@
+"""The JSON that `verify` prints."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ffcli.formats.json_text import layout_json
+from ffcli.ir.graph import mesh_size
+
+if TYPE_CHECKING:
+    from ffcli.run.compare import Comparison
+    from ffcli.run.pytorch.traffic import Traffic
+    from ffcli.run.pytorch.verdict import TorchVerdict
+    from ffcli.run.verify import Verdict
+
+
+def numpy_json(verdict: Verdict) -> str:
+    return _json(verdict, "numpy", {"tensors_in_pieces": len(verdict.pieces)})
+
+
+def torch_json(verdict: TorchVerdict) -> str:
+    own = {
+        "processes": mesh_size(verdict.graph.mesh),
+        "transport": verdict.transport,
+        "collectives_agree": verdict.traffic_agrees,
+        "collectives": list(map(_traffic, verdict.traffic)),
+        "notes": list(verdict.notes),
+        "gradients": list(map(_comparison, verdict.gradients)),
+    }
+    return _json(verdict, "torch", own)
+
+
+def _json(verdict: Verdict | TorchVerdict, backend: str, own: dict[str, Any]) -> str:
+    return layout_json(
+        {
+            "ok": verdict.ok,
+            "backend": backend,
+            "seed": verdict.seed,
+            "dims": dict(verdict.dims),
+            **own,
+            "outputs": list(map(_comparison, verdict.outputs)),
+            "first_difference": verdict.failure and _comparison(verdict.failure),
+        }
+    )
+
+
+def _comparison(comparison: Comparison) -> dict[str, Any]:
+    return {**comparison._asdict(), "error": comparison.error and float(f"{comparison.error:.2g}")}
+
+
+def _traffic(row: Traffic) -> dict[str, Any]:
+    return row._asdict() | {"priced": row.priced and row.priced._asdict(), "ran": row.ran._asdict()}

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper, save
+
+import ffcli
+from ffcli.errors import CannotRun
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
+
+from ffcli.run.pytorch.module import PlanModule  # noqa: E402
+
+RANDOM = np.random.default_rng(0)
+NONE = np.zeros(0, np.float32)
+
+
+def reals(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def resize(mode, grid, **more):
+    attributes = {"mode": mode, "coordinate_transformation_mode": grid, **more}
+    return "Resize", [reals(2, 3, 4, 5), NONE, NONE, np.array([2, 3, 7, 9])], attributes
+
+
+CASES = [
+    ("Einsum", [reals(2, 3, 4), reals(4, 5)], {"equation": "bij,jk->bki"}),
+    ("GatherND", [reals(3, 4, 5), RANDOM.integers(-3, 3, (6, 2))], {}),
+    ("GatherND", [reals(3, 4, 5), RANDOM.integers(0, 4, (3, 2, 1))], {"batch_dims": 1}),
+    ("LRN", [reals(2, 6, 3, 3)], {"size": 3, "alpha": 0.5, "beta": 0.6, "bias": 2.0}),
+    resize("nearest", "asymmetric", nearest_mode="floor"),
+    resize("linear", "align_corners"),
+    resize("linear", "pytorch_half_pixel"),
+    resize("cubic", "half_pixel"),
+    ("RotaryEmbedding", [reals(2, 3, 5, 8), reals(2, 5, 4), reals(2, 5, 4)], {}),
+    (
+        "RotaryEmbedding",
+        [reals(2, 5, 24), reals(9, 2), reals(9, 2), RANDOM.integers(0, 9, (2, 5))],
+        {"num_heads": 3, "interleaved": 1, "rotary_embedding_dim": 4},
+    ),
+    ("Tile", [reals(2, 3), np.array([2, 3])], {}),
+]
+
+
+def run(path, kind, arrays, attributes):
+    """What the module and onnxruntime make of one operator, whose first operand needs a gradient."""
+    names = [f"x{index}" if array.size else "" for index, array in enumerate(arrays)]
+    held = {name: array for name, array in zip(names[1:], arrays[1:], strict=True) if name}
+    graph = helper.make_graph(
+        [helper.make_node(kind, names, ["y"], **attributes)],
+        kind,
+        [helper.make_tensor_value_info("x0", 1, arrays[0].shape)],
+        [helper.make_tensor_value_info("y", 1, None)],
+        [numpy_helper.from_array(array, name) for name, array in held.items()],
+    )
+    save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11), path)
+    model = ffcli.load(path)
+    module = PlanModule(model, values={node.name: held[node.name] for node in model.nodes if node.op.name == "weight"})
+    found = module(torch.tensor(arrays[0], requires_grad=True))
+    return found, onnxruntime.InferenceSession(path).run(None, {"x0": arrays[0]})[0]
+
+
+@pytest.mark.parametrize(("kind", "arrays", "attributes"), CASES, ids=[case[0] for case in CASES])
+def test_a_kernel_agrees_with_onnxruntime_and_has_a_gradient(tmp_path, kind, arrays, attributes):
+    found, expected = run(tmp_path / "m.onnx", kind, arrays, attributes)
+    assert found.requires_grad
+    np.testing.assert_allclose(found.detach(), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_resize_that_pytorch_lacks_is_refused(tmp_path):
+    with pytest.raises(CannotRun, match="with these attributes"):
+        run(tmp_path / "m.onnx", *resize("linear", "asymmetric"))
