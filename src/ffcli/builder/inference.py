@@ -8,8 +8,9 @@ from typing import NamedTuple
 from ffcli.errors import Error
 from ffcli.ir.graph import Mesh, TaskAxis
 from ffcli.ir.op import Op, WeightSpec
+from ffcli.ir.ratio import to_ratio
 from ffcli.ir.sizes import Sizes
-from ffcli.ir.tensor import MAX_RANK, MAX_SIZE, OMITTED, TensorType, spell_shape
+from ffcli.ir.tensor import MAX_RANK, MAX_SIZE, OMITTED, Parallel, TensorType, spell_shape
 from ffcli.ir.values import fold
 from ffcli.ops.parallel import ParallelOp
 from ffcli.ops.window import Windowed
@@ -44,15 +45,27 @@ def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) 
 
     mapping: tuple[TaskAxis, ...] = ()
     if isinstance(op, ParallelOp):
-        outputs = [outputs[0]._replace(parallel=redistributed(op, operands[0], mesh, sizes))]
+        outputs = [
+            _in_pieces(outputs[0]._replace(value=operands[0].value), redistributed(op, operands[0], mesh, sizes))
+        ]
     elif any(tensor.parallel for tensor in operands):
         fixed = [index for index, tensor in enumerate(padded) if tensor is not None]
         mapping, ins, outs = solve(op, operands, outputs, fixed, mesh, sizes)
         operands = [tensor._replace(parallel=parallel) for tensor, parallel in zip(operands, ins, strict=True)]
-        outputs = [TensorType(t.shape, t.dtype, parallel) for t, parallel in zip(outputs, outs, strict=True)]
+        outputs = list(map(_in_pieces, fold(op, operands, outputs), outs))
     else:
         outputs = fold(op, operands, outputs)
     return Inference(outputs, mapping, [(index, specs[index], operands[index]) for index in missing])
+
+
+def _in_pieces(tensor: TensorType, parallel: Parallel | None) -> TensorType:
+    """A tensor keeps its values while each piece has them all, since sizes and scales are read from them.
+
+    Floats are kept only if they are short binary fractions, which are the same in whatever precision pieces are run.
+    """
+    whole = parallel is None or parallel.pieces == parallel.copy
+    exact = all(not isinstance(x, float) or to_ratio(x) for x in tensor.value or ())
+    return tensor._replace(parallel=parallel, value=tensor.value if whole and exact else None)
 
 
 def check_arity(op: Op, inputs: Sequence[str]) -> None:

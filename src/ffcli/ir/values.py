@@ -34,7 +34,9 @@ def is_symbolic(value: Sequence[Element]) -> bool:
 
 def is_known(tensor: TensorType) -> bool:
     """Whether every element is a number or a size's formula, so that a constant could stand for the tensor."""
-    return tensor.value is not None and not any(x is None or isinstance(x, Ratio) for x in tensor.value)
+    if tensor.value is None or tensor.parallel:
+        return False
+    return not any(x is None or isinstance(x, Ratio) for x in tensor.value)
 
 
 def to_array(tensor: TensorType, *, symbolic: bool = False) -> Array:

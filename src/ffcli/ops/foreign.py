@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema
 
-from ffcli.errors import CannotRun, Error, quote
+from ffcli.errors import Error, quote
 from ffcli.ir.dim import Dim
 from ffcli.ir.factors import Factors
 from ffcli.ir.fields import Count, Natural, Offset
@@ -17,7 +17,7 @@ from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import OMITTED, Shape, TensorType
 from ffcli.ir.values import is_symbolic
-from ffcli.lazy import Array, torch
+from ffcli.lazy import Array
 
 if TYPE_CHECKING:
     from ffcli.ops.onnx.call import Call
@@ -109,12 +109,6 @@ class Onnx(Op):
 
         call = self.call([OMITTED if x is None else TensorType(None, None) for x in arrays], Sizes())
         return run(call, arrays, at.output.size if self.kind == "Resize" else None)
-
-    def pytorch(self, at: Piece, *tensors: Array) -> tuple[Array, ...]:
-        if any(getattr(x, "requires_grad", False) for x in tensors):
-            raise CannotRun(f"{self.kind} has no gradient here", hint="use --backend numpy")
-        arrays = [x.numpy() if isinstance(x, torch.Tensor) else x for x in tensors]
-        return tuple(y if isinstance(y, list) else torch.as_tensor(y.copy()) for y in self.numpy(at, *arrays))
 
     def attrs(self) -> dict[str, Any]:
         defaults = {"outputs": [0], "captures": []}

@@ -104,6 +104,17 @@ def _to_element(value: object, dtype: str) -> Element:
     return number
 
 
+def _to_elements(values: list[Any], dtype: str) -> tuple[Element, ...]:
+    kinds = set(map(type, values))
+    if kinds == {float} and is_float(dtype) and not any(map(math.isnan, values)):
+        return tuple(values)
+    if kinds == {int} and is_integer(dtype):
+        for extreme in (min(values), max(values)):
+            _to_element(extreme, dtype)
+        return tuple(values)
+    return tuple(_to_element(value, dtype) for value in values)
+
+
 def _flatten(value: Any) -> tuple[list[int], list[Any]]:
     """The shape and the elements of nested lists."""
     shape: list[int] = []
@@ -153,7 +164,7 @@ class Constant(Source):
         sizes = integer_shape(kind.shape)
         if sizes is None or math.prod(sizes) != len(elements):
             raise ValueError(f"the value has {len(elements)} elements, but the shape is {spell_shape(kind.shape)}")
-        value = checked(lambda items: tuple(_to_element(item, kind.dtype) for item in items))(elements)
+        value = checked(lambda items: _to_elements(items, kind.dtype))(elements)
         return fields | {"shape": kind.shape, "value": value}
 
     def infer(self, sizes: Sizes, operands: Sequence[TensorType]) -> Sequence[TensorType]:

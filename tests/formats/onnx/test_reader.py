@@ -80,13 +80,25 @@ def test_an_unknown_operator_makes_only_what_depends_on_it_unknown():
         op.macs(None, None)
 
 
+def test_a_declared_size_may_be_a_formula_in_the_inputs_symbols():
+    with pytest.warns(Notice):
+        graph = read(model('(float[n] x) => (float["2*n", "a + b"] y) { y = custom.Odd(x) }'))
+    assert shape(graph, "y") == ["2*n", "a_b"]
+
+
+def test_an_input_with_no_shape_gets_a_warning_that_says_what_to_do():
+    with pytest.warns(Notice, match='input "x" has no declared shape; give it one with --input-shape'):
+        assert shape(read(model("(float[] x) => () { y = Relu(x) }")), "y") is None
+
+
 def test_an_unknown_operator_is_an_error_under_strict():
     with pytest.raises(Error, match=r'node "odd": there is no shape rule for custom\.Odd'):
         read(model(UNKNOWN), strict=True)
 
 
 FUNCTIONS = """
-    <domain: "custom", opset_import: ["" : 20]> Twice<along: int = 0>(a) => (b) { t = Relu(a)  b = Concat<axis: int = @along>(t, t) }
+    <domain: "custom", opset_import: ["" : 20]> Twice<along: int = 0>(a) => (b) {
+        t = Relu(a)  b = Concat<axis: int = @along>(t, t) }
     <domain: "custom", opset_import: ["" : 20, "custom" : 1]> Outer<k>(a) => (b) {
         t = custom.Twice<along: int = @k>(a)  b = custom.Twice(t) }"""
 

@@ -3,7 +3,7 @@
 import pytest
 
 from ffcli.builder.binding import bind
-from ffcli.errors import Error
+from ffcli.errors import Error, Notice
 from ffcli.ir.dim_syntax import to_dim
 from tests.formats.onnx.oracle import exact, model, read, shape
 
@@ -44,14 +44,16 @@ def test_a_condition_on_sizes_gives_a_formula():
 
 def test_a_condition_that_binding_decides_picks_its_branch_even_of_another_rank():
     condition = "s = Shape<start=1>(x)  k = Equal(s, one)"
-    graph = read(model(branches(condition, "p = Squeeze(x, one)", "q = Identity(x)"), one=[1]))
+    with pytest.warns(Notice, match='the rank of "y"'):
+        graph = read(model(branches(condition, "p = Squeeze(x, one)", "q = Identity(x)"), one=[1]))
     assert shape(graph, "y") is None
     assert [shape(bind(graph, {"n": n}), "y") for n in (1, 4)] == [["b"], ["b", 4]]
 
 
 def loop(limit, condition):
     text = f"""(float[b,n,4] x, float[b,1,4] first) => () {{ s = Shape(x)  count = Gather(s, one)
-        cache, rows = Loop({limit}, yes, first)<body = l(int64 i, bool go, float past) => (bool more, float all, float h) {{
+        cache, rows = Loop({limit}, yes, first)<
+          body = l(int64 i, bool go, float past) => (bool more, float all, float h) {{
             from = Unsqueeze(i, zeros)  to = Add(from, ones)  row = Slice(x, from, to, ones)
             h = MatMul(row, w)  all = Concat<axis=1>(past, row)  {condition} }}> }}"""
     return unshaped(model(text, one=1, zeros=[0], ones=[1], yes=True, w=(4, 5)))
@@ -74,7 +76,8 @@ def test_a_loop_that_may_stop_early_has_fresh_symbols_and_no_count_of_macs():
 def test_a_scan_stacks_its_rows_along_the_axis_asked_for():
     text = """(float[b,n,4] x, float[b,4] h0) => () {
         h, y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[-1],
-            body = s(float old, float row) => (float new, float out) { new = Add(old, row)  out = MatMul(new, w) }>(h0, x) }"""
+            body = s(float old, float row) => (float new, float out) {
+                new = Add(old, row)  out = MatMul(new, w) }>(h0, x) }"""
     graph = exact(unshaped(model(text, w=(4, 5))), *SIZES)
     assert (shape(graph, "y"), macs(graph)) == (["b", 5, "n"], to_dim("20*b*n"))
 

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import numpy_helper
 
 from ffcli.builder.binding import bind
 from ffcli.errors import Error
+from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.piece import Piece
 from ffcli.ir.tensor import OMITTED
 from ffcli.parallel.splits import splits_of
@@ -73,10 +75,11 @@ KEPT = [
     case(TOKENS, "y = QuantizeLinear<axis=2>(x, s, z)", "0", s=(16,), z=codes(16)),
     case("uint8[b,n,16] x", "y = MatMulInteger(x, w, z)", "80*b*n", w=codes(16, 5), z=ZERO),
     case("uint8[b,n,16] x", "y = QLinearMatMul(x, s, z, w, s, z, s, z)", "80*b*n", w=codes(16, 5), s=HALF, z=ZERO),
-    case("uint8[b,4,n,m] x", "y = QLinearConv(x, s, z, w, s, z, s, z)", "24*b*n*m", w=codes(6, 4, 1, 1), s=HALF, z=ZERO),
+    case("uint8[b,4,n,m] x", "y = QLinearConv(x, s, z, w, s, z, s, z)", "24*b*n*m",
+         w=codes(6, 4, 1, 1), s=HALF, z=ZERO),
     case(IMAGE, 'y = Conv<auto_pad="SAME_LOWER">(x, w)', "96*b*n*m", w=(6, 4, 2, 2)),
     case(IMAGE, "y = LRN<size=3>(x)", "0"),
-    case(IMAGE, "y = Resize(x, , s)", "0", s=floats(1, 1, 1.5, 0.6)),
+    case(IMAGE, "y = Resize(x, , s)", "0", s=floats(1, 1, 1.5, 0.25)),
     case(IMAGE, "y = Upsample(x, s)", "0", 9, s=floats(1, 1, 2, 3)),
     case(IMAGE, "y = DepthToSpace<blocksize=2>(x)", "0"),
     case(IMAGE, "y = SpaceToDepth<blocksize=2>(x)", "0"),
@@ -104,8 +107,6 @@ def last_node(proto, dims):
 
 
 def operand_arrays(proto, node, inputs):
-    from onnx import numpy_helper
-
     arrays = inputs | {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
     return [arrays.get(name) for name in node.operands]
 
@@ -124,8 +125,6 @@ def test_an_operator_that_becomes_ours_keeps_its_shapes_edges_and_numbers(proto,
 
 @pytest.mark.parametrize(("proto", "macs"), KEPT)
 def test_an_operator_that_is_kept_has_exact_shapes_and_macs(proto, macs):
-    from ffcli.ir.dim_syntax import to_dim
-
     graph = exact(proto, *SIZES)
     node = graph.nodes[-1]
     assert node.op.name == "onnx"
@@ -146,6 +145,21 @@ def test_an_operator_that_is_kept_splits_along_the_batch_as_onnxruntime_computes
     half = observed(proto, {name: np.split(x, 2, roles[name])[1] for name, x in inputs.items()})
     for tensor, role in zip(node.outputs, split.outputs, strict=True):
         np.testing.assert_allclose(half[tensor.name], np.split(whole[tensor.name], 2, role)[1], rtol=1e-4, atol=1e-4)
+
+
+def test_a_scale_that_binary_cannot_hold_still_gives_a_formula():
+    proto = model(f"({IMAGE}) => () {{ y = Resize(x, , s) }}", s=floats(1, 1, 0.6, 1 / 3))
+    assert shape(exact(proto, *SIZES, {"b": 1, "n": 35, "m": 99}), "y") == ["b", 4, "(3*n)//5", "m//3"]
+
+
+def test_a_resize_to_computed_sizes_is_planned_along_the_batch_and_keeps_its_numbers(cli):
+    text = f"({IMAGE}) => () {{ l = Shape<end=2>(x)  s = Concat<axis=0>(l, t)  h = Resize(x, , , s)  y = Conv(h, w) }}"
+    proto = model(text.replace("=> ()", "=> (float[b,4,5,7] y)"), t=[5, 7], w=(4, 4, 1, 1))
+    flags = ["--machine", "a100:2", "--pin", "data=2", "--dim", "b=4", "--dim", "n=3", "--dim", "m=3"]
+    plan = cli("parallelize", "-", *flags, stdin=proto.SerializeToString()).json
+    (resize,) = (node for node in plan["nodes"] if node["op"] == "onnx")
+    assert resize["outputs"][0]["parallel"]["shard"] == [2, 1, 1, 1]
+    assert cli("verify", "-", stdin=plan).code == 0
 
 
 def test_group_query_attention_grows_its_cache_to_the_total_length():

@@ -39,8 +39,9 @@ def tensor_fields(tensor: TensorProto) -> dict[str, Any]:
     kind = stored_type(tensor)
     fields: dict[str, Any] = {"shape": kind.shape, "dtype": kind.dtype}
     if is_small(kind) and (array := array_of(tensor)) is not None:
-        elements = array.ravel()
-        fields["value"] = plain(tuple((elements.astype(float) if is_float(kind.dtype) else elements).tolist()))
+        elements = array.astype(float) if is_float(kind.dtype) else array
+        value = tuple(elements.ravel().tolist())
+        fields["value"] = tuple(plain(value)) if is_float(kind.dtype) and not np.isfinite(elements).all() else value
     return fields
 
 

@@ -7,6 +7,7 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from onnx import GraphProto, TensorShapeProto, TypeProto
 
@@ -15,6 +16,7 @@ from ffcli.errors import Error, Notice, listing, quote, unknown
 from ffcli.formats.onnx.wire import corrupt
 from ffcli.ir import dim
 from ffcli.ir.dim import Dim
+from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.graph import Graph
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, spell_shape
@@ -48,7 +50,7 @@ class Declared:
         if name not in self._claims or not (claim := self._claims[name]).HasField("tensor_type"):
             return Stated(name)
         tensor = claim.tensor_type
-        found = (self._size(size) for size in tensor.shape.dim)
+        found = (self._formula(size.dim_param) or self._size(size) for size in tensor.shape.dim)
         shape = tuple(sizes.fresh() if size is None else size for size in found) if tensor.HasField("shape") else None
         dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
         return Stated(name, shape, dtype, declared=shape is not None or dtype is not None)
@@ -76,6 +78,13 @@ class Declared:
             warnings.warn(
                 f"the file declares {quote(name)} as {declared.strip()}, but it is {inferred}{others}", Notice, 2
             )
+
+    def _formula(self, text: str) -> Dim | None:
+        """A size's name as a formula in the inputs' symbols, which is how exporters write a derived size."""
+        with suppress(Error):
+            if dim.symbols([size := to_dim(text)]) <= self._symbols and isinstance(size, dim.Expr):
+                return size
+        return None
 
     def _differ(self, claim: TypeProto.Tensor, found: TensorType, tied: frozenset[str]) -> bool:
         if claim.elem_type and found.dtype not in (None, dtype_of(claim.elem_type)):

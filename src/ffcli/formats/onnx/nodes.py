@@ -83,7 +83,8 @@ class Nodes:
                     raise error.within(f"node {quote(name or outputs[0])} ({proto.op_type})") from None
                 while inputs and not inputs[-1]:
                     inputs = inputs[:-1]
-                modules = next((p.value for p in proto.metadata_props if p.key == _SCOPES_KEY), "")
+                notes = proto.metadata_props
+                modules = next((str(note.value) for note in notes if note.key == _SCOPES_KEY), "") if notes else ""
                 yield self._noted(FileNode(name, op, inputs + op.captures, tuple(filter(None, outputs)), modules))
 
     def _noted(self, node: FileNode) -> FileNode:
@@ -96,7 +97,7 @@ class Nodes:
         domain = "" if proto.domain == "ai.onnx" else proto.domain
         opset = frame.opsets.get(domain, 1)
         key = None
-        if all(_is_brief(attribute) for _, attribute in attributes):
+        if not attributes or all(_is_brief(attribute) for _, attribute in attributes):
             key = (domain, proto.op_type, opset, places, *[(name, a.SerializeToString()) for name, a in attributes])
             if op := self._ops.get(key):
                 return op
@@ -161,7 +162,7 @@ class Nodes:
 def _attributes(proto: NodeProto, frame: _Frame) -> list[tuple[str, AttributeProto]]:
     """A node's attributes by name. One that refers to an attribute that the call left out is left out."""
     if not frame.calls:
-        return [(attribute.name, attribute) for attribute in proto.attribute]
+        return [(attribute.name, attribute) for attribute in proto.attribute[:]]
     found = ((a.name, frame.attributes.get(a.ref_attr_name) if a.ref_attr_name else a) for a in proto.attribute)
     return [(name, attribute) for name, attribute in found if attribute is not None]
 

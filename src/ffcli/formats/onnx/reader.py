@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from onnx import ModelProto
 
@@ -24,6 +24,8 @@ from ffcli.ops.onnx import rules
 from ffcli.ops.onnx.call import Call
 from ffcli.ops.source import Weight
 
+_CONTAINERS = ("sequence", "optional", "map")
+
 
 def read_onnx(data: bytes, *, input_shapes: Mapping[str, Shape] | None = None, strict: bool = False) -> Graph:
     return import_model(parse_model(data), input_shapes=input_shapes, strict=strict)
@@ -36,7 +38,21 @@ def import_model(model: ModelProto, *, input_shapes: Mapping[str, Shape] | None 
     importer.assembler.sizes.divisions_floor = model.producer_name == "pytorch"
     graph = importer.graph(str(model.graph.name), [value.name for value in model.graph.output])
     declared.warn_of_contradictions(graph)
+    _warn_of_lost_rank(graph, importer.ruleless)
     return graph
+
+
+def _warn_of_lost_rank(graph: Graph, ruleless: Collection[str]) -> None:
+    """Name the first tensor with no shape, unless an operator with no rule accounts for it."""
+    lost = (t for t in graph.tensors.values() if t.type.shape is None and t.type.dtype not in _CONTAINERS)
+    if (tensor := next(lost, None)) is None or ruleless:
+        return
+    node = graph.producers[tensor.name]
+    if node.op.name == "input":
+        cause = f"input {quote(tensor.name)} has no declared shape; give it one with --input-shape"
+    else:
+        cause = f"the rank of {quote(tensor.name)}, from node {quote(node.name)}, depends on data or on a symbol"
+    warnings.warn(f"some shapes are unknown: {cause}", Notice, 3)
 
 
 class _Import:

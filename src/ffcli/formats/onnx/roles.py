@@ -68,6 +68,7 @@ class Roles:
 
     def __init__(self, nodes: Sequence[FileNode], stored: Mapping[str, TensorProto]) -> None:
         self._stored = stored
+        self._made: dict[tuple[object, ...], Op] = {}
         self._packed: dict[str, int] = {}
         #: Every tensor that follows from stored ones and sizes alone, with its uses.
         self._uses = uses = dict.fromkeys(["", *stored], 0)
@@ -116,7 +117,14 @@ class Roles:
         shape, dtype = stored_type(tensor)[:2]
         if self._is_weight(name, tensor, integer_shape(shape) or (), dtype or ""):
             return self._weight(name, shape=shape, dtype=dtype)
-        return Constant.parse(tensor_fields(tensor), "field")
+        return self._shared(Constant, tensor_fields(tensor))
+
+    def _shared(self, kind: type[Op], fields: dict[str, Any]) -> Op:
+        """One operator for all the tensors that are alike, as those of repeated layers are."""
+        key = (kind, *fields.items())
+        if key not in self._made:
+            self._made[key] = kind.parse(fields, "field")
+        return self._made[key]
 
     def as_weight(self, op: Op, node: FileNode) -> Op:
         """A weight in place of a constant that stands where a weight does: some files have no weights' values."""
@@ -132,11 +140,11 @@ class Roles:
             return self._weight(name, shape=op.shape, dtype=op.dtype, initializer=initializer.Constant(value=op.value))
         return op
 
-    def _weight(self, name: str, **fields: object) -> Weight:
+    def _weight(self, name: str, **fields: object) -> Op:
         statistic = bool(self._uses[name] & _STATISTIC)
         trainable = not statistic and is_float(str(fields["dtype"]))
         facts = {"statistic": statistic, "trainable": trainable, "packed": self._packed.get(name)}
-        return Weight.parse(fields | facts, "field")
+        return self._shared(Weight, fields | facts)
 
     def _is_weight(self, name: str, tensor: TensorProto, shape: tuple[int, ...], dtype: str) -> bool:
         uses, count = self._uses[name], math.prod(shape)

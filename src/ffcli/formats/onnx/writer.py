@@ -64,7 +64,7 @@ def _graph_pieces(payload: memoryview, graph: Graph) -> Iterator[bytes | memoryv
 
 def _encoded(number: int, info: ValueInfoProto, graph: Graph) -> bytes:
     tensor = graph.tensors[info.name].type
-    if _is_whole(tensor) or not info.HasField("type"):
+    if not info.HasField("type") or (_is_whole(tensor) and info.type.HasField("tensor_type")):
         denotations = [size.denotation for size in info.type.tensor_type.shape.dim]
         ours = type_proto(tensor)
         if (kind := ours.WhichOneof("value")) is None:

@@ -22,7 +22,8 @@ _VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
 
 _UNARY = (
     "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Celu Elu Selu HardSigmoid Mish Shrink Softsign Swish "
-    "ThresholdedRelu BitwiseNot Expm1 Log1p Clip ms.QuickGelu ms.QLinearSigmoid ms.QLinearLeakyRelu"
+    "ThresholdedRelu BitwiseNot Expm1 Log1p Clip ms.QuickGelu ms.QLinearSigmoid ms.QLinearLeakyRelu "
+    "Affine ImageScaler ParametricSoftplus Scale ScaledTanh"
 )
 _BROADCASTING = (
     "Mean Mod PRelu Xor BitShift BitwiseAnd BitwiseOr BitwiseXor GeGLU SwiGLU ms.BiasGelu ms.FastGelu ms.BiasAdd"

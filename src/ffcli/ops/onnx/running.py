@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ffcli.errors import CannotRun
@@ -28,6 +29,14 @@ def settled(n: Call, outputs: Sequence[TensorType]) -> Sequence[TensorType]:
     return [t._replace(value=to_value(a, t.dtype)) if is_small(t) else t for t, a in zip(found, arrays, strict=True)]
 
 
+def _runnable(n: Call) -> Call:
+    if n.kind in ("QuantizeLinear", "DequantizeLinear"):  # the reference starts at 19, which only added to these
+        return replace(n, opset=max(n.opset, 19))
+    if n.kind.startswith(("Random", "Bernoulli", "Multinomial")):  # so that a model agrees with itself
+        return replace(n, attributes={"seed": 0.0, **n.attributes})
+    return n
+
+
 def run(n: Call, arrays: Sequence[Array], resized: Sequence[int] | None = None) -> tuple[Array, ...]:
     """The outputs. A Resize that is given sizes makes a piece of shape `resized` instead."""
     from onnx import helper
@@ -36,10 +45,10 @@ def run(n: Call, arrays: Sequence[Array], resized: Sequence[int] | None = None) 
     own = len(arrays) - len(n.captures)
     names = [*(f"x{index}" for index in range(own)), *n.captures]
     feeds: dict[str, Any] = {name: x for name, x in zip(names, arrays, strict=True) if x is not None}
-    if resized and np.size(feeds.get("x3", ())) and "keep_aspect_ratio_policy" not in n.attributes:
+    if resized and np.size(feeds.get("x3", ())) and n.get("keep_aspect_ratio_policy", "stretch") == "stretch":
         feeds["x3"] = np.take(resized, n.get("axes", range(len(resized))))
     try:
-        node = node_of(n)
+        node = node_of(n := _runnable(n))
         inputs, outputs = (list(map(helper.make_empty_tensor_value_info, side)) for side in (feeds, node.output))
         graph = helper.make_graph([node], "node", inputs, outputs)
         results = ReferenceEvaluator(graph, opsets={n.domain: n.opset}).run(None, feeds)
