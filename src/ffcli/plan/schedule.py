@@ -63,7 +63,10 @@ class Schedule:
         self._hosts = (np.arange(self.count) % groups == np.arange(groups)[:, None]).astype(float)
         self._blocks = np.zeros((groups, blocks[-1] + 1), bool)
         self._blocks[stage_of % groups, blocks] = True
-        self.transfers = list(self._transfers()) if self.count > 1 else []
+        handed_on = list(self._transfers()) if self.count > 1 else []
+        self._dependencies = sorted({transfer[1:] for transfer in handed_on})
+        #: Those between different devices.
+        self.transfers = [transfer for transfer in handed_on if (transfer.source - transfer.target) % groups]
         #: Weights that several groups of devices use, and so each hold, with those groups.
         self.shared = [
             (Store(weight.data, weight.placement), list(hosts))
@@ -160,7 +163,7 @@ class Schedule:
         if not self.branches:
             return float(seconds.sum())
         finish = seconds.copy()
-        for source, target in sorted({transfer[1:] for transfer in self.transfers}):
+        for source, target in self._dependencies:
             finish[target] = max(finish[target], finish[source] + seconds[target])
         return float(finish.max())
 
