@@ -194,6 +194,7 @@ class GroupNorm(_Norm):
         return ("weight", "bias") * self.affine
 
     def infer_shape(self, sizes: Sizes, x: Shape, *weights: Shape) -> list[Shape]:
+        need_rank(x, 2)
         sizes.divide(x[1], self.num_groups, f"{self.num_groups} groups do not divide {x[1]} channels")
         return [x, (x[0], self.num_groups), (x[0], self.num_groups)][: self.output_count]
 

@@ -97,9 +97,16 @@ _BINARY: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     ast.NotIn: lambda a, b: a not in b,
 }
 
+
+def _product(items: Any) -> Any:
+    if any(isinstance(item, Value) for item in items):  # one line could add thousands of nodes
+        raise TypeError("product takes numbers and sizes, not tensors")
+    return reduce(_BINARY[ast.Mult], items, 1)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "len": len,
-    "product": lambda items: reduce(_BINARY[ast.Mult], items, 1),
+    "product": _product,
     "is_float": lambda x: is_float(x.dtype if isinstance(x, Value) else x),
     "from_front": lambda axes, rank: tuple(sorted(axis % rank for axis in axes)),
     "order": lambda rank: tuple(range(min(rank, MAX_LENGTH + 1))),

@@ -1,0 +1,190 @@
+"""Small valid files of each kind, nearly all written by ffcli itself. `wide` adds those that take long to make."""
+
+import json
+import warnings
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+import ffcli
+from ffcli.formats.hugging_face_families import FAMILIES
+from ffcli.formats.onnx.reader import read_onnx
+from ffcli.plan.machine import PRESETS, preset_machine
+from ffcli.rewrite.catalogue import Catalogue
+from tests import strategies
+from tests.plan import cases
+from tests.rewrite.graphs import graph as graph_of
+from tests.rewrite.samples import SAMPLES
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+_ONNX = [
+    """(float[batch, 3, h, 8] x, float[4, 3, 3, 3] w) => (float[batch, ?] y) {
+        c = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w)
+        p = MaxPool<kernel_shape = [2, 2]>(c)
+        y = Flatten(p) }""",
+    """(float[n, m, 8] x) => (y) <int64[1] zero = {0}, int64[1] rest = {-1}, int64[2] sizes = {2, 6}> {
+        s = Shape(x)
+        first = Gather(s, zero)
+        shape = Concat<axis = 0>(first, rest)
+        a, b = Split<axis = 2>(x, sizes)
+        r = Reshape(b, shape)
+        cut = Slice(r, zero, rest, rest)
+        y = Softmax(cut) }""",
+    """(float[n, 4] x, bool c) => (y) {
+        y = If(c) <then_branch = a () => (t) { t = Relu(x) }, else_branch = b () => (e) { e = custom.Twice(x) }> }
+    <domain: "custom", opset_import: ["" : 20]> Twice (v) => (r) { r = Add(v, v) }""",
+]
+
+
+def _encoded(documents):
+    return list(dict.fromkeys(json.dumps(document).encode() for document in documents))
+
+
+def _example(name):
+    return json.loads((EXAMPLES / name).read_bytes())
+
+
+def _drawn(strategy, count):
+    found = []
+
+    @settings(max_examples=count, derandomize=True, database=None, deadline=None, phases=[Phase.generate],
+              suppress_health_check=list(HealthCheck))  # fmt: skip
+    @given(strategy)
+    def keep(value):
+        found.append(value)
+
+    keep()
+    return found
+
+
+@cache
+def _graphs(wide):
+    graphs = [ffcli.load(EXAMPLES / "data_parallel_mlp.json", dims={"batch": 8}), ffcli.load("split_test")]
+    graphs += [ffcli.load(EXAMPLES / "mlp.json"), cases.perceptron(1)]
+    if wide:
+        graphs += [layer.graph() for name in strategies.NAMES for layer in _drawn(strategies.layers(name), 3)]
+        graphs += _drawn(strategies.graphs(strategies.dims), 30)
+        graphs += [
+            g for gs in _drawn(st.sampled_from(strategies.COMPUTING).flatmap(strategies.laid_out), 12) for g in gs
+        ]
+    return graphs
+
+
+@cache
+def subject(rule):
+    """A graph in which the rule of that name, and so its mutants, find matches."""
+    sample = SAMPLES.get(rule, [_products])[0]
+    body, prepare = sample if isinstance(sample, tuple) else (sample, lambda model: model)
+    return prepare(graph_of(body, x=[4, "seq", 8]))
+
+
+def _products(b, x):
+    u, v = b.weight([8, 8]), b.weight([8, 8])
+    z = b.relu(b.relu(b.add(b.matmul(x, u), b.matmul(b.exp(x), u))))
+    return b.mul(b.matmul(z, u), b.matmul(z, v))
+
+
+def dimensions(wide):
+    sizes = ["batch", "past + seq", "(height - 1)//2 + 1", "max(n, m) % 4", "min(n, 512)*m"]
+    return [text.encode() for text in (*sizes, "n == 2*m", "n % 4 == 0", "n + m <= 1024", "n*k >= m//2")]
+
+
+def graphs(wide):
+    """Each complete, and with its outputs left out, which lets a changed attribute through to the shape rule."""
+    made = list(_graphs(wide))
+    for data in models(wide)[:: 6 if wide else 1]:
+        with suppress(ffcli.Error):
+            made.append(read_onnx(data))
+    complete = [json.loads(ffcli.to_json(graph)) for graph in made]
+    bare = [file | {"nodes": list(map(_bare, file["nodes"]))} for file in complete]
+    return _encoded([*complete, *bare])
+
+
+def _bare(node):
+    return {"outputs": [output["name"] for output in node["outputs"]]} | {
+        key: node[key] for key in ("name", "op", "inputs", "attrs")
+    }
+
+
+@cache
+def _plans(wide):
+    choices = [{"data": 2, "tensor": 2}, {"pipeline": 2, "data": 2, "shard_weights": True}]
+    plans = [cases.plan(cases.perceptron(2), "a100:4", **pins) for pins in choices]
+    if wide:
+        plans += [cases.plan(cases.small(name), "h100:4") for name in ("split_test", "candle_uno", "dlrm")]
+        plans += [cases.plan(cases.small("llama"), "h100:2", pipeline=2, recompute="full")]
+    return [json.loads(ffcli.to_json(plan)) for plan in plans]
+
+
+def plans(wide):
+    return _encoded(plan | {"nodes": [_bare(n) | {"stage": n.get("stage", 0)} for n in plan["nodes"]]}
+                    for plan in _plans(wide)) + _encoded(_plans(wide)[:1])  # fmt: skip
+
+
+def v1_files(wide):
+    bound = [graph for graph in _graphs(wide) if not graph.symbols]
+    return _encoded(json.loads(ffcli.to_v1(graph, sp_decomposition=i % 8 == 1)) for i, graph in enumerate(bound))
+
+
+def rules(wide):
+    """The example's rules, and the built-in ones that a file could hold, each named after its sample graph."""
+    built_in = Catalogue().select(entry.name for entry in Catalogue().entries())
+    entries = [
+        {"name": f"own {rule.name}", "match": rule.match, "where": rule.where, "replace": rule.replace}
+        for rule in built_in
+        if not callable(rule.replace)
+    ]
+    return _encoded({"version": 1, "rules": [entry]} for entry in [*_example("rules.json")["rules"], *entries])
+
+
+def machines(wide):
+    return _encoded([_example("machine.json"), *(preset_machine(f"{name}:8").model_dump() for name in PRESETS)])
+
+
+@cache
+def models(wide):
+    import onnx
+
+    header = '<ir_version: 10, opset_import: ["" : 20, "custom" : 1]> seed '
+    protos = [onnx.parser.parse_model(header + text) for text in _ONNX]
+    if wide:
+        from onnx.backend.test.case.node import collect_testcases
+
+        with warnings.catch_warnings(action="ignore"):
+            protos += [_with_constants(case) for case in collect_testcases() if len(case.model.graph.node) < 12]
+    return [data for proto in protos if len(data := proto.SerializeToString()) < 4096]
+
+
+def _with_constants(case):
+    """One of ONNX's own operator tests, with the small inputs that shapes depend on stored in the model."""
+    import numpy as np
+    from onnx import numpy_helper
+
+    for value, array in list(zip(case.model.graph.input, case.data_sets[0][0], strict=False))[1:]:
+        if isinstance(array, np.ndarray) and array.size <= 8:
+            case.model.graph.initializer.append(numpy_helper.from_array(array, value.name))
+    return case.model
+
+
+def configs(wide):
+    rope = {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}}
+    extras = {"llama": rope | {"original_max_position_embeddings": 64}, "vit": {"id2label": {"0": "cat", "1": "dog"}}}
+    extras["qwen3"] = {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}
+    return _encoded(
+        {"model_type": kind, "architectures": [family.prefix + next(iter(family.heads))], "torch_dtype": "float16"}
+        | family.defaults
+        | cases.SMALL[family.model][0]
+        | extras.get(kind, {})
+        for kind, family in FAMILIES.items()
+    )
+
+
+def dags(wide):
+    edges = [("a", "c"), ("a", "d"), ("b", "d"), ("c", 5), ("d", 5)]
+    nodes = [{"id": name, "cost": cost} for name, cost in zip([*"abcd", 5], [1, 2.5, 0, 3, 1], strict=True)]
+    links = [{"source": source, "target": target} for source, target in edges]
+    return _encoded([{"directed": True, "nodes": nodes, "edges": links}, {"nodes": nodes, "links": links[1:]}])

@@ -1,0 +1,143 @@
+"""What is fuzzed: for each kind of file, its seeds, its mutator and a check that raises only `Error` if all is well."""
+
+import ast
+import json
+from collections.abc import Callable
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import NamedTuple
+
+import ffcli
+from ffcli.formats.graph_file import read_graph
+from ffcli.formats.json_text import parse_json
+from ffcli.formats.machine_file import load_machine
+from ffcli.formats.rules_file import load_rules
+from ffcli.formats.source import Source
+from ffcli.formats.sp_result import write_sp_result
+from ffcli.formats.structure import load_structure
+from ffcli.ir.dim_syntax import to_constraint, to_dim
+from ffcli.ir.sizes import Sizes
+from ffcli.rewrite.rule import lines_of
+from ffcli.rewrite.substitute import apply_rules
+from tests.fuzz import seeds
+from tests.fuzz.mutation import JsonMutator, mutate_formula
+from tests.plan import cases
+
+
+class Target(NamedTuple):
+    seeds: Callable
+    check: Callable
+    #: Makes the mutator from the seeds.
+    mutator: Callable = JsonMutator
+
+
+@contextmanager
+def _own_output():
+    """What ffcli has written, it may not refuse."""
+    try:
+        yield
+    except ffcli.Error as error:
+        raise AssertionError(f"does not read back: {error}") from error
+
+
+def _reads_back(graph):
+    text = ffcli.to_json(graph)
+    with _own_output():
+        again = read_graph(parse_json(text.encode(errors="backslashreplace")))
+    assert ffcli.to_json(again) == text, "reads back as another graph"
+
+
+def check_dimension(path):
+    text = path.read_bytes().decode(errors="surrogatepass")
+    read = to_constraint if "=" in text else to_dim
+    value = read(text)
+    with _own_output():
+        again = read(str(value))
+    if read is to_constraint:
+        Sizes().require(again, "it cannot hold")
+    else:
+        assert again == value, "reads back as another size"
+
+
+def check_model(path):
+    _reads_back(ffcli.load(path))
+
+
+def check_plan(path):
+    _reads_back(ffcli.cost(ffcli.load(path)))
+
+
+def check_v1(path):
+    graph = ffcli.load(path)
+    _reads_back(graph)
+    path.write_text(ffcli.to_v1(graph), "utf-8", "backslashreplace")
+    with _own_output():
+        ffcli.load(path)
+
+
+def check_onnx(path):
+    from ffcli.formats.onnx.writer import with_shapes
+
+    graph = ffcli.load(path)
+    _reads_back(graph)
+    path.write_bytes(with_shapes(path.read_bytes(), graph))
+    with _own_output():
+        ffcli.load(path)
+
+
+def check_rules(path):
+    rules = load_rules(path)
+    _reads_back(apply_rules(seeds.subject(rules[0].name.removeprefix("own ")), rules).graph)
+
+
+@cache
+def _plan():
+    return cases.plan(cases.perceptron(1), "a100:8", data=4, tensor=2)
+
+
+def check_machine(path):
+    pricing = load_machine(path).devices == 8
+    _reads_back(ffcli.cost(_plan(), path) if pricing else ffcli.parallelize(cases.perceptron(1), path, budget=0))
+
+
+def check_dag(path):
+    result = ffcli.sp_decompose(load_structure(Source(path)))
+    json.loads(write_sp_result(result), parse_constant=_not_json)
+
+
+def _not_json(word):
+    raise AssertionError(f"{word} is not JSON")
+
+
+def _formula_mutator(_):
+    return lambda data, random: mutate_formula(data.decode(errors="replace"), random).encode(errors="surrogatepass")
+
+
+def _rules_mutator(files):
+    entries = [json.loads(file)["rules"][0] for file in files]
+    lines = [
+        line for entry in entries for key in ("match", "where", "replace") for line in lines_of(entry.get(key, ()))
+    ]
+    parts = (ast.unparse(part) for line in lines for part in ast.walk(ast.parse(line)) if isinstance(part, ast.expr))
+    return JsonMutator(files, text=partial(mutate_formula, fragments=list(dict.fromkeys(parts))), eager=_LINES)
+
+
+def _onnx_mutator(_):
+    from tests.fuzz.onnx_mutation import mutate_onnx
+
+    return mutate_onnx
+
+
+_LINES = ("match", "where", "replace", "match[]", "where[]", "replace[]")
+
+TARGETS = {
+    "dimension": Target(seeds.dimensions, check_dimension, _formula_mutator),
+    "graph": Target(seeds.graphs, check_model),
+    "plan": Target(seeds.plans, check_plan),
+    "v1": Target(seeds.v1_files, check_v1),
+    "rules": Target(seeds.rules, check_rules, _rules_mutator),
+    "machine": Target(seeds.machines, check_machine),
+    "onnx": Target(seeds.models, check_onnx, _onnx_mutator),
+    "config": Target(seeds.configs, check_model),
+    "dag": Target(seeds.dags, check_dag),
+}
