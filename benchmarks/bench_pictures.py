@@ -17,7 +17,7 @@ TEN_THOUSAND, HUNDRED_THOUSAND = (("llama", "--set", f"num_hidden_layers={layers
 SIZES = ("--dim", "batch=1", "--dim", "seq=128")
 
 #: `dot` is stopped after this much CPU time, so that the ratio may be more than is reported.
-FLAT_SECONDS = 120
+FLAT_SECONDS = 40
 
 
 def flat_layout(folder: Path, dot: str) -> float:

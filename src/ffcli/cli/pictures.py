@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
@@ -35,17 +35,22 @@ def _flag(name: str, text: str, panel: str = _VIEW, **more: Any) -> Any:
 Expand = Annotated[bool, _flag("--expand", "Show every node, and fold nothing.")]
 Depth = Annotated[int | None, _flag("--depth", "Open N levels of boxes.", metavar="N", min=0)]
 Focus = Annotated[str | None, _flag("--focus", "Show one scope, or the box around one node.", metavar="NAME")]
-ColorBy = Annotated[Shading | None, _flag("--color-by", "Shade by cost; time needs a plan.", case_sensitive=False)]
+ColorBy = Annotated[
+    Shading | None,
+    _flag("--color-by", "Shade by macs, parameters, memory or a plan's time.", metavar="COST", case_sensitive=False),
+]
 Nested = Annotated[bool, _flag("--sp-decomposition", "Draw it as nested boxes, in place of the scopes.", _SP)]
 AsTree = Annotated[bool, _flag("--tree", "Draw it as a tree.", _SP)]
-SpMethod = Annotated[Method | None, _flag("--method", "Find it as sp-decompose would.", _SP, case_sensitive=False)]
+SpMethod = Annotated[
+    Method | None, _flag("--method", "One of sp-decompose's methods.", _SP, metavar="METHOD", case_sensitive=False)
+]
 TimeLimit = Annotated[
     float, typer.Option(metavar="SECONDS", min=0.001, max=MAX_SECONDS, help="Stop a layout that takes longer.")
 ]
 
 
 def _metric(shading: Shading | None) -> Metric | None:
-    return cast("Metric", shading.value) if shading else None
+    return shading.value if shading else None
 
 
 def _load(source: Source, *, expand: bool) -> Graph | Dag:

@@ -143,6 +143,20 @@ def test_a_decomposition_marks_its_witness_its_added_orderings_and_its_cost():
     assert {"added ordering", "series", "parallel", "critical path: 4 in the graph, 4 in the tree"} <= set(texts(svg))
 
 
+def test_a_barrier_between_many_nodes_is_one_bar_inside_its_series():
+    dag = Dag(range(8), [(i, 4 + j % 4) for i in range(4) for j in (i, i + 1)])
+    dot = to_dot(dag, decomposition=decompose(dag))
+    assert dot.count("style=dashed") == 8
+    assert re.search(r'\n\t\t+n\d+_n\d+ \[label=""', dot)
+
+
+def test_a_broadcast_weight_is_listed_with_its_own_shape():
+    b = GraphBuilder()
+    x = b.input(["batch", 8])
+    y = b.add(x, b.broadcast(b.weight([1, 8]), ["batch", 8]), name="y")
+    assert "weight [1, 8]" in tiles(to_svg(b.build(y)))["y"]
+
+
 def test_a_duplicated_node_is_a_leaf_twice():
     svg = to_svg(N, decomposition=decompose(N, "duplicate"))
     assert [lines[0] for lines in groups(svg, "node")].count("p") == 2

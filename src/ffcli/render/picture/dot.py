@@ -10,10 +10,10 @@ from typing import Any
 from ffcli.errors import listing
 from ffcli.render.picture import labels
 from ffcli.render.picture.boxes import Box
-from ffcli.render.picture.edges import Inlets, draw_links, draw_orderings, inlets_of
+from ffcli.render.picture.edges import Bars, Inlets, bars_of, draw_links, draw_orderings, inlets_of
 from ffcli.render.picture.legend import header
 from ffcli.render.picture.orderings import added_orderings
-from ffcli.render.picture.palette import EDGE, FAINT_INK, INK, PARALLEL, REPEAT, SERIES
+from ffcli.render.picture.palette import ALERT, EDGE, FAINT_INK, INK, PARALLEL, REPEAT, SERIES
 from ffcli.render.picture.tiles import Tiles
 from ffcli.render.picture.view import Part, View
 
@@ -35,8 +35,9 @@ def nested_dot(tiles: Tiles, right_aligned: Container[str] = ()) -> str:
     """`right_aligned` has the clusters whose names go on the right."""
     view = tiles.view
     dot, inlets = _start(tiles, as_tree=False), inlets_of(view)
+    nesting = _Nesting(tiles, inlets, bars_of(view), right_aligned)
     for part in _outermost(view):
-        _Nesting(tiles, inlets, right_aligned).add(dot, part, 0)
+        nesting.add(dot, part, 0)
     for tile in view.neighbours.values():
         dot.node(tile.id, **tiles.attributes(tile))
     draw_links(dot, view, inlets)
@@ -93,6 +94,7 @@ def _label(*cells: str) -> str:
 class _Nesting:
     tiles: Tiles
     inlets: Inlets
+    bars: Bars
     right_aligned: Container[str]
 
     def add(self, dot: Any, part: Part, level: int) -> None:
@@ -103,6 +105,8 @@ class _Nesting:
             for inlet in self.inlets.get(part, ()):
                 with _isolated(frame, inlet) as inner:
                     inner.node(inlet, shape="point", width="0.07", height="0.07", color=EDGE, fillcolor=EDGE)
+            for bar in self.bars.get(part, ()):
+                frame.node(bar, label="", style="filled", color=ALERT, fillcolor=ALERT, width="1", height="0.05")
             mixed = any(child.children for child in part.children)
             for child in part.children:
                 with _isolated(frame, child.id) if mixed and not child.children else nullcontext(frame) as inner:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 from typing import Any, TypeAlias
 
 from ffcli.render.picture import labels
-from ffcli.render.picture.orderings import added_orderings
+from ffcli.render.picture.boxes import span
+from ffcli.render.picture.orderings import Ordering, added_orderings
 from ffcli.render.picture.palette import ALERT, FAINT_INK
 from ffcli.render.picture.steps import Read
 from ffcli.render.picture.view import Link, Part, View
 
 #: For each frame, the ids of the points where tensors enter it, and the links that pass through each.
 Inlets: TypeAlias = dict[Part, dict[str, list[Link]]]
+#: For each frame, the ids of the bars that added orderings meet in.
+Bars: TypeAlias = dict[Part, list[str]]
 
 #: A link with more shapes than this gives the number of its tensors in their place.
 _LISTED_SHAPES = 2
@@ -76,17 +80,28 @@ def _lines(link: Link) -> Iterator[str]:
         yield from kind.lines[1:]
 
 
+def bars_of(view: View) -> Bars:
+    """A bar goes in the innermost frame around all that it orders."""
+    bars: Bars = {}
+    for ordering in (ordering for ordering in added_orderings(view) if ordering.needs_bar):
+        first, last = span(ordering.before[0].item).start, span(ordering.after[0].item).start
+        *_, frame = (part for part in view.parts() if first in span(part.item) and last in span(part.item))
+        bars.setdefault(frame, []).append(_bar(ordering))
+    return bars
+
+
+def _bar(ordering: Ordering) -> str:
+    return f"{ordering.before[0].id}_{ordering.after[0].id}"
+
+
 def draw_orderings(dot: Any, view: View) -> None:
-    """A barrier is an arrow for each pair that it orders, unless a bar in the middle makes fewer."""
     linked = {link[:2] for link in view.links}
-    for number, (before, after) in enumerate(added_orderings(view)):
-        if len(before) * len(after) <= len(before) + len(after):
-            for source, target in ((a, b) for a in before for b in after if (a, b) not in linked):
+    for ordering in added_orderings(view):
+        if ordering.needs_bar:
+            for tile in ordering.before:
+                dot.edge(tile.id, _bar(ordering), arrowhead="none", minlen="2", **_ADDED)
+            for tile in ordering.after:
+                dot.edge(_bar(ordering), tile.id, minlen="2", **_ADDED)
+        else:
+            for source, target in (pair for pair in product(*ordering) if pair not in linked):
                 dot.edge(source.id, target.id, **_ADDED)
-            continue
-        bar = f"barrier{number}"
-        dot.node(bar, label="", style="filled", color=ALERT, fillcolor=ALERT, width="0.6", height="0.05", margin="0")
-        for tile in before:
-            dot.edge(tile.id, bar, arrowhead="none", **_ADDED)
-        for tile in after:
-            dot.edge(bar, tile.id, **_ADDED)

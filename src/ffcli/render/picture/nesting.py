@@ -84,10 +84,10 @@ def _of_steps(steps: Sequence[Step], tree: Tree[Node]) -> Tree[int] | None:
     """The tree over the steps' indices, without the leaves that are drawn inside another."""
     index = {step.name: place for place, step in enumerate(steps)}
 
-    def leaf(name: Node) -> Tree[int] | None:
+    def leaf(name: object) -> Tree[int] | None:
         return index.get(str(name))
 
-    def branch(node: Composition[Node], below: list[Tree[int] | None]) -> Tree[int] | None:
+    def branch(node: Composition[object], below: list[Tree[int] | None]) -> Tree[int] | None:
         kept = [child for child in below if child is not None]
         return compose(node.kind, kept) if kept else None
 

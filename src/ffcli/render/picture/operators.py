@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterator, Sequence
 
 from ffcli.errors import Error
+from ffcli.ir.dim import product
 from ffcli.ir.graph import Graph, Node
+from ffcli.ir.tensor import TensorType
 from ffcli.parallel.collectives import Redistribution, redistributions
 from ffcli.render.picture.absorption import Absorbed, absorbed, is_quantization, operator_name
 from ffcli.render.picture.steps import Face, Read, Step
@@ -139,10 +141,18 @@ class _Steps:
             if name in self._kind_of and (weight := (self._inside.weights or {}).get(self._graph.producers[name].name)):
                 role = node.op.operand_name(index)
                 remarks = (_collectives(self._runs.get(name)), "shared" * self._is_shared(weight))
-                shape = ", ".join(filter(None, (*port(self._graph.tensors[name].type).lines, *remarks)))
+                shape = ", ".join(
+                    filter(None, (*port(_as_read(weight, self._graph.tensors[name].type)).lines, *remarks))
+                )
                 roles.setdefault(shape, []).append(role if role in node.op.weight_names() else "weight")
         for shape, names in roles.items():
             yield f"{', '.join(names) if len(set(names)) == len(names) < 3 else f'{len(names)} weights'} {shape}"
+
+
+def _as_read(weight: Node, read: TensorType) -> TensorType:
+    """A weight as its layer sees it, unless that is a broadcast or a part of it."""
+    stored = weight.outputs[0].type
+    return read if read.shape is not None and product(read.shape) == product(stored.dims) else stored
 
 
 def _mixes(node: Node) -> bool:

@@ -13,6 +13,11 @@ class Ordering(NamedTuple):
     before: tuple[Part, ...]
     after: tuple[Part, ...]
 
+    @property
+    def needs_bar(self) -> bool:
+        """Whether a bar between its two sides takes fewer arrows than one for each pair."""
+        return len(self.before) * len(self.after) > len(self.before) + len(self.after)
+
 
 def added_orderings(view: View) -> list[Ordering]:
     """Those of `synchronize`, less the ones that lie within one tile."""

@@ -10,7 +10,7 @@ class Swatch(NamedTuple):
     meaning: str
 
 
-#: They differ in lightness as well as hue, so that they stay apart for readers who lack one kind of cone.
+#: Paul Tol's "light" scheme for colour-blind readers, with white added and its cyan made paler.
 FAMILIES = {
     "source": Swatch("#ffffff", "input, weight, constant"),
     "matrix": Swatch("#77aadd", "linear, conv, embedding"),

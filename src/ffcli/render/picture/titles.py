@@ -46,11 +46,13 @@ def _named(item: Item, side: int) -> Item:
 
 
 def _range(first: str, last: str) -> str:
-    """`layers.0-31` for two names that differ in their last number alone."""
-    stem = first.rstrip("0123456789")
-    if stem != first and last.startswith(stem) and re.fullmatch("[0-9]+", last[len(stem) :]):
-        return f"{first}\N{EN DASH}{last[len(stem) :]}"
-    return f"{first} … {last}"
+    """`layers.0-31` for two names that differ in one number alone."""
+    ours, theirs = re.split("([0-9]+)", first), re.split("([0-9]+)", last)
+    differing = [i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b]
+    if len(ours) != len(theirs) or len(differing) != 1 or differing[0] % 2 == 0:
+        return f"{first} … {last}"
+    ours[differing[0]] += f"\N{EN DASH}{theirs[differing[0]]}"
+    return "".join(ours)
 
 
 def contents(steps: Sequence[Step], box: Box) -> str:
