@@ -154,6 +154,10 @@ def test_a_repeated_key_is_named_with_its_line(sample):
     sample.refuses(repeats + sample.text[1:], 'line 4: the key "twice" is repeated')
 
 
+def test_a_markdown_fence_is_named(sample):
+    sample.refuses(f"```json\n{sample.text}```\n", "line 1, .*remove the Markdown fence")
+
+
 def test_a_file_that_is_cut_short_says_so(sample):
     sample.refuses(sample.text[: len(sample.text) // 2], r"line \d+, .*cut short")
 

@@ -144,6 +144,8 @@ def _advice(error: json.JSONDecodeError) -> str | None:
         return "JSON strings take straight double quotes"
     if after.startswith(("True", "False", "None")):
         return "JSON spells these true, false and null"
+    if after.startswith("```"):
+        return "remove the Markdown fence (```) around the JSON"
     if "escape" in error.msg:
         return "write a backslash as two"
     if error.msg == "Extra data":
