@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from ffcli.ops.attention import Attending
@@ -97,8 +96,7 @@ _SCORE_MEMORY = {False: 2, True: 5}
 _FLASH_BACKWARD = 2.5
 
 
-@dataclass(frozen=True)
-class Compute:
+class Compute(NamedTuple):
     """A node's kernels, forward and backward."""
 
     task: Task
@@ -162,8 +160,7 @@ class Compute:
         return rest, Cost(forward, launches + 2 * seconds + back, forward, scores=scores * _SCORE_MEMORY[drops])
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(NamedTuple):
     """A redistribution, with that of its gradient."""
 
     data: Data
@@ -200,8 +197,7 @@ class Move:
                 yield Collective(step.kind, step.axis, size, self.data.element_bytes, phase, strided)
 
 
-@dataclass(frozen=True)
-class Store:
+class Store(NamedTuple):
     """A weight as it is stored. The gradients of its copies are added up once a step."""
 
     data: Data
@@ -233,8 +229,7 @@ class Store:
 _BUCKET_BYTES = 25 << 20
 
 
-@dataclass(frozen=True)
-class Keep:
+class Keep(NamedTuple):
     """An activation that is kept for the backward pass, or as the start of a block that may be recomputed."""
 
     data: Data

@@ -107,7 +107,7 @@ class LayoutProblem:
             made.update((node.operands[i], store(kind.task.operands[i], option.read[i])) for i in kind.own_weights)
         for name, variable in self._tied.items():
             made[name] = store(program.data[name], weight_options(program.data[name], choices)[values[variable]])
-        computed = (name for name in program.graph.outputs if program.graph.producers[name].operands)
+        computed = (name for name in program.graph.outputs if name in program.computed)
         return Layouts(made, read, {name: left(made[name]) for name in computed})
 
     def splits_only_the_batch(self, values: tuple[int, ...], choices: Choices) -> bool:
@@ -119,9 +119,8 @@ class LayoutProblem:
 
     def domains(self, choices: Choices) -> list[int]:
         """How many options each variable has that `layouts` reads."""
-        sizes = [len(_options_under(choices)(kind)) for kind in self._nodes] + [1] * (
-            self._variables - len(self._nodes)
-        )
+        options = _options_under(choices)
+        sizes = [len(options(kind)) for kind in self._nodes] + [1] * (self._variables - len(self._nodes))
         for name, variable in self._tied.items():
             sizes[variable] = len(weight_options(self.program.data[name], choices))
         return sizes
@@ -191,8 +190,7 @@ class _Tables:
             total += self._weight(data, want, index in task.saved)
         for index in node.results:
             total += self._move(task.outputs[index], option.made[index], left(option.made[index]), False)
-        kept = (self.on.held(task.operands[i], option.read[i]) for i in task.saved if not task.operands[i].weight)
-        return total + self.prices.memory * sum(kept)
+        return total
 
     def _weight(self, data: Data, want: Placement, saved: bool) -> float:
         have = stored(data, want, self.choices)
@@ -205,9 +203,12 @@ class _Tables:
         wants = [option.read[edge.reader.slot] for option in self._options(reader)]
         haves = self._made(edge.maker)
         alone = np.array([[self._move(edge.maker.data, have, want, saved) for want in wants] for have in haves])
-        barred = _RULED_OUT * np.array([[self._ruled_out(edge, have, want) for want in wants] for have in haves])
+        own = _RULED_OUT * np.array([[self._ruled_out(edge, have, want) for want in wants] for have in haves])
+        if saved and not edge.maker.data.weight:
+            kept = [[have if gathers(have, want) else want for want in wants] for have in haves]
+            own += self.prices.memory * np.array([[self.on.held(edge.maker.data, at) for at in row] for row in kept])
         if edge.shared is None:
-            return alone + barred
+            return alone + own
         served = [
             [
                 [
@@ -218,7 +219,7 @@ class _Tables:
             ]
             for have in haves
         ]
-        return np.where(served, 0, alone[:, None]) + barred[:, None]
+        return np.where(served, 0, alone[:, None]) + own[:, None]
 
     def _hubs(self, shared: _Shared) -> list[tuple[Placement, bool] | None]:
         """What may be made once for all readers: nothing, or a placement, gathered again for backward or not."""

@@ -32,8 +32,7 @@ class Holding:
 
 
 def copy_read(program: Program, name: str, placement: Placement, place: int) -> Copy:
-    computed = bool(program.graph.producers[name].operands)
-    return Copy(name, placement, None if computed else program.blocks[place])
+    return Copy(name, placement, None if name in program.computed else program.blocks[place])
 
 
 class Ledger:
@@ -62,6 +61,9 @@ class Ledger:
 
         self.entries = list(self._numbers)
         self.places, self.kinds = np.array(self._charges).T
+        self._holdings = [holding for holding in self.activations.values() if holding.readers]
+        pairs = [(i, holding.maker, place) for i, holding in enumerate(self._holdings) for place in holding.readers]
+        self._reads = np.array(pairs, dtype=int).reshape(-1, 3).T
         self._by_block = self.counts(np.array(program.blocks))
 
     def costs(self, on: Setting) -> Array:
@@ -78,6 +80,11 @@ class Ledger:
     def by_block(self, costs: Array) -> Array:
         return self._by_block @ costs
 
+    def crossing(self, groups: Array) -> list[Holding]:
+        """The activations that are made in one group of nodes and read in another."""
+        numbers, makers, readers = self._reads
+        return [self._holdings[i] for i in np.unique(numbers[groups[makers] != groups[readers]])]
+
     def charges(self) -> Iterator[tuple[int, Entry]]:
         return ((place, self.entries[kind]) for place, kind in self._charges)
 
@@ -91,7 +98,7 @@ class Ledger:
         node, task, read = self.program.nodes[place], self.program.tasks[place], self.layouts.read[place]
         operands = [
             self._read(name, placement, place, saved=index in task.saved) if name else None
-            for index, (name, placement) in enumerate(zip(node.operands, read, strict=True))
+            for index, (name, placement) in enumerate(zip(self.program.operands[place], read, strict=True))
         ]
         outputs = [Copy(tensor.name, self.layouts.made[tensor.name]) for tensor in node.outputs]
         self._charge(place, Compute(task, read, tuple(copy.placement for copy in outputs)))
@@ -108,7 +115,8 @@ class Ledger:
     def _read(self, name: str, want: Placement, place: int, *, saved: bool) -> Copy:
         """Note that a node reads a tensor in a placement, and return the copy that it would save."""
         data, have = self.program.data[name], self.layouts.made.get(name, want)
-        original, copy = Copy(name, have), copy_read(self.program, name, want, place)
+        original = Copy(name, have)
+        copy = original if have == want else copy_read(self.program, name, want, place)
         if name in self.program.weights:
             if name not in self.weights:
                 self.weights[name] = Holding(data, have, place)

@@ -31,10 +31,10 @@ class Constants(Record):
     matmul_efficiency: Fraction = 0.75
     attention_efficiency: Fraction = 0.32
     #: The shares of the memory's and of a link's bandwidth that are reached.
-    memory_efficiency: Fraction = 0.59
+    memory_efficiency: Fraction = 0.61
     network_efficiency: Fraction = 0.84
     #: The share of the traffic that could run beside computation, and does.
-    overlap: Probability = 0.34
+    overlap: Probability = 0.35
     #: Seconds that each kernel takes, however small.
     kernel_latency: Delay = 5e-6
 
@@ -96,7 +96,11 @@ _FITTED: dict[str, dict[str, float]] = {
         "overlap": 0.49,
     },
 }
-MEASURED_ERROR = "TBD"
+#: From docs/cost-model.md.
+MEASURED_ERROR = (
+    "On 71 published runs of GPT-style models that the constants were not fitted on, "
+    "the step time is off by 4% on average and by 26% at worst."
+)
 
 _SPELLINGS = {"a100-80gb": "a100", "a100-80": "a100", "a100-40": "a100-40gb"}
 

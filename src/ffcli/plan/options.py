@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ffcli.ir.tensor import Role
+from ffcli.ops.indexing import Lookup
 from ffcli.parallel.collectives import Placement, ordered, slices
 from ffcli.parallel.splits import COPY, Split
 from ffcli.plan.choices import Choices
@@ -61,8 +62,9 @@ def left(placement: Placement) -> Placement:
 
 
 def is_layer(task: Task) -> bool:
-    """Whether a node multiplies by a weight."""
-    return task.macs > 0 and any(operand.weight for operand in task.operands)
+    """Whether a node multiplies by a weight, or looks each sample's indices up in one."""
+    looks_up = isinstance(task.op, Lookup) and task.outputs[0].scaled
+    return (task.macs > 0 or looks_up) and any(operand.weight for operand in task.operands)
 
 
 def slices_weight(task: Task, split: Split) -> bool:

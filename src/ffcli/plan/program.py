@@ -95,6 +95,8 @@ class Program:
             raise Error("the model computes nothing, so there is nothing to plan")
         self.weights = {node.outputs[0].name for node in graph.nodes if isinstance(node.op, Weight)}
         self.results = set(graph.outputs)
+        self.computed = {tensor.name for node in self.nodes for tensor in node.outputs}
+        self.operands = [node.operands for node in self.nodes]
         splits = dict(self._splits())
         self.batch = trace_batch(graph, splits)
         self.data = self._data()

@@ -63,7 +63,7 @@ class Schedule:
         self._hosts = (np.arange(self.count) % groups == np.arange(groups)[:, None]).astype(float)
         self._blocks = np.zeros((groups, blocks[-1] + 1), bool)
         self._blocks[stage_of % groups, blocks] = True
-        handed_on = list(self._transfers()) if self.count > 1 else []
+        handed_on = list(self._transfers(ledger.crossing(stage_of)))
         self._dependencies = sorted({transfer[1:] for transfer in handed_on})
         #: Those between different devices.
         self.transfers = [transfer for transfer in handed_on if (transfer.source - transfer.target) % groups]
@@ -167,17 +167,17 @@ class Schedule:
             finish[target] = max(finish[target], finish[source] + seconds[target])
         return float(finish.max())
 
-    def _transfers(self) -> Iterator[Transfer]:
+    def _transfers(self, holdings: Sequence[Holding]) -> Iterator[Transfer]:
         """In a pipeline a tensor is handed on from stage to stage; a branch's goes straight to its readers."""
         stages = self.stages
-        for holding in self.ledger.activations.values():
+        for holding in holdings:
             source = stages[holding.maker]
             if self.branches:
                 targets = dict.fromkeys(stages[reader] for reader in holding.readers)
                 source = min([source, *targets])  # what several branches share is made by the first
                 yield from (Transfer(holding, source, target) for target in targets if target != source)
-            elif holding.readers and (last := stages[max(holding.readers)]) != source:
-                yield from (Transfer(holding, stage, stage + 1) for stage in range(source, last))
+            else:
+                yield from (Transfer(holding, s, s + 1) for s in range(source, stages[max(holding.readers)]))
 
 
 class Totals(NamedTuple):

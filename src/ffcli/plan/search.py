@@ -70,8 +70,13 @@ class Search:
         space = self.space(pins)
         found = self._survey(space, list(space.families()), progress)
         found = found or self._survey(space, list(space.families(last_resort=True)), progress)
-        for place, candidate in enumerate(self._worth_refining(found, space)):
+        refined = self._worth_refining(found, space)
+        for place, candidate in enumerate(refined):
             found += self._refine(candidate, space, _ENUMERATED if space.small and place < _REFINED else 0)
+        # A new leader may have its layout from other settings than its own.
+        leader = min(found, key=lambda candidate: candidate.rank, default=None)
+        if leader and leader.choices.tensor > 1 and leader not in refined:
+            found += self._refine(leader, space, 0)
         best: dict[Choices, Candidate] = {}
         for candidate in sorted(found, key=lambda candidate: candidate.rank):
             best.setdefault(candidate.family, candidate)
@@ -165,7 +170,7 @@ class Search:
         else:  # a limit on memory becomes a price, at which the whole memory is worth so many microbatches
             unit = candidate.seconds / on.microbatches / self.machine.memory_bytes
             prices = [Prices(memory=unit * times) for times in (0.3, 3, 100)]
-        solutions = self.problem.every_solution(choices, on, enumerated)
+        solutions = enumerated and self.problem.every_solution(choices, on, enumerated)
         for values in solutions or dict.fromkeys(self.problem.solve(choices, on, price) for price in prices):
             if values != candidate.values and not self._is_data_parallel_in_disguise(values, choices, space):
                 yield from self.schedules(values, choices, space)
