@@ -76,7 +76,7 @@ def test_every_preset_is_listed_with_its_source(cli):
         ([*MODEL, "--machine=a100:8", "--pin=recompute=some"], ["recompute", "selective"]),
         ([*MODEL, "--machine=a100:8", "--pin=tensor=3"], ["8 devices", "tensor=3"]),
         ([*MODEL, "--machine=a100:8", "--pin=data=2", "--pin=tensor=2", "--pin=pipeline=1"], ["8 devices", "fill"]),
-        ([*MODEL, "--machine=a100:7", "--pin=tensor=7"], ["tensor=7", "q_proj", "[32, 32]"]),
+        ([*MODEL, "--machine=a100:7", "--pin=tensor=7"], ["tensor=7", "embed_tokens", "[48, 32]"]),
         ([*MODEL, "--machine=a100:8", "--pin=microbatch=3"], ["batch of 8", "microbatch=3"]),
         ([*MODEL, "--machine=a100:8", "--pin=shard_weights=true", "--pin=shard_optimizer=false"], ["contradict"]),
         ([*MODEL, "--machine=a100:8", "--pin=tensor=1", "--pin=sequence_parallel=true"], ["contradict"]),
