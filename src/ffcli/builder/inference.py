@@ -37,6 +37,8 @@ def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) 
     outputs = op.infer(sizes, operands)
     for index, spec in specs.items():
         _check_weight(spec, operands[index], sizes)
+        if any(isinstance(size, int) and size > MAX_SIZE for size in spec.shape):
+            raise Error(f"the {spec.name} would have a size that is past 64 bits")
     for output in outputs:
         _check_sizes(output, sizes)
     if isinstance(op, Windowed):  # a window has at least one place to be in

@@ -41,7 +41,9 @@ def read_graph(document: dict[str, Any]) -> Graph:
     for index in _order(entries, ops, stated):
         entry = entries[index]
         assembler.add(entry.name, ops[index], entry.inputs, stated[index], scope=entry.scope, stage=entry.stage)
-    return assembler.finish(file.name, file.outputs, None if file.plan is None else FrozenMap(file.plan))
+    with within("plan"):
+        plan = None if file.plan is None else FrozenMap(file.plan)
+    return assembler.finish(file.name, file.outputs, plan)
 
 
 def check_version(document: dict[str, Any], known: int) -> None:

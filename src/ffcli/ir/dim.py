@@ -228,7 +228,8 @@ def _polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
     if not any(monomial for monomial, _ in kept):
         return gathered.get((), 0)
     length = sum(len(atom.text) + 1 for monomial, _ in kept for atom in monomial)
-    if len(kept) > MAX_TERMS or length > MAX_CHARACTERS:
+    bits = sum(coefficient.bit_length() for _, coefficient in kept)
+    if len(kept) > MAX_TERMS or max(length, bits) > MAX_CHARACTERS:
         raise _too_large()
     kept.sort(key=lambda term: (-len(term[0]), [atom.text for atom in term[0]]))
     return _expression(tuple(kept))
@@ -357,7 +358,7 @@ def _nonnegative(dim: Dim) -> bool:
         nonlocal steps_left
         if _plainly_nonnegative(dim):
             return True
-        steps_left -= 1
+        steps_left -= 1 + len(terms(dim)) // 8  # a step on a long formula takes longer
         if steps_left < 0 or (found := _outermost_atom(dim)) is None:
             return False
         atom, weight, rising = found

@@ -7,11 +7,15 @@ import operator
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
+from keyword import iskeyword
 from numbers import Integral
 
 from ffcli.errors import Error, quote
 from ffcli.ir.dim import MAX_CHARACTERS, MAX_NESTING, MAX_TERMS, Dim, Expr, maximum, minimum, symbol
 from ffcli.ir.sizes import Constraint
+
+#: The most bits in a number within a formula.
+MAX_BITS = 4096
 
 _OPERATORS: dict[type[ast.operator], Callable[[Dim, Dim], Dim]] = {
     ast.Add: operator.add,
@@ -75,21 +79,29 @@ def _dim(node: ast.expr, text: str, depth: int = 0) -> Dim:
     value = _operand(node, text, depth + 1)
     for apply, right in reversed(steps):
         try:
-            value = apply(value, _dim(right, text, depth + 1))
+            value = _bounded(apply(value, _dim(right, text, depth + 1)), text)
         except ZeroDivisionError:
             raise Error(f"{quote(text)} divides by zero") from None
     return value
 
 
+def _bounded(size: Dim, text: str) -> Dim:
+    if isinstance(size, int) and size.bit_length() > MAX_BITS:
+        raise Error(f"{quote(text, 40)} has a number past the limit of {MAX_BITS:,} bits")
+    return size
+
+
 def _operand(node: ast.expr, text: str, depth: int) -> Dim:
     match node:
         case ast.Constant(int() | float() as number):
-            return to_dim(number)
-        case ast.Name(name):
+            return _bounded(to_dim(number), text)
+        case ast.Name(name) if not iskeyword(name):  # Python reads full-width letters as plain ones
             return symbol(name)
         case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
             return _dim(operand, text, depth) * (-1 if isinstance(sign, ast.USub) else 1)
         case ast.Call(ast.Name("min" | "max" as name), [_, *_] as args, []):
+            if len(args) > MAX_NESTING:
+                raise Error(f"{name} of {len(args):,} sizes is past the limit of {MAX_NESTING}")
             return (minimum if name == "min" else maximum)(*(_dim(arg, text, depth) for arg in args))
         case ast.BinOp(op=ast.Div()):
             raise Error(f"{quote(text)} uses /", hint="sizes are integers: divide with //")

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ffcli.errors import Error, quote
+
+#: Lists and dictionaries within each other. An ONNX subgraph takes five levels.
+MAX_DEPTH = 200
+
 
 class FrozenMap(Mapping[str, Any]):
-    def __init__(self, items: Mapping[str, Any] | None = None) -> None:
-        self._items = {key: freeze(value) for key, value in (items or {}).items()}
+    def __init__(self, items: Mapping[str, Any] | None = None, depth: int = 0) -> None:
+        self._items = {key: freeze(value, depth + 1) for key, value in (items or {}).items()}
 
     def __getitem__(self, key: str) -> Any:
         return self._items[key]
@@ -29,10 +35,15 @@ class FrozenMap(Mapping[str, Any]):
         return repr(self._items)
 
 
-def freeze(value: Any) -> Any:
+def freeze(value: Any, depth: int = 0) -> Any:
+    """Refuses what could not be written as JSON again."""
+    if depth > MAX_DEPTH:
+        raise Error(f"lists and objects are nested past the limit of {MAX_DEPTH} levels")
     if isinstance(value, dict):
-        return FrozenMap(value)
-    return tuple(map(freeze, value)) if isinstance(value, list) else value
+        return FrozenMap(value, depth)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise Error(f"expected a finite number, found {quote(value)}")
+    return tuple([freeze(item, depth + 1) for item in value]) if isinstance(value, list) else value
 
 
 def thaw(value: Any) -> Any:

@@ -15,6 +15,8 @@ from ffcli.lazy import Array, np
 
 #: The most elements that a tensor with known values has.
 MAX_ELEMENTS = 1024
+#: And the most dimensions, past which NumPy cannot iterate or broadcast.
+MAX_VALUE_RANK = 32
 
 _WITH_VALUES = {"string", *(name for name, bits in BITS.items() if bits and "complex" not in name)}
 _PLAIN = frozenset([int, float, bool, str])
@@ -23,9 +25,9 @@ _PLAIN = frozenset([int, float, bool, str])
 def is_small(tensor: TensorType) -> bool:
     """Whether a tensor is of a kind that may carry its values."""
     shape = integer_shape(tensor.shape)
-    return (
-        tensor.dtype in _WITH_VALUES and shape is not None and math.prod(max(size, 1) for size in shape) <= MAX_ELEMENTS
-    )
+    if tensor.dtype not in _WITH_VALUES or shape is None or len(shape) > MAX_VALUE_RANK:
+        return False
+    return math.prod(max(size, 1) for size in shape) <= MAX_ELEMENTS
 
 
 def is_symbolic(value: Sequence[Element]) -> bool:
@@ -71,9 +73,9 @@ def fold(op: Op, operands: Sequence[TensorType], outputs: Sequence[TensorType]) 
     with np.errstate(all="ignore"):
         try:
             result = (op.on_sizes if symbolic else op.numpy)(Piece.whole(operands, outputs), *arrays)
+            if result is None:
+                return outputs
+            results = result if isinstance(result, tuple) else (result,)
+            return [t._replace(value=to_value(array, t.dtype)) for t, array in zip(outputs, results, strict=True)]
         except (ArithmeticError, IndexError, TypeError, ValueError, Error):
             return outputs  # such as an index out of range, which matters only if the node is ever run
-        if result is None:
-            return outputs
-        results = result if isinstance(result, tuple) else (result,)
-        return [t._replace(value=to_value(array, t.dtype)) for t, array in zip(outputs, results, strict=True)]

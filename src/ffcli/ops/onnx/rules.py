@@ -9,7 +9,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from ffcli.errors import Error, invalid
-from ffcli.ir.dim import Dim
+from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.factors import Factors
 from ffcli.ir.op import UNKNOWN, Op
 from ffcli.ir.tensor import OMITTED, Shape, TensorType
@@ -44,6 +44,8 @@ def infer(n: Call) -> Sequence[TensorType]:
     rule = shape_rule.by_kind.get(n.kind)
     result = rule and _apply(rule, n)
     outputs = standard.infer(n) if result is None else [result] if isinstance(result, TensorType) else result
+    if not all(type(size) is int or isinstance(size, Expr) for output in outputs for size in output.shape or ()):
+        raise _malformed(n)  # an attribute of another type has found its way into a shape
     if max(n.outputs) >= len(outputs) > 0:
         raise Error(f"{n.kind} has {len(outputs)} outputs, but the node has {max(n.outputs) + 1}")
     return [outputs[place] if outputs else UNKNOWN for place in n.outputs]
@@ -78,4 +80,8 @@ def _apply(rule: Callable[[Call], T], n: Call) -> T | None:
     except ValidationError as error:
         raise invalid(error, "attribute", ()) from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, StopIteration) as error:
-        raise Error(f"its operands' ranks or its attributes are not those that {n.kind} takes") from error
+        raise _malformed(n) from error
+
+
+def _malformed(n: Call) -> Error:
+    return Error(f"its operands' ranks or its attributes are not those that {n.kind} takes")

@@ -17,6 +17,8 @@ from ffcli.lazy import np
 from ffcli.ops.onnx.call import DTYPES, Call, dtype_of
 
 _MULTIPLIES = re.compile("MatMul|Gemm|Conv(?!ert)|Attention|MoE|Linear(Class|Regr)|SVM")
+#: What the exceptions of C++ become on their way into Python.
+_CPP_ERRORS = (TypeError, ValueError, RuntimeError, IndexError, OverflowError)
 
 
 def schema_of(domain: str, name: str, opset: int) -> Any:
@@ -52,8 +54,11 @@ def infer(n: Call) -> Sequence[TensorType]:
     opsets = [onnx.helper.make_opsetid(n.domain, n.opset)]
     try:
         node = node_of(n)
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, AssertionError) as error:
+        raise Error(f"its attributes are not those that {n.kind} takes: {error}".removesuffix(": ")) from None
+    try:
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, values, opset_imports=opsets)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, TypeError, ValueError) as error:
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, *_CPP_ERRORS) as error:
         raise Error(re.sub(r"^\[\w+\] ", "", str(error).strip().split("\n")[0])) from None
     return [_from_proto(found[name], formulas, n) if name in found else UNKNOWN for name in node.output]
 
