@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ class Devices:
             _require_group(spread.devices)
             on_gpu = "nccl" in dist.get_backend()
             self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-            self.mesh = init_device_mesh(self.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+            self.mesh = _mesh(dist.group.WORLD, self.device.type, tuple(axes), tuple(axes.values()))
         #: For each axis, the devices that differ from this one only along it.
         self.lines = {name: self.mesh[name] for name in axes} if self.mesh else {}
         self.coordinates = {name: line.get_local_rank() for name, line in self.lines.items()}
@@ -124,6 +125,12 @@ class _Exchange(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return ctx.devices.take(gradient, ctx.back), None, None, None
+
+
+@cache
+def _mesh(world: dist.ProcessGroup, device: str, names: tuple[str, ...], sizes: tuple[int, ...]) -> Any:
+    """Plans on one mesh share it, since each of its groups has threads and sockets that last as long as the world."""
+    return init_device_mesh(device, sizes, mesh_dim_names=names)
 
 
 def _placements(placement: Placement, sizes: dict[str, int]) -> list[Any]:

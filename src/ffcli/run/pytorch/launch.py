@@ -55,6 +55,8 @@ def launch(processes: int, job: str, arguments: Sequence[Any], timeout: float) -
         except (OSError, EOFError) as error:
             raise CannotRun(f"{processes} processes could not be started: {error}") from None
         finally:
+            if len(workers) < processes:
+                _end_server()
             for worker in workers:
                 worker.process.kill()
             for worker in workers:
@@ -73,6 +75,12 @@ def _context() -> Any:
     finally:
         signal.signal(signal.SIGINT, handler)
     return multiprocessing.get_context("forkserver")
+
+
+def _end_server() -> None:
+    """It may still be importing torch, and would then fork a process that nobody waits for."""
+    if pid := getattr(forkserver._forkserver, "_forkserver_pid", None):
+        os.kill(pid, signal.SIGKILL)
 
 
 def _results(workers: Sequence[_Worker], deadline: float, timeout: float) -> list[Any]:
