@@ -92,3 +92,9 @@ def test_binding_checks_what_broadcasting_left_open():
 def test_a_notebook_shows_a_graph_as_its_picture():
     graph = ffcli.load("split_test")
     assert graph._repr_svg_() == ffcli.to_svg(graph)
+
+
+@pytest.mark.parametrize(("padding", "size"), [("same", 5), (" Valid", 4), (1, 5)])
+def test_padding_may_be_a_word(padding, size):
+    b = GraphBuilder()
+    assert b.conv(b.input([1, 3, 9, 9]), 4, kernel=3, stride=2, padding=padding).shape == (1, 4, size, size)

@@ -13,7 +13,7 @@ from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, F, np
 from ffcli.ops.unary import activate
-from ffcli.ops.window import Counts, Naturals, Padding, Windowed, pad_space, per_axis
+from ffcli.ops.window import Counts, Naturals, Windowed, pad_space, per_axis
 
 
 class _Convolution(Windowed):
@@ -22,7 +22,7 @@ class _Convolution(Windowed):
     out_channels: Count
     kernel: Counts
     stride: Counts = (1,)
-    padding: Padding = (0,)
+    padding: Naturals = (0,)
     dilation: Counts = (1,)
     groups: Count = 1
     use_bias: bool = True

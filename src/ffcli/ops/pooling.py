@@ -14,7 +14,7 @@ from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, F, np, torch
 from ffcli.ops.unary import activate
-from ffcli.ops.window import Counts, Naturals, Padding, Windowed
+from ffcli.ops.window import Counts, Naturals, Windowed
 
 
 class _Pool(Windowed):
@@ -23,7 +23,7 @@ class _Pool(Windowed):
     kernel: Counts
     #: By default, the kernel.
     stride: Counts | None = None
-    padding: Padding = (0,)
+    padding: Naturals = (0,)
     dilation: Counts = (1,)
     ceil_mode: bool = False
     activation: Activation | None = None

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator
+from pydantic import model_validator
 
 from ffcli.errors import Error
 from ffcli.ir.dim import Dim, ceil_divide, exact_quotient, maximum, minimum
@@ -18,15 +18,6 @@ from ffcli.lazy import Array, F, np
 #: One number for each spatial dimension, or one for all.
 Counts = Annotated[tuple[Count, ...], ONE_OR_MORE]
 Naturals = Annotated[tuple[Natural, ...], ONE_OR_MORE]
-
-
-def _refuse_words(value: object) -> object:
-    if isinstance(value, str) and value.strip().lower() in ("same", "valid"):
-        raise ValueError('expected numbers; leave the padding out for "valid", or set "same_padding": true')
-    return value
-
-
-Padding = Annotated[Naturals, BeforeValidator(_refuse_words)]
 
 
 class Sweep(NamedTuple):
@@ -60,6 +51,16 @@ class Windowed(Op):
         padding_end: tuple[int, ...] | None
         same_padding: bool
         dilation: tuple[int, ...]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_padding(cls, fields: Any) -> Any:
+        """The padding may be one of the words that PyTorch and Keras have for it."""
+        padding = fields.get("padding") if isinstance(fields, dict) else None
+        word = padding.strip().lower() if isinstance(padding, str) else None
+        if word == "same" and "same_padding" in cls.model_fields:
+            return fields | {"padding": 0, "same_padding": True}
+        return fields | {"padding": 0} if word == "valid" else fields
 
     def strides(self) -> tuple[int, ...]:
         stride: tuple[int, ...] = vars(self)["stride"] or self.kernel
