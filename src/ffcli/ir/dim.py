@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias, TypeGuard
 from weakref import WeakValueDictionary
@@ -412,8 +413,9 @@ def _spell(expr: Expr) -> str:
     for monomial, _ in expr.terms:
         if len(monomial) == 1 and monomial[0].kind == "//":
             numerator, divisor = monomial[0].args
-            if expr is numerator - divisor * _of(monomial[0]):
-                return spell_remainder(numerator, divisor)
+            with suppress(Error):  # a remainder that is past the limits is not this expression
+                if expr is numerator - divisor * _of(monomial[0]):
+                    return spell_remainder(numerator, divisor)
     text = ""
     for monomial, coefficient in sorted(expr.terms, key=lambda term: term[1] < 0):
         alone = len(monomial) == abs(coefficient) == 1 and (coefficient > 0 or bool(text))

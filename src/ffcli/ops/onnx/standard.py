@@ -24,6 +24,8 @@ _CPP_ERRORS = (TypeError, ValueError, RuntimeError, IndexError, OverflowError)
 def schema_of(domain: str, name: str, opset: int) -> Any:
     from onnx import defs
 
+    if not (domain + name).isascii():  # no schema has such a name, and not every text can be passed to C++
+        return None
     try:
         return defs.get_schema(name, min(opset, 1 << 30), domain)
     except defs.SchemaError:
