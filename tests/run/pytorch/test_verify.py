@@ -73,7 +73,8 @@ def test_outputs_of_early_stages_reach_the_loss_and_the_report_says_so():
     layers = [b.input([8, 16], name="x")]
     for index in range(4):
         layers.append(b.linear(layers[-1], 16, activation="tanh", name=f"fc{index}"))
-    verdict = verify_on_torch(plan(b.build(*layers[1:]), pipeline=4, microbatch=4))
+    with pytest.warns(UserWarning, match="not those that were priced"):
+        verdict = verify_on_torch(plan(b.build(*layers[1:]), pipeline=4, microbatch=4))
     assert verdict.ok and len(verdict.outputs) == 4
     assert '"fc0"' in verdict.notes[0]
 
