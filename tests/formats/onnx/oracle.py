@@ -4,13 +4,15 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 from ffcli.builder.binding import bind
 from ffcli.formats.graph_file import read_graph, to_json
 from ffcli.formats.onnx.reader import read_onnx
 from ffcli.ir import dim
+
+onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
 
 
 def model(text, opset=20, functions="", **stored):

@@ -1,9 +1,8 @@
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
-from tests.formats.onnx.oracle import feeds, model, observed
+from tests.formats.onnx.oracle import feeds, model, observed, onnxruntime
 
 
 @pytest.fixture
