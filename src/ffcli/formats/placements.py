@@ -17,7 +17,7 @@ def to_placements(graph: Graph) -> str:
         hint = "`ffcli parallelize MODEL --machine M` makes a plan"
         raise Error("placements are on a mesh, and this graph has none", hint=hint)
     spread = Spread(graph)
-    sizes = {name: size for name, size in graph.mesh if not (spread.plan and name == PIPELINE)}
+    sizes = {name: size for name, size in graph.mesh if not (spread.is_plan and name == PIPELINE)}
     tensors = _tensors(spread, sizes)
     weights = spread.program.weights
     return layout_json(

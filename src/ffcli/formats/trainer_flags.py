@@ -27,7 +27,7 @@ def trainer_flags(spread: Spread) -> dict[str, Any]:
 
 
 def _obstacle(spread: Spread) -> str | None:
-    if spread.plan is None:
+    if not spread.is_plan:
         return "The graph has a mesh, but no plan."
     if spread.choices.branches:
         return "The plan runs branches side by side, which is not a pipeline."

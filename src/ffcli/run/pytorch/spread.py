@@ -22,7 +22,8 @@ class Spread:
     def __init__(self, graph: Graph) -> None:
         require_bound(graph, "PyTorch")
         self.graph, self.devices = graph, mesh_size(graph.mesh)
-        self.plan = plan = None if graph.plan is None else Plan(graph)
+        self.is_plan = graph.plan is not None
+        plan = Plan(graph) if self.is_plan else None  # not kept, as its caches cannot be sent to other processes
         self.program, self.layouts, stages = (plan.program, plan.layouts, plan.stages) if plan else read_layouts(graph)
         self.choices = plan.choices if plan else Choices()
         self.stages = stages if self.choices.pipeline > 1 else [0] * len(stages)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ffcli.plan.pricing import Plan
 from ffcli.run.pytorch.spread import Spread
 
 
@@ -45,10 +46,10 @@ class Traffic(NamedTuple):
 def compare_traffic(spread: Spread, calls: Sequence[Sequence[Call]]) -> list[Traffic]:
     """Rows for the calls of each process. Devices that did the same share theirs, as those of one stage should."""
     priced: dict[int, list[tuple[str, str, int, float]]] = {host: [] for host in range(spread.choices.pipeline)}
-    for collective, stage, count in spread.plan.collectives() if spread.plan else ():
+    for collective, stage, count in Plan(spread.graph).collectives() if spread.is_plan else ():
         priced[spread.host(stage)].append((collective.kind, collective.axis, count, count * collective.bytes))
     width = spread.devices // spread.choices.pipeline
-    rows = (_rows(rank // width, priced[rank // width], made, bool(spread.plan)) for rank, made in enumerate(calls))
+    rows = (_rows(rank // width, priced[rank // width], made, spread.is_plan) for rank, made in enumerate(calls))
     return list(dict.fromkeys(row for device in rows for row in device))
 
 
