@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ffcli
+from ffcli.plan.candidates import Bounds
 from ffcli.plan.choices import Pins
 from ffcli.plan.elimination import MAX_WIDTH, Eliminator
 from ffcli.plan.machine import preset_machine
@@ -35,7 +36,6 @@ def test_elimination_holds_variables_where_it_would_be_too_wide():
     count = MAX_WIDTH + 4
     eliminator = Eliminator(count, [("differ", pair) for pair in itertools.combinations(range(count), 2)])
     assert eliminator.minimize(lambda kind: 1 - np.eye(2)) == [0] * count
-    assert not eliminator.exact
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=8), st.data())
@@ -96,7 +96,7 @@ def test_the_search_finds_the_optimum_of_a_graph_small_enough_to_enumerate(shape
         for choices in [family._replace(microbatch=size) for size in space.microbatches(family)]
         for values in itertools.product(*map(range, search.problem.domains(choices)))
         if not makes_partial_sums(search.program, search.problem.layouts(values, choices))
-        for candidate in search.schedules(values, choices, space)
+        for candidate in search.pricer.candidates(values, choices, space, Bounds())
     ]
     assert search.run(pins)[0].seconds == pytest.approx(min(every), rel=1e-6)
 

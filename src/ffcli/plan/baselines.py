@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from ffcli.plan.candidates import Candidate
 from ffcli.plan.choices import Pins
-from ffcli.plan.search import Candidate, Search
+from ffcli.plan.search import Search
 from ffcli.plan.space import divisors
 
 

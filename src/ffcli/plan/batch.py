@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ffcli.errors import Error
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import integer_shape
 from ffcli.ops.source import Input
@@ -14,7 +15,7 @@ from ffcli.parallel.splits import Split, Splits
 
 @dataclass(frozen=True)
 class Batch:
-    """The leading size of the largest input, and where it goes."""
+    """The leading size of the largest input that is read, and where it goes."""
 
     size: int
     #: For each node that can work on a share of the samples, the split that does so.
@@ -28,8 +29,12 @@ class Batch:
 
 
 def trace_batch(graph: Graph, splits: Mapping[str, Splits]) -> Batch:
-    inputs = {n.outputs[0].name: integer_shape(n.op.shape) for n in graph.nodes if isinstance(n.op, Input)}
+    read = {name for node in graph.nodes for name in node.operands}
+    sources = (node.outputs[0] for node in graph.nodes if isinstance(node.op, Input))
+    inputs = {tensor.name: integer_shape(tensor.shape) for tensor in sources if tensor.name in read}
     size = max((shape for shape in inputs.values() if shape), key=math.prod, default=(1,))[0]
+    if not size:
+        raise Error("the batch is empty, so there is nothing to plan", hint="an input's first size is the batch")
     axes = {name: 0 for name, shape in inputs.items() if shape and shape[0] == size > 1}
     chosen: dict[str, Split] = {}
     gathering: list[Node] = []

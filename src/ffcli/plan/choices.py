@@ -38,6 +38,11 @@ class Choices(NamedTuple):
     def mesh(self) -> Mesh:
         return tuple(MeshAxis(*axis) for axis in self.sizes.items() if axis[1] > 1) or (MeshAxis("data", 1),)
 
+    @property
+    def shares_batch(self) -> bool:
+        """Whether the tensor axis may split a microbatch's samples."""
+        return self.mixed and self.microbatch % self.tensor == 0
+
     def microbatches(self, batch: int) -> int:
         return batch // (self.data * self.microbatch)
 
@@ -96,6 +101,7 @@ class Pins(Record):
                 "sequence parallelism runs on the tensor axis",
             ),
             ("interleave", "pipeline"): ((self.interleave or 1) > 1 and self.pipeline == 1, "there is no pipeline"),
+            ("branches", "pipeline"): (bool(self.branches) and self.pipeline == 1, "branches run on the pipeline axis"),
             ("interleave", "branches"): ((self.interleave or 1) > 1 and bool(self.branches), "branches have no order"),
         }
         for keys, (clash, why) in clashes.items():

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
 from ffcli.lazy import Array, np
@@ -44,7 +45,6 @@ class Eliminator(Generic[Kind]):
         self._neighbours: list[set[int]] = [set() for _ in range(variables)]
         for index in range(len(self._tables)):
             self._attach(index)
-        self.exact = True
         self._plan()
 
     def minimize(self, table_of: Callable[[Kind], Array]) -> list[int]:
@@ -92,7 +92,6 @@ class Eliminator(Generic[Kind]):
         self._turns.append((variable, self._derive(False, recipe, tuple(scope[1:]))))
 
     def _hold(self, variable: int) -> None:
-        self.exact = False
         for number, scope in self._detach(variable):
             self._derive(True, ((number, (scope.index(variable),)),), tuple(v for v in scope if v != variable))
 
@@ -117,7 +116,12 @@ class Eliminator(Generic[Kind]):
 
 
 def _spread(table: Array, axes: tuple[int, ...], rank: int) -> Array:
-    shape = [1] * rank
-    for axis, size in zip(axes, table.shape, strict=True):
-        shape[axis] = size
-    return table.transpose(sorted(range(len(axes)), key=axes.__getitem__)).reshape(shape)
+    """The table with its own axes at these places among `rank`, ready to broadcast."""
+    order, index = _spreading(axes, rank)
+    return table.transpose(order)[index]
+
+
+@cache
+def _spreading(axes: tuple[int, ...], rank: int) -> tuple[list[int], tuple[slice | None, ...]]:
+    order = sorted(range(len(axes)), key=axes.__getitem__)
+    return order, tuple(slice(None) if axis in axes else None for axis in range(rank))

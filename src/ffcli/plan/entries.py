@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import cache, lru_cache, partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from ffcli.ops.attention import Attending
@@ -64,6 +65,8 @@ class Setting:
     def __init__(self, machine: Machine, sizes: Mapping[str, int], microbatches: int, flash: bool) -> None:
         self.machine, self.sizes, self.microbatches, self.flash = machine, sizes, microbatches, flash
         self.network = Network(machine, sizes)
+        #: Into how many pieces a placement slices a tensor.
+        self.slices = cache(partial(slices, sizes=sizes))
         constants = machine.constants
         self.flops = machine.flops * constants.matmul_efficiency
         self.flash_flops = machine.flops * constants.attention_efficiency
@@ -75,16 +78,16 @@ class Setting:
 
     def held(self, data: Data, placement: Placement) -> float:
         """The bytes of one piece of one microbatch."""
-        return data.bytes / slices(placement, self.sizes) / self.share(data)
+        return data.bytes / self.slices(placement) / self.share(data)
 
     def kernel(self, macs: float, traffic: float) -> float:
         """The roofline: a kernel waits for arithmetic or for memory, whichever is slower."""
         return self.launch + max(2 * macs / self.flops, traffic / self.bandwidth)
 
     def seconds(self, collective: Collective) -> float:
-        kind, axis = collective[:2]
-        packing = self.kernel(0, 2 * collective.bytes) if collective.strided else 0
-        return self.network.seconds(kind, axis, collective.bytes) + self.network.latency(kind, axis) + packing
+        kind, axis, size = collective.kind, collective.axis, collective.bytes
+        packing = self.kernel(0, 2 * size) if collective.strided else 0
+        return self.network.seconds(kind, axis, size) + self.network.latency(kind, axis) + packing
 
 
 # Bytes moved for each score by unfused attention, forward and backward: the two products and softmax
@@ -115,7 +118,7 @@ class Compute(NamedTuple):
             ins[table] = min(ins[table], max(outs, picks * ins[table] / max(1, task.operands[table].shape[axis])))
         gradients = [size for size, operand in zip(ins, task.operands, strict=True) if operand.learns and task.learns]
         # Besides operands and outputs it may keep a mask, or what a fused activation was given.
-        fused = bool(getattr(op, "activation", None))
+        fused = bool(task.fused)
         extra = outs / FLOAT_BYTES if op.saves == "mask" else outs * (fused and not task.keeps_output)
         traffic = sum(ins) + outs + extra
         macs, attention = self._products(on) if task.macs else (0, Cost())
@@ -170,12 +173,10 @@ class Move(NamedTuple):
     regathered: bool
 
     def collectives(self, on: Setting) -> Iterator[Collective]:
-        forward = steps(self.have, self.want)
-        yield from self._listed(on, forward, "forward")
-        if self.regathered:
-            yield from self._listed(on, forward, "regather")
-        if self.data.learns:
-            yield from self._listed(on, adjoint(forward), "backward")
+        data = self.data
+        elements = math.prod(data.shape) / on.share(data)
+        for kind, step, phase, strided in _route(self.have, self.want, len(data.shape), self.regathered, data.learns):
+            yield Collective(kind, step.axis, elements / step.share(on.sizes), data.element_bytes, phase, strided)
 
     def cost(self, on: Setting) -> Cost:
         seconds = dict.fromkeys(("forward", "regather", "backward"), 0.0)
@@ -187,14 +188,24 @@ class Move(NamedTuple):
             return Cost(fetches=total, fetches_again=again, fetched=on.held(self.data, self.want) * bool(total))
         return Cost(collectives=total, collectives_again=again)
 
-    def _listed(self, on: Setting, taken: tuple[Step, ...], phase: Phase) -> Iterator[Collective]:
-        elements = math.prod(self.data.shape) / on.share(self.data)
-        last = len(self.data.shape) - 1
-        for step in taken:
-            if step.kind:
-                strided = step.kind == "all_to_all" or (last > 0 and last in (step.before, step.after))
-                size = elements / step.share(on.sizes)
-                yield Collective(step.kind, step.axis, size, self.data.element_bytes, phase, strided)
+
+@lru_cache(maxsize=1 << 12)
+def _route(
+    have: Placement, want: Placement, rank: int, regathered: bool, learns: bool
+) -> tuple[tuple[str, Step, Phase, bool], ...]:
+    """The steps of a move that send data, each with its kind, its phase and whether it is strided."""
+    forward = steps(have, want)
+    phases: dict[Phase, tuple[Step, ...]] = {
+        "forward": forward,
+        "regather": forward if regathered else (),
+        "backward": adjoint(forward) if learns else (),
+    }
+    return tuple(
+        (step.kind, step, phase, step.kind == "all_to_all" or (rank > 1 and rank - 1 in (step.before, step.after)))
+        for phase, taken in phases.items()
+        for step in taken
+        if step.kind
+    )
 
 
 class Store(NamedTuple):
@@ -204,7 +215,7 @@ class Store(NamedTuple):
     placement: Placement
 
     def collectives(self, on: Setting) -> Iterator[Collective]:
-        elements = math.prod(self.data.shape) / slices(self.placement, on.sizes)
+        elements = math.prod(self.data.shape) / on.slices(self.placement)
         for axis, role in self.placement:
             if role == "copy" and self.data.learns:
                 yield Collective("all_reduce", axis, elements, FLOAT_BYTES, "update")
@@ -215,7 +226,7 @@ class Store(NamedTuple):
         return ("data", "copy") in self.placement and any(size % on.sizes["data"] == 0 for size in piece)
 
     def cost(self, on: Setting) -> Cost:
-        size = self.data.bytes / slices(self.placement, on.sizes)
+        size = self.data.bytes / on.slices(self.placement)
         trained = size / FLOAT_BYTES * self.data.learns
         # Gradients travel in buckets, so the latency is shared: each weight pays for its part of one.
         sync = sum(
@@ -244,6 +255,7 @@ class Keep(NamedTuple):
 Entry: TypeAlias = Compute | Move | Store | Keep
 
 
+@lru_cache(maxsize=1 << 12)
 def gathers(have: Placement, want: Placement) -> bool:
     return any(step.kind == "all_gather" for step in steps(have, want))
 

@@ -52,10 +52,9 @@ class Ledger:
 
         for place in range(len(program.nodes)):
             self._add_node(place)
-        makers = {copy.name: holding.maker for copy, holding in self.activations.items() if self._is_made(copy)}
-        for name, placement in layouts.left.items():
-            if name in makers:  # the loss needs it
-                self._keep(self._read(name, placement, makers[name], saved=False), makers[name])
+        for name, placement in layouts.left.items():  # the loss needs these
+            maker = self.activations[Copy(name, layouts.made[name])].maker
+            self._keep(self._read(name, placement, maker, saved=False), maker)
         for place, move in self.moves.values():
             self._charge(place, move)
 
@@ -91,9 +90,6 @@ class Ledger:
     def _charge(self, place: int, entry: Entry) -> None:
         self._charges.append((place, self._numbers.setdefault(entry, len(self._numbers))))
 
-    def _is_made(self, copy: Copy) -> bool:
-        return self.layouts.made.get(copy.name) == copy.placement
-
     def _add_node(self, place: int) -> None:
         node, task, read = self.program.nodes[place], self.program.tasks[place], self.layouts.read[place]
         operands = [
@@ -103,9 +99,9 @@ class Ledger:
         outputs = [Copy(tensor.name, self.layouts.made[tensor.name]) for tensor in node.outputs]
         self._charge(place, Compute(task, read, tuple(copy.placement for copy in outputs)))
         for copy in outputs:
-            self.activations[copy] = Holding(self.program.data[copy.name], copy.placement, place)
-            whole = task.operands[0].weight or task.operands[0].bytes == self.program.data[copy.name].bytes
-            if task.op.view and operands[0] and whole:
+            data = self.program.data[copy.name]
+            self.activations[copy] = Holding(data, copy.placement, place)
+            if task.op.view and operands[0] and (task.operands[0].weight or task.operands[0].bytes == data.bytes):
                 self._storage[copy] = self._storage.get(operands[0], operands[0])
         for index in task.saved:
             self._keep(operands[index], place)
@@ -116,29 +112,31 @@ class Ledger:
         """Note that a node reads a tensor in a placement, and return the copy that it would save."""
         data, have = self.program.data[name], self.layouts.made.get(name, want)
         original = Copy(name, have)
-        copy = original if have == want else copy_read(self.program, name, want, place)
         if name in self.program.weights:
             if name not in self.weights:
                 self.weights[name] = Holding(data, have, place)
                 self._charge(place, Store(data, have))
             self.weights[name].readers.append(place)
-        if have != want:
-            if copy not in self.moves:
-                self.moves[copy] = place, Move(data, have, want, False)
-                if original in self.activations:
-                    self._note_reader(original, place)
-                    self.activations[copy] = Holding(data, want, place)
-            if saved and gathers(have, want):
-                self.moves[copy] = self.moves[copy][0], Move(data, have, want, True)
-        if copy in self.activations:
-            self._note_reader(copy, place)
-        return original if have == want or (saved and gathers(have, want)) else copy
+        if have == want:
+            self._note_reader(original, place)
+            return original
+        copy = copy_read(self.program, name, want, place)
+        if copy not in self.moves:
+            self.moves[copy] = place, Move(data, have, want, False)
+            if original in self.activations:
+                self._note_reader(original, place)
+                self.activations[copy] = Holding(data, want, place)
+        self._note_reader(copy, place)
+        if saved and gathers(have, want):
+            self.moves[copy] = self.moves[copy][0], Move(data, have, want, True)
+            return original
+        return copy
 
     def _note_reader(self, copy: Copy, place: int) -> None:
-        holding = self.activations[copy]
-        holding.readers.append(place)
-        if self.program.blocks[holding.maker] != self.program.blocks[place]:
-            self._keep(copy, place, checkpoint=True)
+        if holding := self.activations.get(copy):
+            holding.readers.append(place)
+            if self.program.blocks[holding.maker] != self.program.blocks[place]:
+                self._keep(copy, place, checkpoint=True)
 
     def _keep(self, copy: Copy | None, place: int, *, checkpoint: bool = False) -> None:
         if copy is None:

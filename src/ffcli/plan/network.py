@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import cache
 
 from ffcli.plan.machine import Machine
 
@@ -18,6 +19,7 @@ def bytes_sent(kind: str, size: float, devices: int) -> float:
 class Network:
     def __init__(self, machine: Machine, sizes: Mapping[str, int]) -> None:
         self.machine, self.sizes = machine, sizes
+        self.latency = cache(self._latency)
         self._local: dict[str, int] = {}
         stride = 1
         for axis, size in reversed(list(sizes.items())):
@@ -37,7 +39,7 @@ class Network:
             ideal = bytes_sent(kind, size, devices) / min(inside, outside * (1 if kind == "send" else local))
         return ideal / self.machine.constants.network_efficiency
 
-    def latency(self, kind: str, axis: str) -> float:
+    def _latency(self, kind: str, axis: str) -> float:
         """Small messages go by a tree: a hop for each level, and there and back for an all-reduce."""
         devices, local = self.sizes[axis], self._local[axis]
         inside, outside = self.machine.intra_node.latency, self.machine.inter_node.latency

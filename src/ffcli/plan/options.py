@@ -80,7 +80,7 @@ def _dividing(task: Task, choices: Choices) -> list[Split]:
         degrees = {task.batch.name: choices.data} if task.batch else {}
         degrees[split.name] = degrees.get(split.name, 1) * choices.tensor
         if split == task.batch:
-            divides = choices.mixed and choices.microbatch % choices.tensor == 0
+            divides = choices.shares_batch
         else:
             divides = split.size is None or (isinstance(split.size, int) and split.size % choices.tensor == 0)
         if split.name != COPY and divides and task.splits.contiguous(degrees):

@@ -11,12 +11,13 @@ from ffcli.errors import Error
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Graph
 from ffcli.plan.baselines import baselines
+from ffcli.plan.candidates import Candidate
 from ffcli.plan.choices import Pins
 from ffcli.plan.machine import Machine
 from ffcli.plan.materialize import parallel_graph
 from ffcli.plan.pricing import Plan
 from ffcli.plan.program import Program
-from ffcli.plan.search import Candidate, Progress, Search
+from ffcli.plan.search import Progress, Search, by_rank
 from ffcli.plan.units import spell_bytes
 from ffcli.plan.variants import prepared, variants
 
@@ -49,13 +50,13 @@ def parallelize(
 
     references = baselines(search, best.choices.flash_attention)
     rivals = [best, *(other for other in references.values() if other and pins.admit(other.choices))]
-    best = min(rivals, key=lambda candidate: candidate.rank)
+    best = min(rivals, key=by_rank)
     if not best.fits:
         raise _too_large(best, machine, pins)
     choices = best.choices
-    stages = search.stages(choices.pipeline, choices.interleave, choices.branches)
+    stages = search.pricer.stages(choices.pipeline, choices.interleave, choices.branches)
     assert stages
-    graph = parallel_graph(search.program, search.layouts(best), stages, choices.mesh)
+    graph = parallel_graph(search.program, search.problem.layouts(best.solution, choices), stages, choices.mesh)
     plan = Plan(replace(graph, plan=FrozenMap({"choices": choices._asdict()})), machine).with_record(references)
     return Outcome(plan, [other for other in found if other.fits and other.family != best.family][:3], rewrites)
 
@@ -69,9 +70,8 @@ def _with_rewrites(search: Search, best: Candidate, budget: int) -> tuple[Search
         if (variant := next(untried, None)) is None:
             break
         trial = Search(Program(variant.graph), search.machine)
-        if (found := trial.run(pins)) and found[0].rank < best._replace(
-            seconds=best.seconds * (1 - _WORTH_A_REWRITE)
-        ).rank:
+        to_beat = best._replace(seconds=best.seconds * (1 - _WORTH_A_REWRITE))
+        if (found := trial.run(pins)) and found[0].rank < to_beat.rank:
             search, best = trial, found[0]
             applied.append(variant.rule)
             untried = variants(variant.graph, sliced)
@@ -80,7 +80,7 @@ def _with_rewrites(search: Search, best: Candidate, budget: int) -> tuple[Search
 
 def _too_large(least: Candidate, machine: Machine, pins: Pins) -> Error:
     advice = [
-        f"about {math.ceil(least.peak_bytes / machine.memory_bytes)} times the devices",
+        f"about {math.ceil(least.peak_bytes / machine.memory_bytes):,} times the devices",
         "devices with more memory",
     ]
     if least.choices.microbatch == 1:

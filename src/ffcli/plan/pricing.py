@@ -7,19 +7,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ffcli.errors import Error, listing, within
+from ffcli.errors import Error, within
 from ffcli.ir.dtype import is_integer
 from ffcli.ir.frozen import FrozenMap, thaw
-from ffcli.ir.graph import Graph, mesh_size
+from ffcli.ir.graph import Graph
 from ffcli.ops.source import Input
 from ffcli.plan.baselines import baselines
-from ffcli.plan.choices import Choices, Pins
+from ffcli.plan.candidates import Candidate
+from ffcli.plan.consistency import check_mesh, check_stages, read_choices
 from ffcli.plan.entries import Collective, Cost, Move, Setting, Store
 from ffcli.plan.ledger import Ledger
 from ffcli.plan.machine import Machine, read_machine
 from ffcli.plan.materialize import read_layouts
 from ffcli.plan.schedule import Estimate, Schedule, tied_collectives
-from ffcli.plan.search import Candidate, Search
+from ffcli.plan.search import Search
+
+_WORKLOAD = {"mode": "training", "dtype": "bfloat16", "optimizer": "adam"}
 
 
 class Priced(NamedTuple):
@@ -40,10 +43,11 @@ class Plan:
         with within("plan.machine"):
             self.machine = machine or read_machine(record.get("machine"))
         self.graph = graph
+        check_mesh(graph, self.machine.devices)
         self.program, self.layouts, self.stages = read_layouts(graph)
+        check_stages(graph, self.stages)
         with within("plan.choices"):
-            self.choices = self._choices(record.get("choices", {}))
-        self._check_stages()
+            self.choices = read_choices(record.get("choices", {}), graph, self.program, self.layouts, self.stages)
         count = self.choices.microbatches(self.program.batch.size)
         self.setting = Setting(self.machine, self.choices.sizes, count, self.choices.flash_attention)
         self.ledger = Ledger(self.program, self.layouts)
@@ -66,7 +70,7 @@ class Plan:
             elif isinstance(entry, Store):
                 yield from (Priced(c, self.stages[place], 1) for c in self._updating(entry))
         for transfer in self.schedule.transfers:
-            there_and_back = zip(transfer.collectives(on), transfer[1:], strict=False)
+            there_and_back = zip(transfer.collectives(on), (transfer.source, transfer.target), strict=False)
             yield from (Priced(c, stage, count) for c, stage in there_and_back)
         for store, hosts in self.schedule.shared:
             yield from (Priced(c, host, 1) for host in hosts for c in tied_collectives(store, on))
@@ -80,12 +84,7 @@ class Plan:
         group = choices.data * choices.tensor
         record = {
             "machine": machine.model_dump(),
-            "workload": {
-                "mode": "training",
-                "dtype": "bfloat16",
-                "optimizer": "adam",
-                "batch": self.program.batch.size,
-            },
+            "workload": _WORKLOAD | {"batch": self.program.batch.size},
             "choices": choices._asdict(),
             **_figures(estimate.step_seconds, estimate.peak_bytes, machine),
             "time": {name: _rounded(seconds) for name, seconds in estimate.time.items()},
@@ -95,11 +94,7 @@ class Plan:
                 {"stage": stage, "first_device": stage % choices.pipeline * group, "devices": group}
                 for stage in range(self.schedule.count)
             ],
-            "baselines": {
-                name: found
-                and _figures(found.seconds, found.peak_bytes, machine) | {"choices": found.choices._asdict()}
-                for name, found in references.items()
-            },
+            "baselines": {name: _baseline(found, machine) if found else None for name, found in references.items()},
         }
         return replace(self.graph, plan=FrozenMap(record))
 
@@ -121,6 +116,8 @@ class Plan:
 
     def _throughput(self, seconds: float) -> dict[str, float | None]:
         """MFU counts the products of the forward pass and twice as many backward, and no recomputation."""
+        if not seconds:
+            raise Error("a step takes no time on this machine: the model moves no data, and kernel_latency is 0")
         program, machine = self.program, self.machine
         flops = 6 * sum(task.macs for task in program.tasks)
         ids = [
@@ -134,36 +131,6 @@ class Plan:
             "tokens_per_second": _rounded(math.prod(ids[0]) / seconds) if reads_text else None,
             "mfu": _rounded(flops / (seconds * machine.devices * machine.flops)),
         }
-
-    def _choices(self, written: Any) -> Choices:
-        sizes, given = dict(self.graph.mesh), Pins.parse(written).given
-        if not sizes or list(sizes) != [name for name in Choices().sizes if name in sizes]:
-            raise Error(
-                f"a plan's mesh has axes from pipeline, data and tensor, in that order, not {listing(sizes) or 'none'}"
-            )
-        if mesh_size(self.graph.mesh) != self.machine.devices:
-            cause = f"the plan is for {mesh_size(self.graph.mesh)} devices, but the machine has {self.machine.devices}"
-            raise Error(cause, hint="plan again with `ffcli parallelize PLAN --machine M`")
-        actual: dict[str, Any] = {name: sizes.get(name, 1) for name in Choices().sizes}
-        if not given.get("branches"):
-            actual["interleave"] = max(1, math.ceil((max(self.stages) + 1) / actual["pipeline"]))
-        for key, value in actual.items():
-            if given.setdefault(key, value) != value:
-                hint = f"to change it, run `ffcli parallelize PLAN --pin {key}={given[key]}`"
-                raise Error(f"{key} is {given[key]}, but the graph is laid out for {value}", hint=hint)
-        Pins.parse(given).check(self.machine.devices, self.program.batch.size)
-        return Choices(**{"microbatch": self.program.batch.size // given["data"]} | given)
-
-    def _check_stages(self) -> None:
-        graph = self.graph
-        if max(self.stages) > 4 * len(self.stages):
-            raise Error(f"stage {max(self.stages)} is far past the number of operators, {len(self.stages)}")
-        for producer, node in graph.edges():
-            if producer.stage > node.stage and producer.operands:
-                raise Error(f"{node} is in stage {node.stage}, but reads from the later stage {producer.stage}")
-        for tensor in graph.tensors.values():
-            if tensor.type.parallel and tensor.type.parallel.role_on("pipeline") is not None:
-                raise Error(f"{graph.producers[tensor.name]} uses the pipeline axis, which is for stages alone")
 
 
 def cost(graph: Graph, machine: Machine | None = None) -> Graph:
@@ -189,6 +156,10 @@ def node_seconds(graph: Graph) -> dict[str, float]:
 
 def _figures(seconds: float, peak_bytes: int, machine: Machine) -> dict[str, Any]:
     return {"step_seconds": _rounded(seconds), "peak_bytes": peak_bytes, "fits": peak_bytes <= machine.memory_bytes}
+
+
+def _baseline(found: Candidate, machine: Machine) -> dict[str, Any]:
+    return _figures(found.seconds, found.peak_bytes, machine) | {"choices": found.choices._asdict()}
 
 
 def _rounded(value: float) -> float:

@@ -57,14 +57,19 @@ class Task:
     #: The operands that the backward pass needs.
     saved: tuple[int, ...]
 
-    @property
+    @cached_property
+    def fused(self) -> str | None:
+        """The activation that is fused into the operator."""
+        return getattr(self.op, "activation", None)
+
+    @cached_property
     def learns(self) -> bool:
         return any(output.learns for output in self.outputs)
 
-    @property
+    @cached_property
     def keeps_output(self) -> bool:
         """Whether the backward pass needs the output, as it does for some fused activations too."""
-        fused = getattr(self.op, "activation", None)
+        fused = self.fused
         return self.learns and (self.op.saves == "output" or bool(fused and OPERATORS[fused].saves == "output"))
 
 
@@ -102,11 +107,13 @@ class Program:
         self.data = self._data()
         self.tasks = self._tasks(splits)
 
-        #: Tensors that come of a weight or a product. The rest, such as masks, are not worth splitting.
+        #: Tensors that come of a weight or a product. The rest, such as masks, are not worth splitting,
+        #: unless they are all that there is.
         self.substantial = set(self.weights)
         for node, task in zip(self.nodes, self.tasks, strict=True):
             if task.macs or not self.substantial.isdisjoint(node.operands):
                 self.substantial.update(tensor.name for tensor in node.outputs)
+        self.substantial = self.substantial or set(self.computed)
         trunk = {name for name in self.substantial if not self.data[name].weight}
         self.cuts = series_cuts(self.nodes, trunk)
         self.bounds = block_bounds(self.cuts, [id(task) for task in self.tasks], [t.macs > 0 for t in self.tasks])
@@ -128,7 +135,7 @@ class Program:
             again[start:stop] = [True] * (stop - start)
         return again
 
-    @property
+    @cached_property
     def indivisible(self) -> Node | None:
         """A node of the trunk that needs the whole batch at once, and so rules out microbatches."""
         return next((node for node in self.batch.gathering if node.outputs[0].name in self.substantial), None)

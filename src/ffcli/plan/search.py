@@ -1,6 +1,6 @@
 """The search over meshes, layouts, microbatches, stages, sharding and recomputation.
 
-For each mesh the layout problem is solved, and every schedule is priced with that layout. Then the best
+A survey solves the layout problem for each mesh, and prices every schedule with that layout. Then the best
 candidates, and faster ones that only just overflow, are solved again at their own settings.
 """
 
@@ -8,21 +8,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, cached_property, lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cache
+from operator import attrgetter
 
+from ffcli.plan.candidates import Bounds, Candidate, Pricer
 from ffcli.plan.choices import Choices, Pins
-from ffcli.plan.entries import Compute, Setting
-from ffcli.plan.layouts import LayoutProblem, Prices
-from ffcli.plan.ledger import Ledger
+from ffcli.plan.layouts import Solution
 from ffcli.plan.machine import Machine
-from ffcli.plan.program import Layouts, Program
-from ffcli.plan.schedule import Estimate, Schedule
+from ffcli.plan.program import Program
 from ffcli.plan.space import Space
-from ffcli.plan.stages import Fork, branch_stages, heaviest_fork, pipeline_stages
+from ffcli.plan.tables import Prices
 
-#: How many candidates are solved again, and how far behind the best they may be.
+#: How many candidates are solved again, and how far past the best time, or the memory, they may be.
 _REFINED = 4
 _WITHIN_REACH = 1.15
 #: The slowest stage and hidden traffic are not sums over nodes. So where layouts are this few, each one is priced.
@@ -31,39 +29,25 @@ _ENUMERATED = 100
 _HOPELESS = 1.2
 #: Of layouts that are about as fast, the one that keeps less wins: a byte is charged this share of writing it.
 _TIE_BREAK = 0.02
+#: To make a layout fit, memory is priced so that all of it is worth this many microbatches' time.
+_MEMORY_PRICES = (0.3, 3, 100)
 
-
-class Candidate(NamedTuple):
-    choices: Choices
-    #: The layout problem's solution.
-    values: tuple[int, ...]
-    seconds: float
-    peak_bytes: int
-    fits: bool
-
-    @property
-    def rank(self) -> tuple[bool, float]:
-        """Those that fit by time, then the rest by memory. Rounding lets the simpler of two equals come first."""
-        return not self.fits, float(f"{self.seconds:.10g}") if self.fits else self.peak_bytes
-
-    @property
-    def family(self) -> Choices:
-        plain = Choices()
-        schedule = ("interleave", "microbatch", "recompute", "shard_optimizer", "shard_weights")
-        return self.choices._replace(**{key: getattr(plain, key) for key in schedule})
-
-
+#: It is told how many families have been begun, and how many there are.
 Progress = Callable[[int, int], None]
+
+by_rank = attrgetter("rank")
 
 
 class Search:
     def __init__(self, program: Program, machine: Machine) -> None:
         self.program, self.machine = program, machine
-        self.problem = LayoutProblem(program)
-        self.stages = cache(self._stages)
-        self._ledgers: dict[tuple[object, ...], Ledger] = {}
-        self._widths = sorted({size for name in program.weights for size in program.data[name].shape})
-        self._schedule = lru_cache(maxsize=64)(self._make_schedule)
+        self.pricer = Pricer(program, machine)
+        self.problem = self.pricer.problem
+        self._solve = cache(lambda choices, prices: self.problem.solve(choices, self.pricer.setting(choices), prices))
+        self._tie_break = _TIE_BREAK / self.pricer.setting(Choices()).bandwidth
+
+    def space(self, pins: Pins) -> Space:
+        return Space(self.program, self.machine.devices, pins)
 
     def run(self, pins: Pins, progress: Progress = lambda done, total: None) -> list[Candidate]:
         """The best candidate of each family, best first. It is empty if the pins allow none."""
@@ -72,161 +56,107 @@ class Search:
         found = found or self._survey(space, list(space.families(last_resort=True)), progress)
         refined = self._worth_refining(found, space)
         for place, candidate in enumerate(refined):
-            found += self._refine(candidate, space, _ENUMERATED if space.small and place < _REFINED else 0)
+            found += self._refine(candidate, space, exhaustively=space.small and place < _REFINED)
         # A new leader may have its layout from other settings than its own.
-        leader = min(found, key=lambda candidate: candidate.rank, default=None)
+        leader = min(found, key=by_rank, default=None)
         if leader and leader.choices.tensor > 1 and leader not in refined:
-            found += self._refine(leader, space, 0)
-        best: dict[Choices, Candidate] = {}
-        for candidate in sorted(found, key=lambda candidate: candidate.rank):
-            best.setdefault(candidate.family, candidate)
-        return list(best.values())
-
-    def space(self, pins: Pins) -> Space:
-        return Space(self.program, self.machine.devices, pins)
-
-    def setting(self, choices: Choices) -> Setting:
-        count = choices.microbatches(self.program.batch.size)
-        return Setting(self.machine, choices.sizes, count, choices.flash_attention)
-
-    def layouts(self, candidate: Candidate) -> Layouts:
-        return self.problem.layouts(candidate.values, candidate.choices)
-
-    def schedules(
-        self, values: tuple[int, ...], family: Choices, space: Space, best: float = math.inf
-    ) -> Iterator[Candidate]:
-        """Every way to run one layout at the family's microbatch, less those that save memory without need."""
-        on, fastest = self.setting(family), 0.0
-        for _, group in itertools.groupby(space.shardings(family), lambda choices: choices.shard_weights):
-            if fastest > _WITHIN_REACH * best and not space.small:
-                return  # it is out of reach even with memory to spare, and sharded weights add traffic
-            shardings, fastest = list(group), math.inf
-            ledger = self._ledger(values, shardings[0])
-            costs = ledger.costs(on)
-            for interleave in space.interleaves(family):
-                if schedule := self._schedule(ledger, family.pipeline, interleave, family.branches):
-                    totals = schedule.totals(costs, on)
-                    for sharding in shardings:
-                        for recompute in space.recomputations():
-                            choices = sharding._replace(interleave=interleave, recompute=recompute)
-                            yield (
-                                candidate := self._candidate(choices, values, schedule.estimate(totals, choices, on))
-                            )
-                            fastest = min(fastest, candidate.seconds)
-                            if candidate.fits:
-                                break
+            found += self._refine(leader, space, exhaustively=False)
+        return _first_of_each(sorted(found, key=by_rank), attrgetter("family"))
 
     def _survey(self, space: Space, families: list[Choices], progress: Progress) -> list[Candidate]:
         found: list[Candidate] = []
-        solved: dict[tuple[object, ...], tuple[int, ...]] = {}
-        best, misses, done = math.inf, 0, 0
-        for _, group in itertools.groupby(families, lambda family: family.tensor):
+        shared: dict[Hashable, Solution] = {}
+        best, misses = math.inf, 0
+        for _, degree in itertools.groupby(enumerate(families, 1), lambda pair: pair[1].tensor):
             fastest = math.inf
-            for family in group:
-                progress(done := done + 1, len(families))
-                for values, choices in self._first_layouts(family, space, solved):
-                    found += (new := list(self.schedules(values, choices, space, min(best, fastest))))
-                    fastest = min([fastest, *(candidate.seconds for candidate in new if candidate.fits)])
+            for done, family in degree:
+                progress(done, len(families))
+                found += (members := self._members(family, space, shared, min(best, fastest)))
+                fastest = min(fastest, _fastest(members))
             misses = misses + 1 if fastest > _HOPELESS * best else 0
             best = min(best, fastest)
             if misses == 2 and not space.small:
                 break
         return found
 
+    def _members(self, family: Choices, space: Space, shared: dict[Hashable, Solution], best: float) -> list[Candidate]:
+        """The family's candidates, less those that can neither lead it nor come within reach of `best` seconds."""
+        if self.pricer.stages(family.pipeline, 1, family.branches) is None:
+            return []
+        found: list[Candidate] = []
+        leading = math.inf
+        # Small microbatches are the likeliest to fit, and so go first to give a bound. Large ones win ties.
+        for choices, solution in reversed(list(self._first_layouts(family, space, shared))):
+            reach = _WITHIN_REACH * min(best, leading)
+            memory = _WITHIN_REACH * self.machine.memory_bytes if reach < math.inf else math.inf
+            bounds = Bounds() if space.small else Bounds(max(reach, leading), memory, reach)
+            new = self.pricer.candidates(solution, choices, space, bounds)
+            found, leading = new + found, min(leading, _fastest(new))
+        return found
+
     def _first_layouts(
-        self, family: Choices, space: Space, solved: dict[tuple[object, ...], tuple[int, ...]]
-    ) -> Iterator[tuple[tuple[int, ...], Choices]]:
-        """A layout for each of the family's microbatch sizes."""
-        sizes = space.microbatches(family)
-        if self.stages(family.pipeline, 1, family.branches) is None:
-            return
-        for size in sizes:
-            choices = family._replace(microbatch=size)
-            # Meshes that give nodes the same options share a layout for now, solved at a middling microbatch.
-            key = (choices,) if space.small else self._options_key(choices)
-            if key not in solved:
-                alike = [other for other in sizes if self._options_key(family._replace(microbatch=other)) == key]
-                typical = space.shardings(choices._replace(microbatch=(alike or [size])[len(alike) // 2]))[:2][-1]
-                on = self.setting(typical)
-                solved[key] = self.problem.solve(typical, on, Prices(memory=_TIE_BREAK / on.bandwidth))
-            if not self._is_data_parallel_in_disguise(solved[key], choices, space):
-                yield solved[key], choices
+        self, family: Choices, space: Space, shared: dict[Hashable, Solution]
+    ) -> Iterator[tuple[Choices, Solution]]:
+        """A layout for each of the family's microbatch sizes.
+
+        In a large program, all settings that give nodes the same options share one, solved at a middling size.
+        """
+        sized = [family._replace(microbatch=size) for size in space.microbatches(family)]
+        keys = sized if space.small else list(map(self.problem.options_key, sized))
+        for choices, key in zip(sized, keys, strict=True):
+            if key not in shared:
+                alike = [other for other, its_key in zip(sized, keys, strict=True) if its_key == key]
+                typical = space.typical_sharding(alike[len(alike) // 2])
+                shared[key] = self._solve(typical, Prices(memory=self._tie_break))
+            if not self._is_data_parallel_in_disguise(shared[key], choices, space):
+                yield choices, shared[key]
 
     def _worth_refining(self, found: list[Candidate], space: Space) -> list[Candidate]:
-        ranked = sorted((candidate for candidate in found if candidate.choices.tensor > 1), key=lambda c: c.rank)
-        limit = min((candidate.seconds for candidate in found if candidate.fits), default=math.inf)
-        close = (c for c in ranked if c.fits and c.seconds <= _WITHIN_REACH * limit)
-        overflowing = (c for c in ranked if not c.fits and c.seconds < limit)
-        overflowing = (c for c in overflowing if c.peak_bytes <= _WITHIN_REACH * self.machine.memory_bytes)
+        ranked = sorted((candidate for candidate in found if candidate.choices.tensor > 1), key=by_rank)
+        best, memory = _fastest(found), _WITHIN_REACH * self.machine.memory_bytes
+        close = (c for c in ranked if c.fits and c.seconds <= _WITHIN_REACH * best)
+        overflowing = (c for c in ranked if not c.fits and c.seconds < best and c.peak_bytes <= memory)
         most = _REFINED * (4 if space.small else 1)
-        return _distinct(close, most) + _distinct(overflowing, most // 2)
+        return _first_of_each(close, _as_posed)[:most] + _first_of_each(overflowing, _as_posed)[: most // 2]
 
-    def _refine(self, candidate: Candidate, space: Space, enumerated: int) -> Iterator[Candidate]:
-        choices, on = candidate.choices, self.setting(candidate.choices)
-        if candidate.fits:  # either the gradients' sync is longer than the backward pass that hides it, or shorter
-            memory = 0 if space.small else _TIE_BREAK / on.bandwidth
-            overlap = self.machine.constants.overlap
-            prices = [Prices(1, memory, shelter=overlap), Prices(1 - overlap, memory)]
-        else:  # a limit on memory becomes a price, at which the whole memory is worth so many microbatches
-            unit = candidate.seconds / on.microbatches / self.machine.memory_bytes
-            prices = [Prices(memory=unit * times) for times in (0.3, 3, 100)]
-        solutions = enumerated and self.problem.every_solution(choices, on, enumerated)
-        for values in solutions or dict.fromkeys(self.problem.solve(choices, on, price) for price in prices):
-            if values != candidate.values and not self._is_data_parallel_in_disguise(values, choices, space):
-                yield from self.schedules(values, choices, space)
+    def _refine(self, candidate: Candidate, space: Space, *, exhaustively: bool) -> Iterator[Candidate]:
+        """The candidates that come of solving the layout problem at this one's own settings."""
+        choices = candidate.choices
+        every = self.problem.every_solution(choices, self.pricer.setting(choices), _ENUMERATED) if exhaustively else []
+        for solution in every or dict.fromkeys(self._solve(choices, p) for p in self._prices(candidate, space)):
+            if solution != candidate.solution and not self._is_data_parallel_in_disguise(solution, choices, space):
+                yield from self.pricer.candidates(solution, choices, space, Bounds())
 
-    def _candidate(self, choices: Choices, values: tuple[int, ...], estimate: Estimate) -> Candidate:
-        peak = estimate.peak_bytes
-        return Candidate(choices, values, estimate.step_seconds, peak, peak <= self.machine.memory_bytes)
+    def _prices(self, candidate: Candidate, space: Space) -> list[Prices]:
+        if not candidate.fits:
+            microbatch_seconds = candidate.seconds / candidate.choices.microbatches(self.program.batch.size)
+            return [Prices(memory=worth * microbatch_seconds / self.machine.memory_bytes) for worth in _MEMORY_PRICES]
+        # Either the gradients' sync is longer than the backward pass that hides it, or it is shorter.
+        memory, overlap = 0 if space.small else self._tie_break, self.machine.constants.overlap
+        return [Prices(exposure=1, memory=memory, shelter=overlap), Prices(exposure=1 - overlap, memory=memory)]
 
-    def _options_key(self, choices: Choices) -> tuple[object, ...]:
-        """All that the nodes' options depend on."""
-        shares_batch = choices.mixed and choices.microbatch % choices.tensor == 0
-        data = choices.data > 1, choices.data == self.program.batch.size
-        return choices.tensor, choices.sequence_parallel, choices.mixed, shares_batch, data
+    def _is_data_parallel_in_disguise(self, solution: Solution, choices: Choices, space: Space) -> bool:
+        """Whether the tensor axis splits the batch and nothing else, which a longer data axis does too.
 
-    def _is_data_parallel_in_disguise(self, values: tuple[int, ...], choices: Choices, space: Space) -> bool:
-        """Whether the tensor axis splits the batch and nothing else, which a longer data axis does too."""
-        if space.pins.mixed or not choices.mixed or choices.microbatch % choices.tensor:
+        The data axis leaves no node in copies that could split its batch. Only in a small program can that matter.
+        """
+        if space.pins.mixed or not choices.shares_batch:
             return False
-        return self.problem.splits_only_the_batch(values, choices)
-
-    def _ledger(self, values: tuple[int, ...], choices: Choices) -> Ledger:
-        # A ledger holds no sizes, so it serves every mesh on which weights are sharded along the same dimensions.
-        steps = (choices.data, choices.data * choices.tensor) if choices.shard_weights else ()
-        key = values, self._options_key(choices), *(size % step == 0 for size in self._widths for step in steps)
-        if key not in self._ledgers:
-            if len(self._ledgers) >= 16:
-                del self._ledgers[next(iter(self._ledgers))]
-            self._ledgers[key] = Ledger(self.program, self.problem.layouts(values, choices))
-        return self._ledgers[key]
-
-    def _make_schedule(self, ledger: Ledger, pipeline: int, interleave: int, branches: bool) -> Schedule | None:
-        stages = self.stages(pipeline, interleave, branches)
-        return None if stages is None else Schedule(ledger, stages, pipeline, branches)
-
-    def _stages(self, pipeline: int, interleave: int, branches: bool) -> list[int] | None:
-        if branches:
-            return self._fork and branch_stages(self._fork, self._seconds, pipeline)
-        return pipeline_stages(self.program, self._seconds, pipeline * interleave)
-
-    @cached_property
-    def _fork(self) -> Fork | None:
-        return heaviest_fork(self.program, self._seconds)
-
-    @cached_property
-    def _seconds(self) -> list[float]:
-        """Each node's time on one device, which stages are balanced by."""
-        on = Setting(self.machine, {}, 1, True)
-        alone = cache(lambda task: Compute(task, ((),) * len(task.operands), ((),) * len(task.outputs)).cost(on))
-        return [alone(task).forward + alone(task).backward for task in self.program.tasks]
+        return self.problem.splits_only_the_batch(solution, choices, or_copies=not space.small)
 
 
-def _distinct(candidates: Iterable[Candidate], most: int) -> list[Candidate]:
-    """The first few that differ in what the layout problem is told."""
+def _fastest(candidates: Iterable[Candidate]) -> float:
+    """The seconds of the fastest one that fits."""
+    return min((candidate.seconds for candidate in candidates if candidate.fits), default=math.inf)
+
+
+def _as_posed(candidate: Candidate) -> Choices:
+    """What the layout problem is told of a candidate."""
+    return candidate.choices._replace(interleave=1)
+
+
+def _first_of_each(candidates: Iterable[Candidate], key: Callable[[Candidate], Choices]) -> list[Candidate]:
     found: dict[Choices, Candidate] = {}
     for candidate in candidates:
-        found.setdefault(candidate.choices._replace(interleave=1), candidate)
-        if len(found) == most:
-            break
+        found.setdefault(key(candidate), candidate)
     return list(found.values())

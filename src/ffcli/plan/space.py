@@ -26,26 +26,23 @@ class Space:
         self._tasks = list(dict.fromkeys(program.tasks))
 
     def families(self, *, last_resort: bool = False) -> Iterator[Choices]:
-        """Each mesh with each way to use it, by rising tensor degree. The other choices are at their defaults."""
-        pins = self.pins
+        """Each mesh with each way to use it, by rising tensor degree. The other choices are at their defaults.
+
+        The last resort adds those that are seldom good, for when there is no other.
+        """
+        pins, thorough = self.pins, self.small or last_resort
         # A pinned degree means what people mean by it, so operators are then not let mix the axes.
         named = not {"data", "tensor", "sequence_parallel"}.isdisjoint(pins.given)
-        for tensor in _pinned(pins.tensor, divisors(self.devices)):
-            for pipeline in _pinned(pins.pipeline, divisors(self.devices // tensor)):
-                data, rest = divmod(self.devices, tensor * pipeline)
-                if rest or self.program.batch.size % data or pins.data not in (None, data):
-                    continue
-                if pipeline > len(self.program.cuts) - 1 and not (self.small or pins.pipeline or last_resort):
-                    continue
-                mesh = Choices(data, tensor, pipeline, flash_attention=pins.flash_attention is not False)
-                for branches in _pinned(pins.branches, [False, True][: 1 + (pipeline > 1 and not pins.pipeline)]):
-                    if pins.mixed is not True:
-                        yield from self._in_megatron_style(mesh._replace(branches=branches))
-                    wanted = tensor > 1 and not named and (pipeline == 1 or branches or self.small or last_resort)
-                    if pins.mixed or (pins.mixed is None and wanted):
-                        yield mesh._replace(
-                            branches=branches, mixed=True, sequence_parallel=bool(pins.sequence_parallel)
-                        )
+        for mesh in self._meshes():
+            if mesh.pipeline >= len(self.program.cuts) and not (thorough or pins.pipeline):
+                continue
+            if self._makes_a_pin_idle(mesh) and not last_resort:
+                continue
+            if not pins.mixed:
+                yield from self._in_megatron_style(mesh)
+            wanted = mesh.tensor > 1 and not named and (mesh.pipeline == 1 or mesh.branches or thorough)
+            if pins.mixed or (pins.mixed is None and wanted):
+                yield mesh._replace(mixed=True, sequence_parallel=bool(pins.sequence_parallel))
 
     def microbatches(self, family: Choices) -> list[int]:
         share = self.program.batch.size // family.data
@@ -68,9 +65,15 @@ class Space:
         ]
         return found if family.data > 1 else found[:1]
 
-    def recomputations(self) -> Sequence[Recompute]:
-        """From the fastest to the one that needs least memory."""
-        return _pinned(self.pins.recompute, ("none", "selective", "full"))
+    def typical_sharding(self, family: Choices) -> Choices:
+        """A sharded optimizer, which costs no time, unless the pins or the mesh rule it out."""
+        return self.shardings(family)[:2][-1]
+
+    def recomputations(self, *, keeps_scores: bool) -> list[Recompute]:
+        """From the fastest to the one that needs least memory. All that `selective` drops is attention's scores."""
+        if self.pins.recompute:
+            return [self.pins.recompute]
+        return ["none", "selective", "full"] if keeps_scores else ["none", "full"]
 
     def slices_layers(self, tensor: int) -> list[bool]:
         """For each kind of layer, whether its weight can be sliced so many ways."""
@@ -94,27 +97,50 @@ class Space:
             node, task = next(pair for pair in zip(program.nodes, program.tasks, strict=True) if is_layer(pair[1]))
             shape = list(next(operand for operand in task.operands if operand.weight).shape)
             return Error(f"tensor={pins.tensor} divides no layer's weight: that of {node} is {shape}")
-        if (stages := (pins.pipeline or 1) * (pins.interleave or 1)) > len(program.nodes):
-            return Error(f"the model's {len(program.nodes)} operators cannot fill {stages} stages")
+        interleave = pins.interleave or 1
+        if (stages := (pins.pipeline or min(interleave, 2)) * interleave) > len(program.nodes):
+            need = f"{stages} stages are needed for {pins.spell('pipeline', 'interleave')}"
+            return Error(f"{need}, but the model has operators for only {len(program.nodes)}")
         if pins.microbatch and program.indivisible:
             return Error(f"{program.indivisible} needs the whole batch at once", hint="leave microbatch unpinned")
         rules = [
             f"data x tensor x pipeline must be {self.devices}",
             f"data x microbatch must divide the batch of {program.batch.size}",
-            *["the number of microbatches must be a multiple of pipeline"] * ((pins.interleave or 1) > 1),
-            *["the model must have as many independent branches as pipeline"] * bool(pins.branches),
+            *["pipeline must be above 1, and divide the number of microbatches"] * (interleave > 1),
+            *["pipeline must be above 1, and the model must have that many independent branches"] * bool(pins.branches),
             *["tensor must be above 1, and divide a layer's weight"] * bool(pins.sequence_parallel),
         ]
         return Error(f"no plan has {pins.spell() or 'this many devices'}", details=rules)
 
+    def _meshes(self) -> Iterator[Choices]:
+        pins = self.pins
+        for tensor in _pinned(pins.tensor, divisors(self.devices)):
+            for pipeline in _pinned(pins.pipeline, divisors(self.devices // tensor)):
+                data, rest = divmod(self.devices, tensor * pipeline)
+                if rest or self.program.batch.size % data or pins.data not in (None, data):
+                    continue
+                if pins.sequence_parallel and tensor == 1:
+                    continue
+                mesh = Choices(data, tensor, pipeline, flash_attention=pins.flash_attention is not False)
+                if not pins.branches:
+                    yield mesh
+                if pipeline > 1 and (pins.branches or (pins.branches is None and not pins.pipeline)):
+                    yield mesh._replace(branches=True)
+
+    def _makes_a_pin_idle(self, mesh: Choices) -> bool:
+        """Whether something is pinned to true that would have no axis to work on."""
+        pins = self.pins
+        return bool(
+            ((pins.shard_weights or pins.shard_optimizer) and mesh.data == 1) or (pins.mixed and mesh.tensor == 1)
+        )
+
     def _in_megatron_style(self, mesh: Choices) -> Iterator[Choices]:
         if mesh.tensor == 1:
-            yield from [mesh] * (not self.pins.sequence_parallel)
+            yield mesh
         elif any(self.slices_layers(mesh.tensor) or [True]):
             splittable = any(len(node_options(task, mesh)) > 1 for task in filter(is_norm, self._tasks))
-            for sequence_parallel in _pinned(
-                self.pins.sequence_parallel, [False, True][: 1 + (splittable or self.small)]
-            ):
+            options = [False, True] if splittable or self.small else [False]
+            for sequence_parallel in _pinned(self.pins.sequence_parallel, options):
                 yield mesh._replace(sequence_parallel=sequence_parallel)
 
 

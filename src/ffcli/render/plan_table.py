@@ -10,9 +10,9 @@ from rich.console import Group, RenderableType
 
 from ffcli.ir.frozen import thaw
 from ffcli.ir.graph import Graph
+from ffcli.plan.candidates import Candidate
 from ffcli.plan.choices import Choices
 from ffcli.plan.machine import MEASURED_ERROR, PRESETS
-from ffcli.plan.search import Candidate
 from ffcli.plan.units import spell_bytes, spell_seconds
 from ffcli.render.terminal import Columns, Facts, paragraph
 
