@@ -64,7 +64,8 @@ def quote(value: object, most: int = 120) -> str:
         text = json.dumps(value, ensure_ascii=False, default=str)
     except (TypeError, ValueError, RecursionError):
         text = f"a {type(value).__name__}"
-    return text if len(text) <= most else text[:most] + "..."
+    text = text if len(text) <= most else text[:most] + "..."
+    return text.encode("utf-8", "backslashreplace").decode()  # pydantic cannot carry a lone surrogate
 
 
 def listing(words: Iterable[str], most: int = 12) -> str:

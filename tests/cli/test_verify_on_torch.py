@@ -23,7 +23,7 @@ def document():
 def test_without_torch_the_command_says_how_to_install_it(cli, monkeypatch, document):
     monkeypatch.setattr(pytorch, "find_spec", lambda name: None)
     result = cli("verify", "-", "--backend", "torch", stdin=document)
-    assert result.code == 3 and "pip install 'ffcli[torch]'" in result.err
+    assert result.code == 3 and "ffcli[torch]: `pip install '.[torch]'`" in result.err
 
 
 def test_the_table_has_what_ran_beside_what_was_priced(cli, torch, document):

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, get_origin
 
 from ffcli.errors import Error, quote, unknown
 from ffcli.ir.fields import Record
+
+
+class NoSuchSetting(Error):
+    """Settings that a model has no key for, though another model given with it may."""
+
+    def __init__(self, keys: Sequence[str], cause: str, *, hint: str | None) -> None:
+        super().__init__(cause, hint=hint)
+        self.keys = keys
 
 
 class ModelConfig(Record):
@@ -22,7 +30,8 @@ class ModelConfig(Record):
         for path, value in settings.items():
             key, _, entry = path.partition(".")
             if key not in fields:
-                raise unknown("configuration key", key, fields)
+                error = unknown("configuration key", key, fields)
+                raise NoSuchSetting([path], error.cause, hint=error.hint)
             if entry and not isinstance(fields[key], Mapping):
                 raise Error(f"configuration key {quote(key)} has no entries")
             listed = get_origin(type(self).model_fields[key].annotation) in (tuple, list)

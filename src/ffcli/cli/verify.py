@@ -1,22 +1,22 @@
 """The command that checks a model's numbers."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ffcli.builder.binding import bind
+from ffcli.builder.config import NoSuchSetting
 from ffcli.cli.options import Report, command
-from ffcli.errors import Error, listing, quote, unknown, within
+from ffcli.errors import Error, listing, unknown, within
 from ffcli.formats.source import Source
 from ffcli.formats.verdicts import numpy_json, torch_json
 from ffcli.ir.graph import Graph
 
 if TYPE_CHECKING:
-    from ffcli.run.verify import Verdict
+    pass
 
 
 class Backend(StrEnum):
@@ -86,27 +86,19 @@ def _load_both(source: Source, against: str) -> list[Graph]:
     return graphs
 
 
-def _configured(source: Source, options: Source) -> tuple[Graph, dict[str, Error]]:
+def _configured(source: Source, options: Source) -> tuple[Graph, dict[str, NoSuchSetting]]:
     """A model with the settings that it has keys for, and its complaint about each of the others."""
     with within(source.label):
         shapes = options.input_shapes if source.syntax == "onnx" else {}
-    refused: dict[str, Error] = {}
+    refused: dict[str, NoSuchSetting] = {}
     while True:
         settings = {key: value for key, value in options.settings.items() if key not in refused}
         attempt = replace(source, settings=settings, input_shapes=shapes)
         vars(attempt).update(vars(source) | vars(attempt))  # standard input can be read only once
         try:
             return attempt.load(), refused
-        except Error as error:
-            if not (lacking := _lacking(error, list(settings))):
-                raise
-            refused |= dict.fromkeys(lacking, error)
-
-
-def _lacking(error: Error, keys: Sequence[str]) -> Sequence[str]:
-    if error.cause.startswith("it has no configuration"):
-        return keys
-    return [key for key in keys if error.cause.startswith(f"unknown configuration key {quote(key.partition('.')[0])}")]
+        except NoSuchSetting as error:
+            refused |= dict.fromkeys(error.keys, error)
 
 
 def _table(verdict: "Verdict") -> Any:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ffcli.builder.binding import bind
+from ffcli.builder.config import NoSuchSetting
 from ffcli.errors import Error, Notice, listing, quote, unknown, within
 from ffcli.formats.builtin import build_model, built_in_models
 from ffcli.formats.files import read_file, read_stream
@@ -75,7 +76,8 @@ class Source:
 
             return read_config(self.document, self.settings)
         if self.settings:
-            raise Error(
+            raise NoSuchSetting(
+                list(self.settings),
                 f"it has no configuration, so {listing(map(quote, self.settings))} cannot be set",
                 hint="--set is for built-ins and config.json files; --dim gives a symbolic size its value",
             )

@@ -144,7 +144,8 @@ class BatchNorm(_Norm):
         return activate(self.activation, at, self._affine(y, *weights[: 2 * self.affine]))
 
     def pytorch(self, at: Piece, x: Array, *weights: Array) -> Array:
-        given = dict(zip(self.weight_names(), weights, strict=True))
+        named = zip(self.weight_names(), weights, strict=True)
+        given = {name: weight.detach() if name.startswith("running") else weight for name, weight in named}
         operands = map(given.get, ("weight", "bias", "running_mean", "running_var"))
         y = torch.batch_norm(x, *operands, self.statistics == "batch", 0.0, self.eps, True)
         return activate(self.activation, at, y, pytorch=True)

@@ -163,7 +163,9 @@ class Constant(Source):
         kind = checked(lambda given: _ConstantType.parse(given, "attribute"))(given)
         sizes = integer_shape(kind.shape)
         if sizes is None or math.prod(sizes) != len(elements):
-            raise ValueError(f"the value has {len(elements)} elements, but the shape is {spell_shape(kind.shape)}")
+            advice = '; for one number throughout, use the operator "full"' * (not shape)
+            cause = f"the value has {len(elements)} element{'s' * (len(elements) != 1)}"
+            raise ValueError(f"{cause}, but the shape is {spell_shape(kind.shape)}{advice}")
         value = checked(lambda items: _to_elements(items, kind.dtype))(elements)
         return fields | {"shape": kind.shape, "value": value}
 
