@@ -2,8 +2,8 @@
 
 import pytest
 
-from ffcli import sp
 from ffcli.cli.structure import Method
+from ffcli.sp.result import METHODS
 
 
 def dag(*edges):
@@ -20,7 +20,7 @@ N = dag("ac", "ad", "bd")
 
 
 def test_the_command_offers_every_method():
-    assert tuple(Method) == sp.METHODS
+    assert tuple(Method) == METHODS
 
 
 @pytest.mark.parametrize(

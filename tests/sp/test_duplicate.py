@@ -3,7 +3,8 @@ from hypothesis import given
 
 from benchmarks.bench_sp import layered
 from ffcli.errors import Error
-from ffcli.sp import Dag, Parallel, Series, critical_path, decompose, leaves
+from ffcli.sp import Dag, Parallel, Series, decompose, leaves
+from ffcli.sp.tree import critical_path
 from tests.sp.oracle import N_EDGES, N, dags, is_n, nest, pasts, paths
 
 

@@ -8,7 +8,8 @@ from hypothesis import given
 from benchmarks.bench_sp import layered
 from benchmarks.sp_optimum import optimum, ratios
 from ffcli.formats.dag import read_node_link
-from ffcli.sp import Dag, Parallel, Series, critical_path, decompose, fold, leaves
+from ffcli.sp import Dag, Parallel, Series, decompose, fold, leaves
+from ffcli.sp.tree import critical_path
 from tests.sp.oracle import N_EDGES, N, dags, is_n, nest, orderings, paths
 
 

@@ -10,14 +10,13 @@ from ffcli.sp import (
     BinarySeries,
     Parallel,
     Series,
-    critical_path,
     decompose,
     leaves,
-    map_leaves,
     to_binary,
     to_nary,
     walk,
 )
+from ffcli.sp.tree import critical_path, map_leaves
 from tests.sp.oracle import dags, orderings
 
 TREE = Series("a", Parallel("b", "c", "d"), "e")

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,7 +16,7 @@ from ffcli.formats.verdicts import numpy_json, torch_json
 from ffcli.ir.graph import Graph
 
 if TYPE_CHECKING:
-    pass
+    from ffcli.run.verify import Verdict
 
 
 class Backend(StrEnum):

@@ -1,49 +1,35 @@
-"""Series-parallel (SP) decomposition of plain DAGs. Nothing here knows of tensors."""
+"""Series-parallel (SP) decomposition of plain DAGs. Nothing here knows of tensors.
 
-from ffcli.sp.binary import Associativity, BinaryParallel, BinarySeries, to_binary
-from ffcli.sp.dag import Dag, Node
+`__all__` is public. The other names here are for the rest of ffcli.
+"""
+
+from ffcli.sp.binary import Associativity as Associativity
+from ffcli.sp.binary import BinaryParallel, BinarySeries, to_binary
+from ffcli.sp.dag import Dag
+from ffcli.sp.dag import Node as Node
 from ffcli.sp.methods import decompose
-from ffcli.sp.result import METHODS, Barrier, Comparison, Decomposition, Method, Witness
+from ffcli.sp.result import Comparison as Comparison
+from ffcli.sp.result import Decomposition
+from ffcli.sp.result import Method as Method
 from ffcli.sp.transitive import transitive_closure, transitive_reduction
-from ffcli.sp.tree import (
-    Composition,
-    Parallel,
-    Series,
-    Tree,
-    critical_path,
-    fold,
-    leaves,
-    map_leaves,
-    spell,
-    to_nary,
-    walk,
-)
+from ffcli.sp.tree import Composition as Composition
+from ffcli.sp.tree import Parallel, Series, Tree, fold, leaves, to_nary
+from ffcli.sp.tree import spell as spell
+from ffcli.sp.tree import walk as walk
 
 __all__ = [
-    "METHODS",
-    "Associativity",
-    "Barrier",
     "BinaryParallel",
     "BinarySeries",
-    "Comparison",
-    "Composition",
     "Dag",
     "Decomposition",
-    "Method",
-    "Node",
     "Parallel",
     "Series",
     "Tree",
-    "Witness",
-    "critical_path",
     "decompose",
     "fold",
     "leaves",
-    "map_leaves",
-    "spell",
     "to_binary",
     "to_nary",
     "transitive_closure",
     "transitive_reduction",
-    "walk",
 ]
