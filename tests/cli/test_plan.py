@@ -8,9 +8,17 @@ MODEL = ["llama", *(f"--set={key}={value}" for key, value in LLAMA.items()), "--
 PINS = ["--pin=data=2", "--pin=tensor=2", "--pin=pipeline=2", "--pin=shard_weights=true", "--pin=microbatch=1"]
 
 
+@pytest.fixture(scope="module")
+def runs():
+    """Lets `saved` plan once, although `cli` lasts for only one test."""
+    return []
+
+
 @pytest.fixture
-def saved(cli):
-    return cli("parallelize", *MODEL, "--machine=a100:8", *PINS)
+def saved(cli, runs):
+    if not runs:
+        runs.append(cli("parallelize", *MODEL, "--machine=a100:8", *PINS))
+    return runs[0]
 
 
 def test_pricing_a_plan_again_gives_the_same_bytes(cli, saved):
@@ -80,6 +88,7 @@ def test_every_preset_is_listed_with_its_source(cli):
         ([*MODEL, "--machine=a100:8", "--pin=microbatch=3"], ["batch of 8", "microbatch=3"]),
         ([*MODEL, "--machine=a100:8", "--pin=shard_weights=true", "--pin=shard_optimizer=false"], ["contradict"]),
         ([*MODEL, "--machine=a100:8", "--pin=tensor=1", "--pin=sequence_parallel=true"], ["contradict"]),
+        ([*MODEL, "--machine=a100:8", "--pin=pipeline=1", "--pin=branches=true"], ["contradict"]),
         ([*MODEL, "--machine=a100:8", "--pin=pipeline=8", "--pin=interleave=64"], ["512 stages"]),
         (["llama", "--dim=batch=1", "--dim=seq=8", "--machine=a100:1"], ["no plan fits", "GiB", "80.0 GiB", "devices"]),
     ],
@@ -96,3 +105,18 @@ def test_cost_refuses_what_does_not_match_the_graph(cli, saved):
     edited = saved.json
     edited["plan"]["choices"]["tensor"] = 4
     assert "parallelize PLAN --pin tensor=4" in cli("cost", "-", stdin=edited).err
+
+
+def test_cost_refuses_choices_that_the_graph_cannot_run(cli, saved):
+    edited = saved.json
+    edited["plan"]["choices"]["shard_weights"] = False
+    assert "--pin shard_weights=false" in cli("cost", "-", stdin=edited).err
+    edited = cli("parallelize", "split_test", "--machine=a100:2", "--pin=interleave=2", "--budget=0").json
+    edited["plan"]["choices"]["microbatch"] = 8
+    assert "multiple of pipeline" in cli("cost", "-", stdin=edited).err
+
+
+def test_the_table_says_when_devices_only_repeat_each_others_work(cli):
+    assert (
+        "7 devices repeat the same work" in cli("parallelize", "split_test", "--machine=a100:7", "--format=table").out
+    )

@@ -119,7 +119,9 @@ def test_the_plan_of_a_built_in_computes_the_model_and_beats_its_baselines(name)
     assert all(found.plan["step_seconds"] <= other["step_seconds"] for other in baselines.values() if other)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "resnet50", "transformer", "dlrm"])
+@pytest.mark.parametrize(
+    "name", ["llama", "dlrm", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gpt2", "resnet50", "transformer"))]
+)
 @pytest.mark.parametrize(
     "pins",
     [

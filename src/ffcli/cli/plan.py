@@ -115,5 +115,11 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("Searching meshes", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        searching = bar.add_task("Searching meshes", total=None)
+        finishing = bar.add_task("Refining the best plans", total=None, visible=False)
+
+        def show(done: int, total: int) -> None:
+            bar.update(searching, completed=done, total=total, visible=done < total)
+            bar.update(finishing, visible=done == total)
+
+        yield show

@@ -15,7 +15,7 @@ from ffcli.errors import Error, quote, within
 from ffcli.ir.dtype import BITS, is_float
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import OPERATORS, Op
-from ffcli.ir.tensor import TensorType, integer_shape
+from ffcli.ir.tensor import MAX_SIZE, TensorType, integer_shape
 from ffcli.ops.source import Weight
 from ffcli.parallel.collectives import Placement
 from ffcli.parallel.splits import Split, Splits, splits_of
@@ -209,3 +209,5 @@ def _require_shapes(graph: Graph) -> None:
             if tensor.type.shape is None or tensor.type == TensorType(tensor.type.shape, None):
                 cause = f"planning needs every shape and type, but those of {quote(tensor.name)} are unknown"
                 raise Error(cause, hint="`ffcli infer-shapes` says why").within(str(node))
+            if math.prod(integer_shape(tensor.shape) or ()) > MAX_SIZE:
+                raise Error(f"{quote(tensor.name)} is past the planner's limit of 2^63 elements").within(str(node))

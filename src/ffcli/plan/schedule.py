@@ -146,7 +146,7 @@ class Schedule:
             "activations": self._hosts @ kept * self._in_flight(choices.interleave, on.microbatches),
             "buffers": working,
         }
-        fullest = int(sum(parts.values()).argmax())
+        fullest = int(np.argmax(sum(parts.values())))
         return {name: float(sizes[fullest]) for name, sizes in parts.items()}
 
     def _in_flight(self, interleave: int, microbatches: int) -> Array:

@@ -32,7 +32,7 @@ _TIE_BREAK = 0.02
 #: To make a layout fit, memory is priced so that all of it is worth this many microbatches' time.
 _MEMORY_PRICES = (0.3, 3, 100)
 
-#: It is told how many families have been begun, and how many there are.
+#: It is told how many families are done, and how many there are. Refining follows the last.
 Progress = Callable[[int, int], None]
 
 by_rank = attrgetter("rank")
@@ -67,7 +67,7 @@ class Search:
         found: list[Candidate] = []
         shared: dict[Hashable, Solution] = {}
         best, misses = math.inf, 0
-        for _, degree in itertools.groupby(enumerate(families, 1), lambda pair: pair[1].tensor):
+        for _, degree in itertools.groupby(enumerate(families), lambda pair: pair[1].tensor):
             fastest = math.inf
             for done, family in degree:
                 progress(done, len(families))
@@ -77,6 +77,7 @@ class Search:
             best = min(best, fastest)
             if misses == 2 and not space.small:
                 break
+        progress(len(families), len(families))
         return found
 
     def _members(self, family: Choices, space: Space, shared: dict[Hashable, Solution], best: float) -> list[Candidate]:

@@ -28,6 +28,7 @@ def plan_table(graph: Graph, runners_up: Sequence[Candidate] = (), rewrites: Seq
         "machine": f"{machine['devices']:,} x {machine['name']}, {machine['devices_per_node']} to a node",
         "layout": str(Choices(**plan["choices"])),
         "layers": _layers(graph),
+        "note": _repetition(graph),
         "rewrites": ", ".join(rewrites),
         "step": f"{spell_seconds(plan['step_seconds'])} (estimate); {_throughput(plan['throughput'])}",
         "memory": f"{memory} (estimate)" + ("" if plan["fits"] else ": it does not fit"),
@@ -82,6 +83,15 @@ def _layers(graph: Graph) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
 
 
+def _repetition(graph: Graph) -> str:
+    """Says so if the tensor axis only holds copies, as it does where the model is too small or does not divide."""
+    degree = dict(graph.mesh).get("tensor", 1)
+    roles = (tensor.type.parallel.role_on("tensor") for tensor in graph.tensors.values() if tensor.type.parallel)
+    if degree == 1 or any(isinstance(role, int) for role in roles):
+        return ""
+    return f"nothing is split along the tensor axis, so its {degree:,} devices repeat the same work"
+
+
 def _shares(heading: str, parts: Mapping[str, tuple[float, str]]) -> Columns:
     total = sum(amount for amount, _ in parts.values())
     rows = [
@@ -106,6 +116,7 @@ def _rivals(plan: Mapping[str, Any], runners_up: Sequence[Candidate]) -> Iterato
         if found := plan["baselines"][key]:
             yield row(name, found["step_seconds"], found["peak_bytes"], found["fits"], Choices(**found["choices"]))
         else:
-            yield name, "", "", "", "cannot be applied: the sizes do not divide"
+            cause = "there is one device" if plan["machine"]["devices"] == 1 else "the sizes do not divide"
+            yield name, "", "", "", f"cannot be applied: {cause}"
     for other in runners_up:
         yield row("runner-up", other.seconds, other.peak_bytes, other.fits, other.choices)
