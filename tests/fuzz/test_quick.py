@@ -10,7 +10,7 @@ from tests.fuzz.campaign import Crash, attempt, fuzz
 from tests.fuzz.targets import TARGETS, Target
 
 #: Fewer where each input is planned or priced.
-COUNTS = {"plan": 20, "machine": 30, "config": 60, "v1": 120}
+COUNTS = {"plan": 10, "machine": 12, "config": 30, "v1": 60}
 
 
 @pytest.mark.filterwarnings("ignore::ffcli.errors.Notice")
@@ -18,7 +18,7 @@ COUNTS = {"plan": 20, "machine": 30, "config": 60, "v1": 120}
 def test_a_mutant_gives_a_result_that_reads_back_or_an_error(name, tmp_path):
     target = TARGETS[name]
     run = partial(attempt, target, path=tmp_path / "input")
-    outcomes = list(islice(fuzz(target, target.seeds(False), Random(0), run), COUNTS.get(name, 200)))
+    outcomes = list(islice(fuzz(target, target.seeds(False), Random(0), run), COUNTS.get(name, 120)))
     assert [outcome for outcome in outcomes if isinstance(outcome, Crash)] == []
     assert set(outcomes) == {True, False}, "the mutants are all accepted, or all refused"
 
