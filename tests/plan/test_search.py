@@ -197,3 +197,9 @@ def test_the_plan_of_an_onnx_export_computes_the_model(reference_data, name, dim
     found = plan(model, "a100:4", data=2, tensor=2)
     assert found.plan["baselines"]["data_parallel"]["fits"]
     assert verify(found, model).ok
+
+
+@pytest.mark.slow
+def test_a_large_graph_is_tried_with_mixed_layouts_in_a_pipeline():
+    model = ffcli.load("vit", settings={"num_hidden_layers": 4}, dims={"batch": 12})
+    assert plan(model, "h100:16").plan["step_seconds"] <= plan(model, "h100:16", mixed=True).plan["step_seconds"]

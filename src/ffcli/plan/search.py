@@ -25,7 +25,8 @@ _REFINED = 4
 _WITHIN_REACH = 1.15
 #: The slowest stage and hidden traffic are not sums over nodes. So where layouts are this few, each one is priced.
 _ENUMERATED = 100
-#: The tensor degree stops rising after two in a row whose best plan is this much slower than the best so far.
+#: The tensor degree stops rising after so many in a row whose best plan is this much slower than the best so far.
+_PATIENCE = 2
 _HOPELESS = 1.2
 #: Of layouts that are about as fast, the one that keeps less wins: a byte is charged this share of writing it.
 _TIE_BREAK = 0.02
@@ -64,20 +65,34 @@ class Search:
         return _first_of_each(sorted(found, key=by_rank), attrgetter("family"))
 
     def _survey(self, space: Space, families: list[Choices], progress: Progress) -> list[Candidate]:
+        """Tensor degrees in rising order, until they are hopeless: first in Megatron's style, and then mixed too."""
         found: list[Candidate] = []
         shared: dict[Hashable, Solution] = {}
-        best, misses = math.inf, 0
-        for _, degree in itertools.groupby(enumerate(families), lambda pair: pair[1].tensor):
-            fastest = math.inf
-            for done, family in degree:
-                progress(done, len(families))
-                found += (members := self._members(family, space, shared, min(best, fastest)))
-                fastest = min(fastest, _fastest(members))
-            misses = misses + 1 if fastest > _HOPELESS * best else 0
-            best = min(best, fastest)
-            if misses == 2 and not space.small:
+        best, misses, unmixed_misses = math.inf, 0, 0
+        for _, degree in itertools.groupby(_reporting(families, progress), attrgetter("tensor")):
+            hopeful = (family for family in degree if family.mixed or unmixed_misses < _PATIENCE)
+            found += (members := self._at_one_degree(hopeful, space, shared, best))
+            best = min(best, _fastest(members))
+            limit = math.inf if space.small else _HOPELESS * best
+            misses = misses + 1 if _fastest(members) > limit else 0
+            unmixed_misses = unmixed_misses + 1 if _fastest(c for c in members if not c.choices.mixed) > limit else 0
+            if misses == _PATIENCE:
                 break
         progress(len(families), len(families))
+        return found
+
+    def _at_one_degree(
+        self, families: Iterable[Choices], space: Space, shared: dict[Hashable, Solution], best: float
+    ) -> list[Candidate]:
+        """Where mixing is hopeless with no pipeline, it is not tried with one."""
+        found: list[Candidate] = []
+        mixing_pays = True
+        for family in families:
+            if mixing_pays or not family.mixed or family.branches:
+                found += (members := self._members(family, space, shared, best))
+                best = min(best, _fastest(members))
+                if family.mixed and family.pipeline == 1 and not (space.small or space.pins.mixed):
+                    mixing_pays = _fastest(members) <= _HOPELESS * best
         return found
 
     def _members(self, family: Choices, space: Space, shared: dict[Hashable, Solution], best: float) -> list[Candidate]:
@@ -144,6 +159,12 @@ class Search:
         if space.pins.mixed or not choices.shares_batch:
             return False
         return self.problem.splits_only_the_batch(solution, choices, or_copies=not space.small)
+
+
+def _reporting(families: list[Choices], progress: Progress) -> Iterator[Choices]:
+    for done, family in enumerate(families):
+        progress(done, len(families))
+        yield family
 
 
 def _fastest(candidates: Iterable[Candidate]) -> float:

@@ -40,7 +40,7 @@ class Space:
                 continue
             if not pins.mixed:
                 yield from self._in_megatron_style(mesh)
-            wanted = mesh.tensor > 1 and not named and (mesh.pipeline == 1 or mesh.branches or thorough)
+            wanted = mesh.tensor > 1 and not named and (mesh.pipeline == 1 or not pins.pipeline or thorough)
             if pins.mixed or (pins.mixed is None and wanted):
                 yield mesh._replace(mixed=True, sequence_parallel=bool(pins.sequence_parallel))
 
