@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 
 from ffcli.formats.onnx.reader import import_model
@@ -38,6 +39,7 @@ def verdict(case):
     return found
 
 
+@pytest.mark.slow
 def test_no_shape_is_wrong_and_99_in_100_are_exact():
     from onnx.backend.test.case.node import collect_testcases
 
