@@ -22,7 +22,7 @@ from tests.plan.odd import ODD
 @pytest.mark.parametrize(
     ("machine", "pins"),
     [
-        ("a100:4", {"tensor": 2, "pipeline": 1, "shard_weights": True, "mixed": True}),
+        ("a100:4", {"tensor": 2, "shard_weights": True, "branches": False, "mixed": True}),
         pytest.param("a100:4", {}, marks=pytest.mark.slow),
         pytest.param("a100:7", {}, marks=pytest.mark.slow),
         pytest.param("a100:1", {}, marks=pytest.mark.slow),

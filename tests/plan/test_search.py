@@ -120,7 +120,7 @@ def test_the_plan_of_a_built_in_computes_the_model_and_beats_its_baselines(name)
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "dlrm", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gpt2", "resnet50", "transformer"))]
+    "name", ["llama", *(pytest.param(n, marks=pytest.mark.slow) for n in ("dlrm", "gpt2", "resnet50", "transformer"))]
 )
 @pytest.mark.parametrize(
     "pins",
