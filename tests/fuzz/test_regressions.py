@@ -131,3 +131,9 @@ def test_a_quotient_prints_even_if_its_remainder_would_be_past_the_limits():
 def test_an_operator_may_have_a_name_that_is_not_unicode(tmp_path):
     (path := tmp_path / "input").write_text(json.dumps(foreign("Relu", "x", domain="\ud800")))
     assert ffcli.load(path).tensors["y"].type.shape is None
+
+
+@pytest.mark.parametrize(("dtype", "written"), [("float32", '"value": [0.0]'), ("bool", '"value": [false]')])
+def test_a_formula_that_is_a_number_takes_the_type_of_its_constant(tmp_path, dtype, written):
+    (path := tmp_path / "input").write_text(json.dumps(graph(node("y", "constant", value=["n - n"], dtype=dtype))))
+    assert written in ffcli.to_json(ffcli.load(path))

@@ -89,12 +89,12 @@ def _to_element(value: object, dtype: str) -> Element:
     if dtype == "bool" and value in (0, 1):
         return bool(value)
     if dtype == "bool" and isinstance(value, str) and at_most(formula := to_dim(value), 1) and at_most(0, formula):
-        return formula
+        return formula if isinstance(formula, Expr) else bool(formula)
     if is_float(dtype):
         try:
             return to_real(value)
         except Error:
-            return to_dim(value)
+            return size if isinstance(size := to_dim(value), Expr) else to_real(size)
     if not is_integer(dtype):
         raise Error(f"{quote(value)} is not a value of type {dtype}")
     number, bits = to_dim(value), BITS[dtype] or 0
