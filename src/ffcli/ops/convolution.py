@@ -98,10 +98,6 @@ class ConvTranspose(_Convolution):
 
     output_padding: Naturals = (0,)
 
-    @property
-    def same_padding(self) -> bool:  # type: ignore[override]
-        return False
-
     def weights(self, x: Shape) -> list[WeightSpec]:
         return self._weights(x, transposed=True)
 

@@ -20,8 +20,6 @@ from ffcli.lazy import Array, F, np, torch
 class Lookup(Op):
     """An operator with a table and indices into it. Negative indices count from the end."""
 
-    family = "movement"
-
     def indexing(self, *shapes: Shape) -> tuple[int, int, int]:
         """Which operand is the indices, which is the table, and the axis of the table that they index."""
         raise NotImplementedError
@@ -98,6 +96,7 @@ class Embedding(Lookup):
 
 
 class _AlongAxis(Lookup):
+    family = "movement"
     operands = ("input", "indices")
 
     axis: Integer = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.fields import ANY_CASE, Activation, Axes, Count, Integer, NonNegative, Probability
@@ -185,7 +185,7 @@ class GroupNorm(_Norm):
     """Normalizes each sample across its space and each group of channels."""
 
     name = "group_norm"
-    aliases = ("group_normalization",)
+    aliases: ClassVar[tuple[str, ...]] = ("group_normalization",)
 
     num_groups: Count
     eps: NonNegative = 1e-5

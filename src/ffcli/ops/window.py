@@ -49,7 +49,6 @@ class Windowed(Op):
         kernel: tuple[int, ...]
         padding: tuple[int, ...]
         padding_end: tuple[int, ...] | None
-        same_padding: bool
         dilation: tuple[int, ...]
 
     @model_validator(mode="before")
@@ -61,6 +60,10 @@ class Windowed(Op):
         if word == "same" and "same_padding" in cls.model_fields:
             return fields | {"padding": 0, "same_padding": True}
         return fields | {"padding": 0} if word == "valid" else fields
+
+    @property
+    def _pads_to_fit(self) -> bool:
+        return bool(vars(self).get("same_padding"))
 
     def strides(self) -> tuple[int, ...]:
         stride: tuple[int, ...] = vars(self)["stride"] or self.kernel
@@ -77,7 +80,7 @@ class Windowed(Op):
         }
         columns = (per_axis(name, values, len(x) - 2) for name, values in given.items())
         sweeps = list(map(Sweep, x[2:], *columns))
-        return list(map(_padded_to_fit, sweeps)) if self.same_padding else sweeps
+        return list(map(_padded_to_fit, sweeps)) if self._pads_to_fit else sweeps
 
     def space(self, x: Shape, ceil_mode: bool = False) -> Shape:
         """The output's spatial sizes."""
@@ -88,7 +91,7 @@ class Windowed(Op):
                     f"the kernel spans {sweep.reach} but the padded input has only {padded} along axis {axis}",
                     hint="use a smaller kernel, or more padding",
                 )
-        if self.same_padding:
+        if self._pads_to_fit:
             return tuple(ceil_divide(sweep.size, sweep.stride) for sweep in sweeps)
         return tuple(sweep.steps(ceil_mode) for sweep in sweeps)
 

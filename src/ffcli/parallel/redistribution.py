@@ -45,7 +45,8 @@ def redistributed(op: ParallelOp, x: TensorType, mesh: Mesh, sizes: Sizes) -> Pa
 def chain(have: Parallel, want: Parallel, mesh: Mesh) -> list[ParallelOp]:
     """The parallel operators that turn one parallel shape into another: those that lower, then those that raise."""
     size = dict(mesh)
-    lowering, raising = [], []
+    lowering: list[ParallelOp] = []
+    raising: list[ParallelOp] = []
     for role in have.roles:
         old, new = have.axes(role), want.axes(role)
         kept = _common_prefix(old, new) if isinstance(role, int) else [axis for axis in old if axis in new]

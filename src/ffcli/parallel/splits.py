@@ -75,14 +75,18 @@ def splits_of(op: Op, operands: Sequence[TensorType], outputs: Sequence[TensorTy
         if None not in results:
             found.append(Split(name, _roles(inputs, ()), _roles(results, ()), size))
         elif all(axis is None for axis in results):
-            found.append(Split(name, _roles(inputs, rule.bias), ("sum",) * len(outs), size))
+            found.append(Split(name, _roles(inputs, rule.bias), _all("sum", outs), size))
     for number, group in enumerate(rule.linear):
-        found.append(Split(f"sum{number}", _roles([None] * len(ins), [*group, *rule.bias]), ("sum",) * len(outs)))
-    found.append(Split(COPY, ("copy",) * len(ins), ("copy",) * len(outs)))
+        found.append(Split(f"sum{number}", _roles([None] * len(ins), [*group, *rule.bias]), _all("sum", outs)))
+    found.append(Split(COPY, _all("copy", ins), _all("copy", outs)))
 
     barrier = rule.then or ("bool" if any(tensor.dtype == "bool" for tensor in outputs) else None)
     barred = {split.name: split for split in found if barrier and "sum" in split.outputs}
     return Splits(ins, outs, {s.name: s for s in found if s.name not in barred}, barred, barrier)
+
+
+def _all(role: Role, tensors: Sequence[Term]) -> tuple[Role, ...]:
+    return (role,) * len(tensors)
 
 
 def _roles(axes: Sequence[int | None], summed: Sequence[int]) -> tuple[Role, ...]:
