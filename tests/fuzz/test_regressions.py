@@ -73,6 +73,15 @@ REFUSED = {
         ),
         "not those that DFT takes",
     ),
+    "a truth value for an item's size": (
+        "graph",
+        graph(
+            node("sizes", "constant", value=[True], dtype="bool"),
+            node("y", "onnx", "x", "sizes", type="SplitToSequence", opset=20),
+            shape=[1],
+        ),
+        "not those that SplitToSequence takes",
+    ),
     "a group norm of a vector": (
         "graph",
         graph(node("y", "group_norm", "x", num_groups=2, affine=False), shape=[4]),

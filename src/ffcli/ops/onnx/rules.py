@@ -44,8 +44,8 @@ def infer(n: Call) -> Sequence[TensorType]:
     rule = shape_rule.by_kind.get(n.kind)
     result = rule and _apply(rule, n)
     outputs = standard.infer(n) if result is None else [result] if isinstance(result, TensorType) else result
-    if not all(type(size) is int or isinstance(size, Expr) for output in outputs for size in output.shape or ()):
-        raise _malformed(n)  # an attribute of another type has found its way into a shape
+    if not all(map(_has_sizes, outputs)):
+        raise _malformed(n)  # an attribute or an operand of another type has found its way into a shape
     if max(n.outputs) >= len(outputs) > 0:
         raise Error(f"{n.kind} has {len(outputs)} outputs, but the node has {max(n.outputs) + 1}")
     return [outputs[place] if outputs else UNKNOWN for place in n.outputs]
@@ -81,6 +81,12 @@ def _apply(rule: Callable[[Call], T], n: Call) -> T | None:
         raise invalid(error, "attribute", ()) from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, StopIteration) as error:
         raise _malformed(n) from error
+
+
+def _has_sizes(tensor: TensorType) -> bool:
+    held = tensor.contents
+    shapes = [tensor.shape, *([held.shape, *(item.shape for item in held.items or ())] if held else [])]
+    return all(type(size) in (int, Expr, type(None)) for shape in shapes for size in shape or ())
 
 
 def _malformed(n: Call) -> Error:
