@@ -23,7 +23,10 @@ from ffcli.ir import dim
 def rows(folder: Path) -> Iterator[Row]:
     with warnings.catch_warnings(action="ignore"):
         if data := reference_data():
-            yield from _against_onnxruntime(sorted((data / "onnx" / "models").glob("*.onnx")))
+            paths = sorted((data.resolve() / "onnx" / "models").glob("*.onnx"))
+            with contextlib.chdir(folder):  # where onnxruntime fails, it leaves a file in the working folder
+                found = list(_against_onnxruntime(paths))
+            yield from found
         yield _growth()
     yield from _memory(folder)
 
@@ -37,13 +40,15 @@ def _against_onnxruntime(paths: list[Path]) -> Iterator[Row]:
     finished = 0
     for path in paths:
         data, model = path.read_bytes(), onnx.load(path, load_external_data=False)
-        with contextlib.suppress(Exception):  # it fails on some models, which are left out on both sides
+        try:
             theirs += _cold(
                 lambda model=model: SymbolicShapeInference.infer_shapes(model, auto_merge=True), clear_cache
             )
-            finished += 1
-            inferring += _cold(lambda model=model: import_model(model), _forget_formulas)
-            whole += _cold(lambda data=data: to_json(read_onnx(data)), _forget_formulas)
+        except Exception:  # it fails on some models, which are left out on both sides
+            continue
+        finished += 1
+        inferring += _cold(lambda model=model: import_model(model), _forget_formulas)
+        whole += _cold(lambda data=data: to_json(read_onnx(data)), _forget_formulas)
     over = f"over the {finished} models that it finishes"
     yield Row(f"ONNX inference / onnxruntime's, {over}", inferring, theirs, "s", at_most=1 / 5)
     yield Row(f"ONNX reading, inference and writing / onnxruntime's inference, {over}", whole, theirs, "s", at_most=1)
