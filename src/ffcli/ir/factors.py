@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ffcli.ir.dim import Dim, common_factor, exact_quotient, product
 from ffcli.ir.tensor import Shape
@@ -28,9 +28,6 @@ class Factors:
     sizes: Mapping[str, Dim] = field(default_factory=dict)
     #: A function applied to the result, which rules out partial sums there.
     then: str | None = None
-
-    def followed_by(self, activation: str | None) -> Factors:
-        return replace(self, then=activation)
 
 
 def words(rank: int, whole: Collection[int] = ()) -> list[str]:

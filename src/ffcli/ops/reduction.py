@@ -21,8 +21,6 @@ class Reduce(Op):
     family = "reduction"
     settled = 1
 
-    #: Whether the results for slices add up to the result for the whole.
-    additive: ClassVar[bool] = False
     #: Whether it has no value for an empty axis.
     needs_elements: ClassVar[bool] = False
 
@@ -40,7 +38,8 @@ class Reduce(Op):
         return shape
 
     def is_additive(self, x: TensorType) -> bool:
-        return self.additive
+        """Whether the results for slices add up to the result for the whole."""
+        return False
 
     def factors(self, x: TensorType) -> Factors:
         additive, rank = self.is_additive(x), len(x.dims)
@@ -77,8 +76,10 @@ class ReduceSum(_OverAxes):
 
     name = "reduce_sum"
     aliases = ("sum",)
-    additive = True
     saves = "nothing"
+
+    def is_additive(self, x: TensorType) -> bool:
+        return True
 
     def numpy(self, at: Piece, x: Array) -> Array:
         return np.sum(x, self.reduced(x.ndim), keepdims=self.keepdims)
