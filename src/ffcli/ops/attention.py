@@ -198,11 +198,21 @@ class MultiHeadAttention(Attending):
             part.reshape(len(weight), *shape)
             for part, shape in zip(_cut(weight, list(map(math.prod, shapes))), shapes, strict=True)
         )
-        shifts = _cut(biases[0].T[:, None], list(self.head_sizes)) if biases else [0, 0, 0]
-        q, k, v = (x[..., None, :, :] @ w + shift for x, w, shift in zip(inputs, ins, shifts, strict=True))
+        shifts = _cut(biases[0].T[:, None], list(self.head_sizes)) if biases else [None] * 3
+        q, k, v = (_by_head(x, w, shift) for x, w, shift in zip(inputs, ins, shifts, strict=True))
         if self.add_zero_attn:
             k, v = (library.concat([x, library.zeros_like(x[..., :1, :])], axis=-2) for x in (k, v))
-        return (attend(q, k, v) @ out).sum(-3) + (biases[1] if biases else 0)
+        heads, out = attend(q, k, v).swapaxes(-3, -2), out.reshape(-1, self.embed_dim)
+        y = heads.reshape(*heads.shape[:-2], len(out)) @ out
+        return y + biases[1] if biases else y
+
+
+def _by_head(x: Array, weight: Array, shift: Array) -> Array:
+    """`[..., heads, positions, outputs]`, by one product with a weight that is `[heads, inputs, outputs]`."""
+    heads, inputs, outputs = weight.shape
+    y = x @ weight.swapaxes(0, 1).reshape(inputs, heads * outputs)
+    y = y.reshape(*x.shape[:-1], heads, outputs).swapaxes(-3, -2)
+    return y if shift is None else y + shift
 
 
 def _cut(x: Array, sizes: list[int]) -> list[Array]:
@@ -238,16 +248,19 @@ class RotaryEmbedding(Op):
         return Factors("... s _ -> ... s _", linear=[[0]])
 
     def numpy(self, at: Piece, x: Array) -> Array:
-        return self._rotate(np, x, *self._waves(at))
+        return self._rotate(np, x, *self._waves(np, at))
 
     def pytorch(self, at: Piece, x: Array) -> Array:
-        return self._rotate(torch, x, *(torch.as_tensor(wave).to(x) for wave in self._waves(at)))
+        return self._rotate(torch, x, *(wave.to(x) for wave in self._waves(torch, at)))
 
-    def _waves(self, at: Piece) -> tuple[Array, Array]:
-        half = at.output.size[-1] // 2
-        frequencies = self.frequencies or self.theta ** -(np.arange(half) / max(half, 1))
-        angles = np.outer(np.arange(*at.output.span(-2)), frequencies)
-        return self.magnitude * np.cos(angles), self.magnitude * np.sin(angles)
+    def _waves(self, library: Any, at: Piece) -> tuple[Array, Array]:
+        half, double = at.output.size[-1] // 2, library.float64
+        if self.frequencies:
+            frequencies = library.asarray(self.frequencies, dtype=double)
+        else:
+            frequencies = self.theta ** -(library.arange(half, dtype=double) / max(half, 1))
+        angles = library.outer(library.arange(*at.output.span(-2), dtype=double), frequencies)
+        return self.magnitude * library.cos(angles), self.magnitude * library.sin(angles)
 
     @staticmethod
     def _rotate(library: Any, x: Array, cos: Array, sin: Array) -> Array:

@@ -83,10 +83,10 @@ class Conv(_Convolution):
         return activate(self.activation, at, np.reshape(y + _per_channel(bias, groups), at.output.size))
 
     def pytorch(self, at: Piece, x: Array, weight: Array, bias: Array = None) -> Array:
-        _, _, stride, dilation, _, _ = zip(*self.sweeps(tuple(x.shape)), strict=True)
-        padded = self.padded(x, at.output.size[2:], 0)
+        _, _, stride, dilation, before, after = zip(*self.sweeps(tuple(x.shape)), strict=True)
+        x, padding = (x, before) if before == after else (self.padded(x, at.output.size[2:], 0), 0)
         convolve = getattr(F, f"conv{x.ndim - 2}d")
-        y = convolve(padded, weight, bias, stride, 0, dilation, x.shape[1] // weight.shape[1])
+        y = convolve(x, weight, bias, stride, padding, dilation, x.shape[1] // weight.shape[1])
         return activate(self.activation, at, y, pytorch=True)
 
 

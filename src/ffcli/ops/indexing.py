@@ -87,7 +87,8 @@ class Embedding(Lookup):
 
     def pytorch(self, at: Piece, indices: Array, table: Array) -> Array:
         rows, held = _local(torch, indices, at.operands[1], 0)
-        return self._aggregate(at, _only(torch, held[..., None], F.embedding(rows, table)))
+        found = F.embedding(rows, table)
+        return self._aggregate(at, found if len(table) == self.num_embeddings else _only(torch, held[..., None], found))
 
     def _aggregate(self, at: Piece, rows: Array) -> Array:
         if self.aggregation == "mean":

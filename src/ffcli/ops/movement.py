@@ -183,7 +183,10 @@ class Slice(Movement):
 
     def pytorch(self, at: Piece, x: Array) -> Array:
         for axis, bounds in self.ranges(x.ndim).items():
-            x = x.index_select(axis, torch.tensor(range(x.shape[axis])[slice(*bounds)], dtype=torch.int64))
+            kept = range(x.shape[axis])[slice(*bounds)]
+            if kept.step < 0:  # PyTorch slices only forwards
+                x, kept = x.flip(axis), range(x.shape[axis] - 1 - kept.start, x.shape[axis] - 1 - kept.stop, -kept.step)
+            x = x[(*[slice(None)] * axis, slice(kept.start, kept.stop, kept.step))]
         return x
 
 

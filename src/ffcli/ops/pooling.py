@@ -46,6 +46,15 @@ class _Pool(Windowed):
         padded = self.padded(x, space, fill, beyond)
         return [padded[touched] for _, touched in self.taps(tuple(x.shape), space)]
 
+    def _native(self, kind: str, x: Array, **options: bool) -> Array:
+        """PyTorch's own pool, or None for a window that it does not take."""
+        sweeps = self.sweeps(tuple(x.shape))
+        plain = all(s.dilation == 1 and s.before == s.after <= s.kernel // 2 and s.kernel <= s.size for s in sweeps)
+        if not plain or self.same_padding or not x.is_floating_point():
+            return None
+        _, kernel, stride, _, padding, _ = zip(*sweeps, strict=True)
+        return getattr(F, f"{kind}_pool{x.ndim - 2}d")(x, kernel, stride, padding, ceil_mode=self.ceil_mode, **options)
+
 
 class MaxPool(_Pool):
     """The largest element in each window."""
@@ -61,10 +70,11 @@ class MaxPool(_Pool):
         return activate(self.activation, at, reduce(np.maximum, self._seen(at, x, lowest)))
 
     def pytorch(self, at: Piece, x: Array) -> Array:
-        _, kernel, stride, dilation, _, _ = zip(*self.sweeps(tuple(x.shape)), strict=True)
-        padded = self.padded(x, space := at.output.size[2:], -math.inf)
-        y = getattr(F, f"max_pool{x.ndim - 2}d")(padded, kernel, stride, 0, dilation)
-        return activate(self.activation, at, y[..., *map(slice, space)], pytorch=True)
+        if (y := self._native("max", x)) is None:
+            _, kernel, stride, dilation, _, _ = zip(*self.sweeps(tuple(x.shape)), strict=True)
+            padded = self.padded(x, space := at.output.size[2:], -math.inf)
+            y = getattr(F, f"max_pool{x.ndim - 2}d")(padded, kernel, stride, 0, dilation)[..., *map(slice, space)]
+        return activate(self.activation, at, y, pytorch=True)
 
 
 class AvgPool(_Pool):
@@ -83,7 +93,8 @@ class AvgPool(_Pool):
         return activate(self.activation, at, self._mean(at, x, np))
 
     def pytorch(self, at: Piece, x: Array) -> Array:
-        return activate(self.activation, at, self._mean(at, x, torch), pytorch=True)
+        y = self._native("avg", x, count_include_pad=self.count_include_pad)
+        return activate(self.activation, at, self._mean(at, x, torch) if y is None else y, pytorch=True)
 
     def _mean(self, at: Piece, x: Array, library: Any) -> Array:
         counts = self._seen(at, library.ones_like(x[:1, :1]), int(self.count_include_pad), beyond=0)

@@ -55,11 +55,9 @@ class _OverAxes(Reduce):
     def reduced(self, rank: int) -> tuple[int, ...]:
         return tuple(range(rank)) if self.axes is None else axis_indices(self.axes, rank)
 
-    def _in_pytorch(self, at: Piece, x: Array, method: str) -> Array:
-        # Given no axes, PyTorch reduces all of them, so go one at a time.
-        for axis in self.reduced(x.ndim):
-            x = getattr(x, method)(axis, keepdim=True)
-        return x.reshape(at.output.size)
+    def _in_pytorch(self, x: Array, method: str) -> Array:
+        axes = self.reduced(x.ndim)  # given none, PyTorch would reduce all
+        return getattr(x, method)(axes, keepdim=self.keepdims) if axes else x
 
 
 def _all_sizes(x: Array) -> bool:
@@ -88,7 +86,7 @@ class ReduceSum(_OverAxes):
         return self.numpy(at, x) if _all_sizes(x) else None
 
     def pytorch(self, at: Piece, x: Array) -> Array:
-        return self._in_pytorch(at, x, "sum")
+        return self._in_pytorch(x, "sum")
 
 
 class ReduceMean(_OverAxes):
@@ -105,7 +103,7 @@ class ReduceMean(_OverAxes):
         return np.sum(x, self.reduced(x.ndim), keepdims=self.keepdims) / self._count(at)
 
     def pytorch(self, at: Piece, x: Array) -> Array:
-        return self._in_pytorch(at, x, "sum") / self._count(at)
+        return self._in_pytorch(x, "sum") / self._count(at)
 
     def _count(self, at: Piece) -> int:
         whole = at.operands[0].logical
@@ -125,7 +123,9 @@ class ReduceProd(_OverAxes):
         return self.numpy(at, x) if _all_sizes(x) else None
 
     def pytorch(self, at: Piece, x: Array) -> Array:
-        return self._in_pytorch(at, x, "prod")
+        for axis in self.reduced(x.ndim):  # PyTorch takes one at a time
+            x = x.prod(axis, keepdim=True)
+        return x.reshape(at.output.size)
 
 
 class ReduceMax(_OverAxes):
@@ -138,7 +138,7 @@ class ReduceMax(_OverAxes):
         return np.max(x, self.reduced(x.ndim), keepdims=self.keepdims)
 
     def pytorch(self, at: Piece, x: Array) -> Array:
-        return self._in_pytorch(at, x, "amax")
+        return self._in_pytorch(x, "amax")
 
     def on_sizes(self, at: Piece, x: Array) -> Array:
         return _extreme(maximum, at, x)
@@ -154,7 +154,7 @@ class ReduceMin(_OverAxes):
         return np.min(x, self.reduced(x.ndim), keepdims=self.keepdims)
 
     def pytorch(self, at: Piece, x: Array) -> Array:
-        return self._in_pytorch(at, x, "amin")
+        return self._in_pytorch(x, "amin")
 
     def on_sizes(self, at: Piece, x: Array) -> Array:
         return _extreme(minimum, at, x)

@@ -33,12 +33,12 @@ class Devices:
 
     def __init__(self, spread: Spread) -> None:
         self.sizes, self.mesh = spread.sizes, None
-        self.device = torch.get_default_device()
         axes = {name: size for name, size in spread.graph.mesh if size > 1}
         if axes:
             _require_group(spread.devices)
-            on_gpu = "nccl" in dist.get_backend()
-            self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        over_nccl = dist.is_initialized() and "nccl" in dist.get_backend()
+        self.device = torch.device("cuda", torch.cuda.current_device()) if over_nccl else torch.get_default_device()
+        if axes:
             self.mesh = _mesh(dist.group.WORLD, self.device.type, tuple(axes), tuple(axes.values()))
         #: For each axis, the devices that differ from this one only along it.
         self.lines = {name: self.mesh[name] for name in axes} if self.mesh else {}
