@@ -5,9 +5,9 @@ from typing import Self
 from pydantic import model_validator
 
 from ffcli import Graph, GraphBuilder, Tensor
-from ffcli_models.blocks import Activation, activate, dropout, embed_tokens, heads, merge_heads, text_head
 from ffcli_models.config_types import Probability
-from ffcli_models.keys import Layers, Positions, Positive, TextConfig, Width, check_divides
+from ffcli_models.hugging_face_config import Layers, Positions, Positive, TextConfig, Width, check_divides
+from ffcli_models.hugging_face_layers import Activation, activate, dropout, embed_tokens, heads, merge_heads, text_head
 
 
 class Config(TextConfig):

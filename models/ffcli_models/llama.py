@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from ffcli import Graph, GraphBuilder, Tensor
-from ffcli_models.blocks import Activation, activate, embed_tokens, heads, merge_heads, text_head
 from ffcli_models.config_types import NonNegative, Probability
-from ffcli_models.keys import WORD, Layers, Positions, Positive, TextConfig, Width, check_divides
+from ffcli_models.hugging_face_config import WORD, Layers, Positions, Positive, TextConfig, Width, check_divides
+from ffcli_models.hugging_face_layers import Activation, activate, embed_tokens, heads, merge_heads, text_head
 from ffcli_models.rope import RopeScaling
 
 #: Scaled rotary embeddings list a frequency for each pair of a head's features, in every layer.

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
-from ffcli_models.blocks import Activation, activate
-from ffcli_models.keys import MAX_LAYERS, WORD, DType, Extent, Layers, Width
+from ffcli_models.hugging_face_config import MAX_LAYERS, WORD, DType, Extent, Layers, Width
+from ffcli_models.hugging_face_layers import Activation, activate
 
 #: How many times narrower a bottleneck is inside than at its ends.
 REDUCTION = 4

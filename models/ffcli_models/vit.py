@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
-from ffcli_models.blocks import Activation, activate, dropout, heads, merge_heads, token
 from ffcli_models.config_types import Probability
-from ffcli_models.keys import WORD, DType, Extent, Layers, Positive, Width, check_divides
+from ffcli_models.hugging_face_config import WORD, DType, Extent, Layers, Positive, Width, check_divides
+from ffcli_models.hugging_face_layers import Activation, activate, dropout, heads, merge_heads, token
 
 
 class Config(ModelConfig):

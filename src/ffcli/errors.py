@@ -1,11 +1,12 @@
-"""The one exception that reaches users, and the words that messages are made of."""
+"""The one exception that reaches users, and the two messages that every reader needs."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+
+from ffcli.text import listing, quote
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -44,6 +45,10 @@ class CannotRun(Error):
     exit_code = 3
 
 
+class LeaveOut(str):
+    """A hint to leave a weight or a shape out. ONNX and V1 have no way to, so their readers drop it."""
+
+
 class Notice(UserWarning):
     """Something that users should know about a result. The command line prints it on stderr."""
 
@@ -56,23 +61,6 @@ def within(place: str) -> Iterator[None]:
     except Error as error:
         error.within(place)
         raise
-
-
-def quote(value: object, most: int = 120) -> str:
-    """A user's name or value as it would stand in JSON, cut short where it is long."""
-    try:
-        text = json.dumps(value, ensure_ascii=False, default=str)
-    except (TypeError, ValueError, RecursionError):
-        text = f"a {type(value).__name__}"
-    text = text if len(text) <= most else text[:most] + "..."
-    return text.encode("utf-8", "backslashreplace").decode()  # pydantic cannot carry a lone surrogate
-
-
-def listing(words: Iterable[str], most: int = 12) -> str:
-    """Words with commas between them, and a count in place of a long tail."""
-    items = list(words)
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more
 
 
 def unknown(noun: str, name: str, known: Iterable[str], *, hint: str | None = None) -> Error:

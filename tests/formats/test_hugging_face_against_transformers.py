@@ -6,7 +6,7 @@ import pytest
 import ffcli
 from ffcli.analysis.summary import summarize
 from ffcli.formats.hugging_face import read_config
-from ffcli.run.whole import evaluate
+from tests.run.evaluation import evaluate
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

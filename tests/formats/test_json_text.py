@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ffcli import Error
-from ffcli.formats.json_text import indented_json, parse_json
+from ffcli.formats.json_layout import indented_json
+from ffcli.formats.json_text import parse_json
 
 TEXT = st.sampled_from(["", "a", "B", 'q"\\', "\n\x00", "é"])
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXT

@@ -15,8 +15,9 @@ from ffcli.ir.dim import substitute, symbol
 from ffcli.ir.op import OPERATORS
 from ffcli.ir.piece import Piece
 from ffcli.run.values import SeededValues
-from ffcli.run.whole import compute, evaluate, is_supplied
+from ffcli.run.whole import compute, is_supplied
 from tests import strategies
+from tests.run.evaluation import evaluate
 
 few = settings(max_examples=max(3, settings.default.max_examples // 16))
 some = settings(max_examples=settings.default.max_examples // 2)

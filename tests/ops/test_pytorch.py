@@ -12,6 +12,7 @@ from ffcli.run import pieces, whole
 from ffcli.run.values import SeededValues
 from ffcli.run.verify import verify
 from tests import strategies
+from tests.run.evaluation import evaluate
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 nn = torch.nn
@@ -49,7 +50,7 @@ def run(layer, shape, module, **attrs):
     state = {name[2:]: torch.tensor(values[name]) for name in values if name != "x"}
     module.double().load_state_dict(state, strict=False)
     assert set(state) <= set(module.state_dict())
-    return whole.evaluate(graph, values)["y"], module(torch.tensor(values["x"])).detach().numpy()
+    return evaluate(graph, values)["y"], module(torch.tensor(values["x"])).detach().numpy()
 
 
 CONV = {"stride": 2, "padding": 1, "dilation": 2, "groups": 2}
@@ -99,7 +100,7 @@ def test_multi_head_attention_is_torch_nns_in_another_packing(zero):
     }
     module.load_state_dict(state)
     expected = module(values["q"], values["kv"], values["kv"])[0].detach()
-    np.testing.assert_allclose(whole.evaluate(graph, SeededValues(graph))["y"], expected, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(evaluate(graph, SeededValues(graph))["y"], expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 from ffcli.analysis.summary import Amount
 from ffcli.ir.dim_syntax import to_dim
-from ffcli.render.amounts import column, count
+from ffcli.render.amounts import column
+from ffcli.units import spell_count
 
 
 def cells(*formulas):
-    return column([Amount(to_dim(formula)) for formula in formulas], count)
+    return column([Amount(to_dim(formula)) for formula in formulas], spell_count)
 
 
 def test_a_column_is_divided_by_the_symbols_that_most_rows_have():
@@ -20,4 +21,4 @@ def test_terms_that_do_not_fit_are_marked():
 
 
 def test_an_incomplete_amount_is_a_lower_bound():
-    assert column([Amount(5, False), Amount(0, False)], count)[1] == [">= 5", "unknown"]
+    assert column([Amount(5, False), Amount(0, False)], spell_count)[1] == [">= 5", "unknown"]

@@ -3,7 +3,7 @@ import pytest
 from ffcli.errors import Error
 from ffcli.rewrite.catalogue import Catalogue
 from ffcli.rewrite.rules.parallelizing import Division
-from ffcli.rewrite.substitute import apply_rules, matches, substitute
+from ffcli.rewrite.substitute import apply_rules, find_sites, substitute
 from tests.rewrite.graphs import check_same, graph, ops
 from tests.rewrite.samples import layer_norm_export, newer_export
 
@@ -46,7 +46,7 @@ def test_merging_and_splitting_layers_together_never_ends():
 
 def test_matches_lists_each_place_once():
     model = graph(lambda b, x: [b.linear(x, 2, name=name) for name in "qkv"], x=[4])
-    assert matches(model, ["algebraic"]) == [("merge-linears", "q", ("q", "k", "v"))]
+    assert find_sites(model, Catalogue().select(["algebraic"])) == [("merge-linears", "q", ("q", "k", "v"))]
 
 
 def test_exported_attention_becomes_one_node_on_the_unrepeated_heads():

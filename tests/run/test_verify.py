@@ -14,7 +14,7 @@ from ffcli.run.budget import peak_bytes
 from ffcli.run.sizing import bind_all
 from ffcli.run.values import SeededValues
 from ffcli.run.verify import verify
-from ffcli.run.whole import evaluate
+from tests.run.evaluation import evaluate
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 20, "num_attention_heads": 8}
 SET = [word for key, value in SMALL.items() for word in ("--set", f"{key}={value}")]

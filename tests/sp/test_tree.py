@@ -5,18 +5,8 @@ import pytest
 from hypothesis import given
 
 from ffcli.errors import Error
-from ffcli.sp import (
-    BinaryParallel,
-    BinarySeries,
-    Parallel,
-    Series,
-    decompose,
-    leaves,
-    to_binary,
-    to_nary,
-    walk,
-)
-from ffcli.sp.tree import critical_path, map_leaves
+from ffcli.sp import BinaryParallel, BinarySeries, Parallel, Series, decompose, leaves, to_binary, to_nary
+from ffcli.sp.tree import critical_path, map_leaves, walk
 from tests.sp.oracle import dags, orderings
 
 TREE = Series("a", Parallel("b", "c", "d"), "e")

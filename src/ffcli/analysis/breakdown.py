@@ -47,7 +47,7 @@ def breakdown(summary: Summary, by: By, *, fold: bool = True) -> list[Row]:
 
 def operator_name(op: Op) -> str:
     """An operator's name, which for one kept from ONNX says which it is."""
-    return f"{op.name}:{vars(op)['type']}" if op.family == "foreign" else op.name
+    return f"{op.name}:{op.title}" if op.family == "foreign" else op.name
 
 
 def _by_scope(summary: Summary, nodes: list[Node], fold: bool) -> Iterator[Row]:

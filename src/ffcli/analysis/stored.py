@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ffcli.ir.graph import Graph, Node
-from ffcli.ops.source import Constant, ShapeOf, Weight
+from ffcli.ops.constant import Constant
+from ffcli.ops.source import ShapeOf, Weight
 
 
 def stored_nodes(graph: Graph) -> set[str]:

@@ -9,8 +9,9 @@ from ffcli import sp
 from ffcli.errors import Error
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import integer_shape
+from ffcli.ops.constant import Constant
 from ffcli.ops.parallel import ParallelOp
-from ffcli.ops.source import Constant, Input, Weight
+from ffcli.ops.source import Input, Weight
 from ffcli.sp.dag import MAX_COST
 
 

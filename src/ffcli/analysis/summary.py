@@ -9,13 +9,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ffcli.analysis.stored import owners, size_arithmetic
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.ir.dim import Dim, ceil_divide, product
 from ffcli.ir.dtype import BITS
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import Tensor, TensorType
 from ffcli.ops.source import Input, Weight
+from ffcli.text import quote
 
 
 class Amount(NamedTuple):

@@ -6,16 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ffcli.builder.inference import Inference, check_arity, infer
 from ffcli.builder.stated import Stated, reconcile
-from ffcli.errors import Error, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_DEVICES, MAX_NODES, Graph, Mesh, Node, mesh_size
 from ffcli.ir.initializer import Initializer
+from ffcli.ir.names import Names
 from ffcli.ir.op import Op, WeightSpec
 from ffcli.ir.sizes import Constraint, Sizes
 from ffcli.ir.tensor import Parallel, Tensor, TensorType, spell_shape
+from ffcli.ops.constant import Constant
 from ffcli.ops.parallel import ParallelOp
-from ffcli.ops.source import Constant, Weight
+from ffcli.ops.source import Weight
 from ffcli.parallel.redistribution import chain
+from ffcli.text import counted, quote
 
 
 class Assembler:
@@ -27,22 +30,10 @@ class Assembler:
         self.sizes = Sizes()
         self.nodes: dict[str, Node] = {}
         self.tensors: dict[str, Tensor] = {}
-        self._reserved: set[str] = set()
-        self._suffixes: dict[str, int] = {}
+        #: Reserving a name keeps made-up ones away from a node or a tensor that is still to come.
+        self.names = Names(self.nodes, self.tensors)
         # Models repeat their layers, so most nodes have been inferred before.
         self._inferred: dict[tuple[object, ...], tuple[Op, Inference]] = {}
-
-    def reserve(self, names: Iterable[str]) -> None:
-        """Keep made-up names away from nodes and tensors that are still to come."""
-        self._reserved.update(names)
-
-    def unused_name(self, stem: str) -> str:
-        """`stem`, or else `stem_N`: a name that no node or tensor has."""
-        name = stem
-        while name in self.nodes or name in self.tensors or name in self._reserved:
-            self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
-            name = f"{stem}_{self._suffixes[stem]}"
-        return name
 
     def assume(self, constraint: Constraint) -> None:
         self.sizes.require(constraint, f"the constraint {quote(str(constraint))} cannot hold")
@@ -69,7 +60,7 @@ class Assembler:
             error.details = error.details or self.describe(op, inputs)
             raise error.within(f"node {quote(name)} ({op.name})") from None
         if inference.missing:
-            self.reserve(tensor.name for tensor in tensors)
+            self.names.reserve(tensor.name for tensor in tensors)
             inputs = [*inputs, *[""] * (inference.missing[-1][0] + 1 - len(inputs))]
             for index, spec, weight in inference.missing:
                 spec = spec._replace(initializer=(initializers or {}).get(spec.name, spec.initializer))
@@ -89,7 +80,7 @@ class Assembler:
         """Apply parallel operators to a tensor, and return the name of the result."""
         stem = name
         for op in ops:
-            name = self.add(self.unused_name(f"{stem}.{op.name}"), op, [name], scope=scope, stage=stage).name
+            name = self.add(self.names.unused(f"{stem}.{op.name}"), op, [name], scope=scope, stage=stage).name
         return name
 
     def finish(self, name: str, outputs: Sequence[str] | None = None, plan: FrozenMap | None = None) -> Graph:
@@ -126,9 +117,9 @@ class Assembler:
         self, name: str, types: Sequence[TensorType], stated: Sequence[Stated] | None, fresh: Sequence[str]
     ) -> tuple[Tensor, ...]:
         if stated is None:
-            stated = [Stated(name if len(types) == 1 else self.unused_name(f"{name}.{i}")) for i in range(len(types))]
+            stated = [Stated(name if len(types) == 1 else self.names.unused(f"{name}.{i}")) for i in range(len(types))]
         if len(stated) != len(types):
-            raise Error(f"it has {len(types)} output{'s' * (len(types) != 1)}, but {len(stated)} are listed")
+            raise Error(f"it has {counted(len(types), 'output')}, but {len(stated)} are listed")
         tensors: dict[str, Tensor] = {}
         for claim, inferred in zip(stated, types, strict=True):
             self._check_name(claim.name, tensors if claim.name in tensors else self.tensors, "tensor")
@@ -143,7 +134,7 @@ class Assembler:
             trainable=not spec.statistic,
             statistic=spec.statistic,
         )
-        name = self.add(self.unused_name(stem), op, scope=scope, stage=stage).name
+        name = self.add(self.names.unused(stem), op, scope=scope, stage=stage).name
         whole = Parallel((1,) * len(spec.shape))
         return self.redistribute(
             name, chain(whole, weight.parallel, self.mesh) if weight.parallel else (), scope, stage

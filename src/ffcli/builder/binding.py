@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
-from ffcli.errors import Error, listing, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.dim import Dim, Expr, substitute, symbols
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.sizes import Constraint, Sizes
 from ffcli.ir.tensor import Tensor
+from ffcli.text import listing, quote
 
 
 def bind(graph: Graph, values: Mapping[str, Dim]) -> Graph:

@@ -6,8 +6,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, get_origin
 
-from ffcli.errors import Error, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.fields import Record
+from ffcli.text import quote
 
 
 class NoSuchSetting(Error):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ffcli.errors import Error
+from ffcli.errors import Error, LeaveOut
 from ffcli.ir.graph import Mesh, TaskAxis
 from ffcli.ir.op import Op, WeightSpec
 from ffcli.ir.ratio import to_ratio
@@ -95,7 +95,7 @@ def _check_weight(spec: WeightSpec, weight: TensorType, sizes: Sizes) -> None:
     if weight.shape is None or weight.shape == spec.shape:
         return
     cause = f"the {spec.name} has shape {spell_shape(weight.shape)}, but must be {spell_shape(spec.shape)}"
-    hint = f"leave the {spec.name} out to have its shape derived"
+    hint = LeaveOut(f"leave the {spec.name} out to have its shape derived")
     if len(weight.shape) != len(spec.shape):
         raise Error(cause, hint=hint)
     for found, expected in zip(weight.shape, spec.shape, strict=True):

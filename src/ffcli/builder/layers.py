@@ -10,13 +10,14 @@ from typing import Any, Protocol
 import ffcli.ops  # noqa: F401
 from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
-from ffcli.errors import Error, quote, unknown, within
+from ffcli.errors import Error, unknown, within
 from ffcli.ir.dim import Dim
 from ffcli.ir.dim_syntax import to_constraint
 from ffcli.ir.graph import Graph, MeshAxis
 from ffcli.ir.initializer import to_initializer
 from ffcli.ir.op import OPERATORS, Op, find_operator
 from ffcli.ir.tensor import Tensor
+from ffcli.text import quote
 
 
 class Layer(Protocol):
@@ -59,7 +60,7 @@ class GraphBuilder:
         """Add an operator by its name, and return all of its outputs."""
         kind = find_operator(op)
         path = ".".join((*self._scope, name or kind.name))
-        path = path if name else self._assembler.unused_name(path)
+        path = path if name else self._assembler.names.unused(path)
         with within(f"node {quote(path)} ({kind.name})"):
             inputs, values = self._operands(args)
             operator = kind.parse(_named(kind, values, attrs), "attribute")

@@ -6,10 +6,11 @@ from collections.abc import Collection
 from random import Random
 from typing import NamedTuple
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error, LeaveOut
 from ffcli.ir import dim
 from ffcli.ir.dim import Dim
 from ffcli.ir.tensor import Parallel, Shape, Tensor, TensorType, spell_shape
+from ffcli.text import quote
 
 
 class Stated(NamedTuple):
@@ -72,5 +73,5 @@ def _agreed_shape(claim: Stated, stated: Shape, inferred: Shape, fresh: Collecti
 def _contradiction(name: str, stated: object, inferred: object) -> Error:
     return Error(
         f"output {quote(name)} is stated to be {stated}, but is {inferred}",
-        hint="leave it unstated to have it inferred",
+        hint=LeaveOut("leave it unstated to have it inferred"),
     )

@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ffcli.cli.options import Output, Report, command
+from ffcli.cli.options import command
+from ffcli.cli.output import Output, Report
 from ffcli.errors import unknown
 from ffcli.formats.builtin import built_in_models
 from ffcli.formats.catalogue import describe_model, describe_operator
 from ffcli.formats.graph_schema import graph_schema
-from ffcli.formats.json_text import layout_json
+from ffcli.formats.json_layout import layout_json
 from ffcli.ir.op import OPERATORS, find_operator
 
 _Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these.", show_default=False)]

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ffcli.cli.options import Output, command
+from ffcli.cli.options import command
+from ffcli.cli.output import Output
 from ffcli.errors import within
 from ffcli.formats.source import Source
 from ffcli.formats.structure import load_simplified

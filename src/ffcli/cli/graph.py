@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ffcli.cli.options import Output, Report, command
+from ffcli.cli.options import command
+from ffcli.cli.output import Output, Report
 from ffcli.formats.graph_file import to_json
 from ffcli.formats.source import Source
 from ffcli.ir.graph import Graph

@@ -3,9 +3,11 @@
 import warnings
 from pathlib import Path
 
-from ffcli.cli.options import Output, command
-from ffcli.errors import Error, Notice, listing, quote, within
+from ffcli.cli.options import command
+from ffcli.cli.output import Output
+from ffcli.errors import Error, Notice, within
 from ffcli.formats.source import Source
+from ffcli.text import listing, quote
 
 
 @command

@@ -3,57 +3,22 @@
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import StrEnum
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ffcli.cli.output import check_extension, write
-from ffcli.errors import Error, quote, within
+from ffcli.cli.output import Form, Output, Report, check_extension
+from ffcli.errors import Error, within
 from ffcli.formats.builtin import built_in_models
 from ffcli.formats.source import Source
 from ffcli.ir.dim import Dim
 from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.tensor import MAX_SIZE
+from ffcli.text import quote
 
 _MODEL = "Model"
-
-
-class Form(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-
-
-@dataclass(frozen=True)
-class Output:
-    """Where a command with one format puts its result."""
-
-    path: Path | None
-
-    def emit(self, kind: str, make: Callable[[], str | bytes]) -> None:
-        """Write a result of a kind such as "svg". It is made only once the file's name has been checked."""
-        check_extension(self.path, kind)
-        write(make(), self.path)
-
-
-@dataclass(frozen=True)
-class Report:
-    """Where a command with both a table and a JSON form puts its result."""
-
-    path: Path | None
-    form: Form
-
-    def emit(self, *, json: Callable[[], str], table: Callable[[], Any]) -> None:
-        """Write one of the two. `table` returns anything that rich can draw."""
-        if self.form is Form.JSON:
-            write(json(), self.path)
-            return
-        from ffcli.render.terminal import draw
-
-        write(draw(table(), terminal=self.path is None and sys.stdout.isatty()), self.path)
 
 
 def pairs(items: list[str] | None, flag: str) -> dict[str, str]:

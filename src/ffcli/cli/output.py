@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 from ffcli.errors import Error
+from ffcli.text import printable
 
 #: The command that makes each kind of file.
 _MAKERS = {
@@ -24,12 +28,43 @@ _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _SYNONYMS = {"gv": "dot", "htm": "html"}
 
 
+class Form(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where a command with one format puts its result."""
+
+    path: Path | None
+
+    def emit(self, kind: str, make: Callable[[], str | bytes]) -> None:
+        """Write a result of a kind such as "svg". It is made only once the file's name has been checked."""
+        check_extension(self.path, kind)
+        write(make(), self.path)
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where a command with both a table and a JSON form puts its result."""
+
+    path: Path | None
+    form: Form
+
+    def emit(self, *, json: Callable[[], str], table: Callable[[], Any]) -> None:
+        """Write one of the two. `table` returns anything that rich can draw."""
+        if self.form is Form.JSON:
+            write(json(), self.path)
+            return
+        from ffcli.render.terminal import draw
+
+        write(draw(table(), terminal=self.path is None and sys.stdout.isatty()), self.path)
+
+
 def say(message: str) -> None:
     """Print on stderr. Control characters in users' text are shown, so that the terminal does not obey them."""
-    print(
-        re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], message),
-        file=sys.stderr,
-    )
+    print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
 
 
 def check_extension(path: Path | None, kind: str) -> None:

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from ffcli.analysis.structure import decompose
-from ffcli.cli.options import Output, command
+from ffcli.cli.options import command
+from ffcli.cli.output import Output
 from ffcli.cli.structure import Method
 from ffcli.errors import within
 from ffcli.formats.source import Source

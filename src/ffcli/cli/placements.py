@@ -1,6 +1,7 @@
 """The command that hands a plan to PyTorch's users."""
 
-from ffcli.cli.options import Output, command
+from ffcli.cli.options import command
+from ffcli.cli.output import Output
 from ffcli.errors import within
 from ffcli.formats.source import Source
 

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from ffcli.cli.options import Report, command, pairs
+from ffcli.cli.options import command, pairs
+from ffcli.cli.output import Report
 from ffcli.errors import within
 from ffcli.formats.graph_file import to_json
-from ffcli.formats.json_text import layout_json
 from ffcli.formats.source import Source
 from ffcli.plan import DEFAULT_BUDGET
 
@@ -80,23 +80,14 @@ def cost(
 @command
 def list_machines(report: Report) -> None:
     """List the machine presets."""
-    from ffcli.plan.machine import PRESETS, preset_machine
-
-    def document() -> str:
-        notes = {
-            name: {"device": p.device, "source": p.source, "fitted_on": p.fitted_on} for name, p in PRESETS.items()
-        }
-        machines = [notes[name] | {"machine": preset_machine(f"{name}:8").model_dump()} for name in PRESETS]
-        return layout_json(
-            {"machines": [{"name": name} | entry for name, entry in zip(PRESETS, machines, strict=True)]}
-        )
+    from ffcli.formats.machine_file import presets_json
 
     def table() -> object:
         from ffcli.render.plan_table import machines_table
 
         return machines_table()
 
-    report.emit(json=document, table=table)
+    report.emit(json=presets_json, table=table)
 
 
 def _explain(table: object) -> None:

@@ -8,9 +8,11 @@ from typing import Annotated
 import typer
 
 from ffcli.cli.graph import emit_graph
-from ffcli.cli.options import Report, command
-from ffcli.errors import Notice, listing, quote, within
+from ffcli.cli.options import command
+from ffcli.cli.output import Report
+from ffcli.errors import Notice, within
 from ffcli.formats.source import Source
+from ffcli.text import listing, quote
 
 _RulesFiles = Annotated[
     list[Path] | None,

@@ -7,7 +7,8 @@ import typer
 
 from ffcli import sp
 from ffcli.analysis.structure import decompose
-from ffcli.cli.options import Report, command
+from ffcli.cli.options import command
+from ffcli.cli.output import Report
 from ffcli.errors import within
 from ffcli.formats.source import Source
 from ffcli.formats.sp_result import write_sp_result

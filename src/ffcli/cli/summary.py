@@ -7,7 +7,8 @@ import typer
 from ffcli.analysis.breakdown import By, breakdown
 from ffcli.analysis.summary import summarize
 from ffcli.cli.graph import Fold
-from ffcli.cli.options import Report, command
+from ffcli.cli.options import command
+from ffcli.cli.output import Report
 from ffcli.errors import within
 from ffcli.formats.source import Source
 from ffcli.formats.summary_file import summary_json

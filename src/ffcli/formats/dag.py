@@ -5,8 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.sp import Dag
+from ffcli.text import quote
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping

@@ -7,9 +7,9 @@ from typing import Any
 
 from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
-from ffcli.errors import Error, quote, unknown, within
+from ffcli.errors import Error, unknown, within
 from ffcli.formats.graph_schema import VERSION, GraphFile, NodeEntry, OutputEntry
-from ffcli.formats.json_text import layout_json, one_line
+from ffcli.formats.json_layout import layout_json, one_line
 from ffcli.ir.dim import symbols
 from ffcli.ir.dim_syntax import to_constraint
 from ffcli.ir.fields import plain
@@ -18,6 +18,7 @@ from ffcli.ir.graph import MAX_NODES, Graph, MeshAxis, Node, TaskAxis
 from ffcli.ir.op import Op, find_operator
 from ffcli.ir.order import topological_order
 from ffcli.ir.tensor import Parallel, Tensor
+from ffcli.text import quote
 
 
 def read_graph(document: dict[str, Any]) -> Graph:
@@ -31,8 +32,8 @@ def read_graph(document: dict[str, Any]) -> Graph:
     stated = list(map(_outputs, entries, ops))
 
     assembler = Assembler(tuple(MeshAxis(axis.name, axis.size) for axis in file.mesh))
-    assembler.reserve(entry.name for entry in entries)
-    assembler.reserve(output.name for outputs in stated for output in outputs)
+    assembler.names.reserve(entry.name for entry in entries)
+    assembler.names.reserve(output.name for outputs in stated for output in outputs)
     assembler.sizes.reserve(symbols(size for outputs in stated for output in outputs for size in output.shape or ()))
     assembler.sizes.reserve(name for op in made.values() for name in op.symbols())
     with within("constraints"):

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ffcli.errors import Error, Notice, listing, quote
+from ffcli.errors import Error, Notice
 from ffcli.formats.builtin import build_model, built_in_models
 from ffcli.formats.hugging_face_families import FAMILIES, HARMLESS, NULLABLE, UNSUPPORTED, UNSUPPORTED_KINDS, Family
 from ffcli.ir.graph import Graph
+from ffcli.text import listing, quote
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 

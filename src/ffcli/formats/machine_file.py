@@ -1,4 +1,4 @@
-"""What `--machine` names: a preset with a count, or a JSON file."""
+"""Machines as JSON: the preset or the file that `--machine` names, and the list of presets."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from pathlib import Path
 from ffcli.errors import within
 from ffcli.formats.files import read_file
 from ffcli.formats.graph_file import check_version
+from ffcli.formats.json_layout import layout_json
 from ffcli.formats.json_text import parse_json
-from ffcli.plan.machine import VERSION, Machine, preset_machine, read_machine
+from ffcli.plan.machine import PRESETS, VERSION, Machine, Preset, preset_machine, read_machine
 
 
 def load_machine(name: str | os.PathLike[str]) -> Machine:
@@ -22,3 +23,11 @@ def load_machine(name: str | os.PathLike[str]) -> Machine:
         if isinstance(document, dict):
             check_version(document, VERSION)
         return read_machine(document)
+
+
+def presets_json() -> str:
+    def entry(name: str, preset: Preset) -> dict[str, object]:
+        notes = {"device": preset.device, "source": preset.source, "fitted_on": preset.fitted_on}
+        return {"name": name, **notes, "machine": preset_machine(f"{name}:8").model_dump()}
+
+    return layout_json({"machines": [entry(*item) for item in PRESETS.items()]})

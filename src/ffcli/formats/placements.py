@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ffcli.errors import Error
-from ffcli.formats.json_text import layout_json
+from ffcli.formats.json_layout import layout_json
 from ffcli.formats.trainer_flags import trainer_flags
 from ffcli.ir.graph import Graph
 from ffcli.parallel.collectives import Placement

@@ -8,14 +8,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ffcli.errors import Error, quote, within
+from ffcli.errors import Error, within
 from ffcli.formats.files import read_file
 from ffcli.formats.graph_file import check_version
-from ffcli.formats.json_text import layout_json, parse_json
+from ffcli.formats.json_layout import layout_json
+from ffcli.formats.json_text import parse_json
 from ffcli.ir.fields import ANY_CASE, ONE_OR_MORE, Count, Record
 from ffcli.rewrite.catalogue import Entry
 from ffcli.rewrite.engine import Site
 from ffcli.rewrite.rule import Rule
+from ffcli.text import quote
 
 VERSION = 1
 MAX_RULES = 1000

@@ -13,7 +13,7 @@ from typing import Any
 
 from ffcli.builder.binding import bind
 from ffcli.builder.config import NoSuchSetting
-from ffcli.errors import Error, Notice, listing, quote, unknown, within
+from ffcli.errors import Error, Notice, unknown, within
 from ffcli.formats.builtin import build_model, built_in_models
 from ffcli.formats.files import read_file, read_stream
 from ffcli.formats.graph_file import read_graph
@@ -22,6 +22,11 @@ from ffcli.formats.signatures import Syntax, syntax_of
 from ffcli.ir.dim import Dim
 from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import Shape
+from ffcli.text import listing, quote
+
+
+class NoConfiguration(NoSuchSetting):
+    """Settings for a model that has no keys at all."""
 
 
 @dataclass(frozen=True)
@@ -61,30 +66,30 @@ class Source:
 
     def load(self) -> Graph:
         with within(self.label):
-            return bind(self._read(), self.dims)
+            check_input_shapes(self.input_shapes, self)
+            return bind(self.read(self.settings, self.input_shapes), self.dims)
 
-    def _read(self) -> Graph:
-        if self.syntax != "onnx" and self.input_shapes:
-            raise Error("--input-shape is for ONNX files", hint="use --dim or --set for other models")
+    def read(self, settings: Mapping[str, Any], input_shapes: Mapping[str, Shape]) -> Graph:
+        """The model with its symbols unbound. Only an ONNX file has a use for `input_shapes`."""
         if self.is_built_in:
             if os.path.lexists(self.model):
                 warnings.warn(f"using the built-in {self.model}; write ./{self.model} for the file", Notice, 2)
-            return build_model(str(self.model), self.settings)
+            return build_model(str(self.model), settings)
         keys = self.document.keys() if isinstance(self.document, dict) else set()
         if keys & {"model_type", "architectures"} and "nodes" not in keys:
             from ffcli.formats.hugging_face import read_config
 
-            return read_config(self.document, self.settings)
-        if self.settings:
-            raise NoSuchSetting(
-                list(self.settings),
-                f"it has no configuration, so {listing(map(quote, self.settings))} cannot be set",
+            return read_config(self.document, settings)
+        if settings:
+            raise NoConfiguration(
+                list(settings),
+                f"it has no configuration, so {listing(map(quote, settings))} cannot be set",
                 hint="--set is for built-ins and config.json files; --dim gives a symbolic size its value",
             )
         if self.syntax == "onnx":
             from ffcli.formats.onnx.reader import read_onnx
 
-            return read_onnx(self.data, input_shapes=self.input_shapes, strict=self.strict)
+            return read_onnx(self.data, input_shapes=input_shapes, strict=self.strict)
         if keys & {"raw_graph", "computation_graph"}:
             from ffcli.formats.v1.reader import read_v1
 
@@ -95,6 +100,11 @@ class Source:
             return read_graph(self.document)
         found = f"the keys {listing(map(quote, keys))}" if keys else quote(self.document, 40)
         raise Error(f'expected a model, such as an object with "nodes", but found {found}')
+
+
+def check_input_shapes(input_shapes: Mapping[str, Shape], *sources: Source) -> None:
+    if input_shapes and all(source.syntax != "onnx" for source in sources):
+        raise Error("--input-shape is for ONNX files", hint="use --dim or --set for other models")
 
 
 def _read_standard_input() -> bytes:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 
-from ffcli.sp import Associativity, Decomposition, Node, Tree, spell, to_binary
+from ffcli.sp import Associativity, Decomposition, Node, Tree, to_binary
+from ffcli.sp.tree import spell
 
 
 def write_sp_result(result: Decomposition, binary: Associativity | None = None) -> str:

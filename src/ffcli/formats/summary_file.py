@@ -7,7 +7,7 @@ from typing import Any
 
 from ffcli.analysis.breakdown import By, Row
 from ffcli.analysis.summary import Counts, Summary
-from ffcli.formats.json_text import layout_json
+from ffcli.formats.json_layout import layout_json
 from ffcli.ir.fields import plain
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ffcli.formats.json_text import layout_json
+from ffcli.formats.json_layout import layout_json
 from ffcli.ir.graph import mesh_size
 
 if TYPE_CHECKING:

@@ -10,9 +10,10 @@ from functools import lru_cache
 from keyword import iskeyword
 from numbers import Integral
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.ir.dim import MAX_CHARACTERS, MAX_NESTING, MAX_TERMS, Dim, Expr, maximum, minimum, symbol
 from ffcli.ir.sizes import Constraint
+from ffcli.text import quote
 
 #: The most bits in a number within a formula.
 MAX_BITS = 4096

@@ -5,9 +5,11 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-from ffcli.errors import Error, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.lazy import np
+from ffcli.text import quote
 
+CONTAINERS = ("sequence", "optional", "map")
 #: Bits per element, or None where there is no fixed width.
 BITS: dict[str, int | None] = {
     "bool": 8,
@@ -19,7 +21,7 @@ BITS: dict[str, int | None] = {
     "float4_e2m1fn": 4,
     "complex64": 64,
     "complex128": 128,
-    **dict.fromkeys(("string", "sequence", "optional", "map")),
+    **dict.fromkeys(("string", *CONTAINERS)),
 }
 
 _SPELLINGS = {name.replace("_", ""): name for name in BITS} | {

@@ -17,11 +17,12 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from ffcli.errors import Error, invalid, quote
+from ffcli.errors import Error, invalid
 from ffcli.ir.dim import Dim, Expr, at_most, substitute, symbols
 from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.dtype import BITS, to_dtype
 from ffcli.ir.tensor import MAX_SIZE
+from ffcli.text import quote
 
 T = TypeVar("T")
 

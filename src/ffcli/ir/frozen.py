@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
+from ffcli.text import quote
 
 #: Lists and dictionaries within each other. An ONNX subgraph takes five levels.
 MAX_DEPTH = 200

@@ -9,12 +9,12 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from ffcli.errors import quote
 from ffcli.ir.dim import symbols
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.op import Op
 from ffcli.ir.sizes import Constraint
-from ffcli.ir.tensor import Role, Tensor, TensorType
+from ffcli.ir.tensor import OMITTED, Role, Tensor, TensorType
+from ffcli.text import quote
 
 MAX_NODES = 1_000_000
 MAX_DEVICES = 1 << 20
@@ -112,8 +112,8 @@ class Graph:
         return tuple(sorted(in_shapes.union(in_constraints, *in_attrs)))
 
     def operand_types(self, node: Node) -> list[TensorType]:
-        """The types of a node's operands, with an unknown one for each that is left out."""
-        return [self.tensors[name].type if name else TensorType(None, None) for name in node.operands]
+        """The types of a node's operands, with `OMITTED` for each that is left out."""
+        return [self.tensors[name].type if name else OMITTED for name in node.operands]
 
     def edges(self) -> Iterator[tuple[Node, Node]]:
         """Producer and consumer, once for each input of each node."""

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema, model_validator
 
-from ffcli.errors import Error, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.dim import Dim
 from ffcli.ir.fields import ANY_CASE, DType, Finite, Integer, NonNegative, Record, Scalar, Width, checked
 from ffcli.lazy import Array, np
+from ffcli.text import quote
 
 
 class Initializer(Record):

@@ -11,6 +11,7 @@ from ffcli.ir.fields import Record
 from ffcli.ir.initializer import Initializer
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
+from ffcli.text import counted
 
 T = TypeVar("T")
 
@@ -21,7 +22,6 @@ Family: TypeAlias = Literal[
 #: What the backward pass needs to have kept from the forward pass. A mask is one byte an element.
 Saves: TypeAlias = Literal["nothing", "operands", "output", "mask"]
 
-UNKNOWN = TensorType(None, None)
 
 #: Every operator, by name. Declaring a subclass of `Op` with a `name` adds to it.
 OPERATORS: dict[str, type["Op"]] = {}
@@ -74,6 +74,16 @@ class Op(Record):
     @property
     def output_count(self) -> int:
         return 1
+
+    @property
+    def title(self) -> str:
+        """What people call it."""
+        return self.name
+
+    @property
+    def fused(self) -> str | None:
+        """The activation that is applied to its result, where it has that attribute."""
+        return vars(self).get("activation")
 
     def weight_names(self) -> Sequence[str]:
         return ()
@@ -164,7 +174,7 @@ def same_dtype(*dtypes: str) -> str:
 
 def need_rank(shape: Shape, least: int, what: str = "the input") -> None:
     if len(shape) < least:
-        raise Error(f"{what} must have at least {least} dimension{'s' * (least > 1)}, but has {len(shape)}")
+        raise Error(f"{what} must have at least {counted(least, 'dimension')}, but has {len(shape)}")
 
 
 def _spelling(name: str) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
+from ffcli.text import quote
 
 
 def topological_order(needs: Sequence[Iterable[int]], name: Callable[[int], str]) -> list[int]:

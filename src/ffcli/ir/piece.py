@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ffcli.errors import Error
 from ffcli.ir.tensor import TensorType, integer_shape, spell_shape
@@ -24,13 +24,26 @@ class Region(NamedTuple):
         if logical is None or tensor.dtype is None:
             raise Error(f"a tensor of shape {spell_shape(tensor.shape)} has no definite size")
         if slices is None:
-            return cls(logical, (0,) * len(logical), logical, tensor.dtype)
+            return cls.whole(logical, tensor.dtype)
         size = tuple(whole // degree for whole, degree in zip(logical, tensor.degrees.shard, strict=True))
         return cls(logical, tuple(i * n for i, n in zip(slices, size, strict=True)), size, tensor.dtype)
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...], dtype: str) -> Region:
+        return cls(shape, (0,) * len(shape), shape, dtype)
+
+    @property
+    def box(self) -> tuple[Any, ...]:
+        """The index that takes this region from the whole array."""
+        return (..., *(slice(*self.span(axis)) for axis in range(len(self.size))))
 
     def span(self, axis: int) -> tuple[int, int]:
         """The first logical index along an axis, and the one past the last."""
         return self.start[axis], self.start[axis] + self.size[axis]
+
+
+#: The region of an operand that is left out.
+LEFT_OUT = Region.whole((), "")
 
 
 class Piece(NamedTuple):

@@ -6,9 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.ir.dim import Dim, Expr
+from ffcli.ir.dtype import CONTAINERS
 from ffcli.ir.ratio import Ratio
+from ffcli.text import quote
 
 MAX_RANK = 64
 MAX_SIZE = 2**63 - 1
@@ -99,6 +101,11 @@ class TensorType(NamedTuple):
         return self.shape
 
     @property
+    def lacks_shape(self) -> bool:
+        """Whether its shape is unknown, as against its being a container that has none."""
+        return self.shape is None and self.dtype not in CONTAINERS
+
+    @property
     def degrees(self) -> Parallel:
         """`parallel`, spelt out for a tensor in one piece too."""
         return self.parallel or Parallel((1,) * len(self.shape or ()))
@@ -129,6 +136,7 @@ class Tensor:
         return self.type.dtype
 
 
+UNKNOWN = TensorType(None, None)
 #: The type that rules see for an optional operand that is left out. Only its identity tells it from an unknown one.
 OMITTED = TensorType(None, None)
 

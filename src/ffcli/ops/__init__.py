@@ -3,6 +3,7 @@
 from ffcli.ops import (  # noqa: F401
     attention,
     binary,
+    constant,
     convolution,
     foreign,
     indexing,

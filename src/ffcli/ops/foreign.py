@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.ir.dim import Dim
 from ffcli.ir.factors import Factors
 from ffcli.ir.fields import Count, Natural, Offset
@@ -15,9 +15,10 @@ from ffcli.ir.frozen import FrozenMap, thaw
 from ffcli.ir.op import Op
 from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
-from ffcli.ir.tensor import OMITTED, Shape, TensorType
+from ffcli.ir.tensor import OMITTED, UNKNOWN, Shape, TensorType
 from ffcli.ir.values import is_symbolic
 from ffcli.lazy import Array
+from ffcli.text import quote
 
 if TYPE_CHECKING:
     from ffcli.ops.onnx.call import Call
@@ -59,6 +60,10 @@ class Onnx(Op):
     @property
     def output_count(self) -> int:
         return len(self.outputs)
+
+    @property
+    def title(self) -> str:
+        return self.type
 
     @property
     def foldable(self) -> bool:  # type: ignore[override]
@@ -107,7 +112,7 @@ class Onnx(Op):
     def numpy(self, at: Piece, *arrays: Array) -> tuple[Array, ...]:
         from ffcli.ops.onnx.running import run
 
-        call = self.call([OMITTED if x is None else TensorType(None, None) for x in arrays], Sizes())
+        call = self.call([OMITTED if x is None else UNKNOWN for x in arrays], Sizes())
         return run(call, arrays, at.output.size if self.kind == "Resize" else None)
 
     def attrs(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
+from ffcli.errors import LeaveOut
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors
 from ffcli.ir.fields import ANY_CASE, Activation, NonNegative, Record, Width
@@ -46,7 +47,7 @@ class Linear(Op):
     def infer_shape(self, sizes: Sizes, x: Shape, weight: Shape, bias: Shape = ()) -> Shape:
         if len(weight) == 2:
             cause = f"the input has {x[-1]} features but the weight expects {weight[1]}"
-            sizes.equal(x[-1], weight[1], cause, "leave the weight out to have its shape derived")
+            sizes.equal(x[-1], weight[1], cause, LeaveOut("leave the weight out to have its shape derived"))
         return (*x[:-1], self.out_features)
 
     def factors(self, *operands: TensorType) -> Factors:

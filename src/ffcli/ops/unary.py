@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import model_validator
 
 from ffcli.ir import ratio
-from ffcli.ir.dtype import is_float
+from ffcli.ir.dtype import is_float, numpy_dtype
 from ffcli.ir.factors import Factors
 from ffcli.ir.fields import ANY_CASE, DType, Finite, Integer, Positive, Probability, Real, Scalar
 from ffcli.ir.op import make_op
@@ -220,8 +220,6 @@ class NanToNum(Pointwise):
     def bounds(self, dtype: str) -> tuple[float, float]:
         """What -inf and inf become in a floating-point type."""
         import ml_dtypes
-
-        from ffcli.ir.dtype import numpy_dtype
 
         largest = float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
         return (

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from ffcli.errors import Error, listing, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.graph import MAX_DEVICES, Mesh
+from ffcli.ir.names import common_prefix
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Layout, Parallel, Role, TensorType
 from ffcli.ops.parallel import ParallelOp, parallel_op
+from ffcli.text import listing, quote
 
 
 def spread(rank: int, parts: Iterable[tuple[Role, int, Sequence[str]]], mesh: Mesh) -> Parallel | None:
@@ -49,7 +51,7 @@ def chain(have: Parallel, want: Parallel, mesh: Mesh) -> list[ParallelOp]:
     raising: list[ParallelOp] = []
     for role in have.roles:
         old, new = have.axes(role), want.axes(role)
-        kept = _common_prefix(old, new) if isinstance(role, int) else [axis for axis in old if axis in new]
+        kept = common_prefix([old, new]) if isinstance(role, int) else [axis for axis in old if axis in new]
         shared = math.prod(map(size.__getitem__, kept)) if mesh else math.gcd(have.degree(role), want.degree(role))
         for steps, side, raises in ((lowering, have, False), (raising, want, True)):
             if side.degree(role) > shared:
@@ -62,10 +64,6 @@ def spell(op: ParallelOp) -> str:
     """An operator as a hint names it."""
     attrs: Mapping[str, object] = op.attrs()
     return f"{op.name}({', '.join(f'{key}={quote(value)}' for key, value in attrs.items())})"
-
-
-def _common_prefix(a: Sequence[str], b: Sequence[str]) -> Sequence[str]:
-    return a[: next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))]
 
 
 def _mesh_axes(op: ParallelOp, mesh: Mesh) -> tuple[str, ...]:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ffcli.errors import Error, listing
+from ffcli.errors import Error
 from ffcli.ir.graph import Graph
 from ffcli.plan.choices import Choices, Pins
 from ffcli.plan.options import stored
 from ffcli.plan.program import Layouts, Program
+from ffcli.text import listing
 
 
 def read_choices(written: Any, graph: Graph, program: Program, layouts: Layouts, stages: Sequence[int]) -> Choices:

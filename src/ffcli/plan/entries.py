@@ -118,7 +118,7 @@ class Compute(NamedTuple):
             ins[table] = min(ins[table], max(outs, picks * ins[table] / max(1, task.operands[table].shape[axis])))
         gradients = [size for size, operand in zip(ins, task.operands, strict=True) if operand.learns and task.learns]
         # Besides operands and outputs it may keep a mask, or what a fused activation was given.
-        fused = bool(task.fused)
+        fused = bool(op.fused)
         extra = outs / FLOAT_BYTES if op.saves == "mask" else outs * (fused and not task.keeps_output)
         traffic = sum(ins) + outs + extra
         macs, attention = self._products(on) if task.macs else (0, Cost())

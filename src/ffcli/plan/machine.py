@@ -6,8 +6,9 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from ffcli.errors import Error, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.fields import Count, Probability, Record
+from ffcli.text import quote
 
 #: The version of the machine file.
 VERSION = 1
@@ -72,20 +73,15 @@ _PEAKS = "NVIDIA's peak figures"
 _COMPILED = f"{_PEAKS}, as compiled at acecloud.ai/blog/nvidia-b200-vs-h200-h100-a100"
 _NETWORK = "the link between nodes is taken to be the H100's"
 
+_LISTED = f"{_PEAKS}, as listed at huggingface.co/RajBhope/gpu-runtime-predictor; the links are the 80 GB model's"
+_BLACKWELL = f"{_COMPILED}, with FLOP/s from hmc-tech.com/gpus/nvidia-a100-sxm-vs-nvidia-b200; {_NETWORK}"
 PRESETS = {
     "a100": Preset("A100 SXM 80 GB", 312e12, 80 * _GIB, 2039e9, 300e9, 25e9, "a100", _COMPILED),
-    "a100-40gb": Preset(
-        *("A100 SXM 40 GB", 312e12, 40 * _GIB, 1555e9, 300e9, 25e9, "a100"),
-        f"{_PEAKS}, as listed at huggingface.co/RajBhope/gpu-runtime-predictor; the links are the 80 GB model's",
-    ),
+    "a100-40gb": Preset("A100 SXM 40 GB", 312e12, 40 * _GIB, 1555e9, 300e9, 25e9, "a100", _LISTED),
     "h100": Preset("H100 SXM", 989e12, 80 * _GIB, 3350e9, 450e9, 50e9, "h100", _COMPILED),
     "h200": Preset("H200 SXM", 989e12, 141 * 10**9, 4800e9, 450e9, 50e9, "h100", f"{_COMPILED}; {_NETWORK}"),
-    "b200": Preset(
-        *("B200 (DGX)", 2250e12, 180 * 10**9, 8000e9, 900e9, 50e9, "h100"),
-        f"{_COMPILED}, with FLOP/s from hmc-tech.com/gpus/nvidia-a100-sxm-vs-nvidia-b200; {_NETWORK}",
-    ),
+    "b200": Preset("B200 (DGX)", 2250e12, 180 * 10**9, 8000e9, 900e9, 50e9, "h100", _BLACKWELL),
 }
-
 _FITTED: dict[str, dict[str, float]] = {
     "a100": {},
     "h100": {

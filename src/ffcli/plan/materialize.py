@@ -25,7 +25,7 @@ class _Writer:
     def __init__(self, program: Program, layouts: Layouts, stages: Sequence[int], mesh: Mesh) -> None:
         self.program, self.layouts, self.stages, self.mesh = program, layouts, stages, mesh
         self.assembler = Assembler(mesh)
-        self.assembler.reserve([*program.graph.tensors, *(node.name for node in program.graph.nodes)])
+        self.assembler.names.reserve([*program.graph.tensors, *(node.name for node in program.graph.nodes)])
         self.names: dict[Copy, str] = {}
         #: The first stage that needs each tensor, and each copy of one.
         self.needed: dict[str | Copy, int] = {}
@@ -58,7 +58,7 @@ class _Writer:
         # An output that is made as partial sums passes its name on to their total.
         unfinished = {t.name for t in node.outputs if left.get(t.name, made[t.name]) != made[t.name]}
         outputs = [
-            Stated.of(t)._replace(name=self.assembler.unused_name(f"{t.name}.partial"))
+            Stated.of(t)._replace(name=self.assembler.names.unused(f"{t.name}.partial"))
             if t.name in unfinished
             else Stated.of(t)
             for t in node.outputs
@@ -71,7 +71,7 @@ class _Writer:
             if name in unfinished:
                 *first, last = self._chain(name, made[name], left[name])
                 reduced = self.assembler.redistribute(piece.name, first, node.scope, stage)
-                label = self.assembler.unused_name(f"{name}.{last.name}")
+                label = self.assembler.names.unused(f"{name}.{last.name}")
                 self.assembler.add(label, last, [reduced], [Stated(name)], scope=node.scope, stage=stage)
                 self.names[Copy(name, left[name])] = name
 
@@ -93,7 +93,7 @@ class _Writer:
     def _move(self, name: str, start: str, have: Placement, want: Placement, scope: tuple[str, ...], stage: int) -> str:
         for op in self._chain(name, have, want):
             start = self.assembler.add(
-                self.assembler.unused_name(f"{name}.{op.name}"), op, [start], scope=scope, stage=stage
+                self.assembler.names.unused(f"{name}.{op.name}"), op, [start], scope=scope, stage=stage
             ).name
         return start
 

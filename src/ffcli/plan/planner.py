@@ -18,8 +18,8 @@ from ffcli.plan.materialize import parallel_graph
 from ffcli.plan.pricing import Plan
 from ffcli.plan.program import Program
 from ffcli.plan.search import Progress, Search, by_rank
-from ffcli.plan.units import spell_bytes
 from ffcli.plan.variants import prepared, variants
+from ffcli.units import spell_bytes
 
 #: A rewrite makes the plan harder to match with the model's own code, so it must save this share of the step.
 _WORTH_A_REWRITE = 0.02

@@ -26,11 +26,11 @@ _WORKLOAD = {"mode": "training", "dtype": "bfloat16", "optimizer": "adam"}
 
 
 class Priced(NamedTuple):
-    """A collective that each device of a stage takes part in, `count` times a step."""
+    """A collective that each device of a stage takes part in, so many `times` a step."""
 
     collective: Collective
     stage: int
-    count: int  # type: ignore[assignment]
+    times: int
 
 
 class Plan:

@@ -11,16 +11,17 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ffcli.builder.binding import require_bound
-from ffcli.errors import Error, quote, within
+from ffcli.errors import Error, within
 from ffcli.ir.dtype import BITS, is_float
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import OPERATORS, Op
-from ffcli.ir.tensor import MAX_SIZE, TensorType, integer_shape
+from ffcli.ir.tensor import MAX_SIZE, integer_shape
 from ffcli.ops.source import Weight
 from ffcli.parallel.collectives import Placement
 from ffcli.parallel.splits import Split, Splits, splits_of
 from ffcli.plan.batch import trace_batch
 from ffcli.plan.blocks import block_bounds, series_cuts
+from ffcli.text import quote
 
 #: In mixed precision, every floating-point tensor is held in 16 bits.
 FLOAT_BYTES = 2
@@ -58,18 +59,13 @@ class Task:
     saved: tuple[int, ...]
 
     @cached_property
-    def fused(self) -> str | None:
-        """The activation that is fused into the operator."""
-        return getattr(self.op, "activation", None)
-
-    @cached_property
     def learns(self) -> bool:
         return any(output.learns for output in self.outputs)
 
     @cached_property
     def keeps_output(self) -> bool:
         """Whether the backward pass needs the output, as it does for some fused activations too."""
-        fused = self.fused
+        fused = self.op.fused
         return self.learns and (self.op.saves == "output" or bool(fused and OPERATORS[fused].saves == "output"))
 
 
@@ -206,7 +202,7 @@ def _saved(op: Op, splits: Splits, operands: tuple[Data, ...]) -> tuple[int, ...
 def _require_shapes(graph: Graph) -> None:
     for node in graph.nodes:
         for tensor in node.outputs:
-            if tensor.type.shape is None or tensor.type == TensorType(tensor.type.shape, None):
+            if tensor.type.shape is None or tensor.type.dtype is None:
                 cause = f"planning needs every shape and type, but those of {quote(tensor.name)} are unknown"
                 raise Error(cause, hint="`ffcli infer-shapes` says why").within(str(node))
             if math.prod(integer_shape(tensor.shape) or ()) > MAX_SIZE:

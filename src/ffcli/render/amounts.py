@@ -21,14 +21,6 @@ _CELL_WIDTH = 24
 _TYPICAL_SIZE = 100
 
 
-def count(number: int | Decimal) -> str:
-    return _scaled(number, ("", "k", "M", "G", "T", "P", "E"))
-
-
-def size(number: int | Decimal) -> str:
-    return _scaled(number, ("B", "kB", "MB", "GB", "TB", "PB", "EB"))
-
-
 def column(amounts: Sequence[Amount], unit: Unit) -> tuple[list[str], list[str]]:
     """The factors that most of the amounts share, and each amount divided by them."""
     smooth = cache(_smooth)
@@ -88,12 +80,3 @@ def _smooth_atom(atom: Atom) -> tuple[str, Decimal]:
     text = f"({atom.text})" if atom.kind == "//" else atom.text
     short = atom.kind == "symbol" or len(text) <= _CELL_WIDTH
     return text if short else f"{text[: _CELL_WIDTH // 2]}...)", Decimal(1)
-
-
-def _scaled(number: int | Decimal, units: Sequence[str]) -> str:
-    """Three significant digits, in powers of 1,000."""
-    rounded = Decimal(f"{Decimal(number):.2e}")
-    power = rounded.adjusted() // 3
-    if rounded < 1000:
-        return f"{rounded.normalize():f}{units[0]}"
-    return f"{rounded.scaleb(-3 * power):f}{units[power]}" if power < len(units) else f"{rounded:.2e}{units[0]}"

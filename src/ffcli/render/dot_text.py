@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import html
-import re
+
+from ffcli.text import printable
 
 #: A longer label is cut short. Graphviz refuses a string of 16 KiB, and escapes make text up to six times as long.
 MAX_LABEL = 400
 
-# Control characters, overrides of the writing direction, and what XML or UTF-8 cannot hold.
-_UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
 
 def showable(text: str) -> str:
     """One line of bounded length, with the characters that have no glyph spelt out."""
-    text = _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    text = printable(text)
     return text if len(text) <= MAX_LABEL else text[:MAX_LABEL] + "…"
 
 

@@ -6,24 +6,16 @@ from collections.abc import Iterable
 
 from ffcli import sp
 from ffcli.analysis.structure import sources
-from ffcli.errors import quote
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import Tensor, spell_shape
 from ffcli.render.dot_text import quoted_label
+from ffcli.render.picture.palette import FAMILIES
+from ffcli.text import quote
 
 #: Longer lines of a label are cut short.
 MAX_LINE = 72
 
 _FAKE = "FAKE"
-_FILLS = {
-    "source": "#f3f4f6",
-    "matrix": "#dbeafe",
-    "attention": "#ede9fe",
-    "norm": "#dcfce7",
-    "elementwise": "#fef9c3",
-    "reduction": "#cffafe",
-    "parallel": "#fecaca",
-}
 _STYLE = [
     '  node [shape=box, style="rounded,filled", fillcolor=white, color="#6b7280", fontname=Helvetica, fontsize=10];',
     '  edge [color="#6b7280", arrowsize=0.7, fontname=Helvetica, fontsize=8];',
@@ -66,7 +58,7 @@ def _ids(graph: Graph) -> dict[str, str]:
 
 def _document(graph: Graph, statements: Iterable[str]) -> str:
     nodes = [
-        f'n{number} [label={_label(_lines(node))}, fillcolor="{_FILLS.get(node.op.family, "white")}"]'
+        f'n{number} [label={_label(_lines(node))}, fillcolor="{FAMILIES[node.op.family].fill}"]'
         for number, node in enumerate(graph.nodes)
     ]
     return "\n".join(["digraph {", *_STYLE, *(f"  {line};" for line in (*nodes, *statements)), "}", ""])

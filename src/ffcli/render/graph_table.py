@@ -11,10 +11,10 @@ from rich.console import Group, RenderableType
 from ffcli.analysis.breakdown import operator_name
 from ffcli.analysis.repeats import Line, Scope, outline, relative, scope_tree
 from ffcli.analysis.stored import in_reading_order
-from ffcli.errors import listing
 from ffcli.ir.graph import Graph, Node, TaskAxis, mesh_size
 from ffcli.ir.tensor import Parallel, Role, Tensor
 from ffcli.render.terminal import Columns, Facts, Heading, paragraph
+from ffcli.text import listing
 
 _HEADERS = ("tensor", "op", "stage", "shape", "inputs")
 _STYLES = ("", "cyan", "", "green", "dim")
@@ -49,14 +49,10 @@ def _facts(graph: Graph, usual: str | None) -> Iterator[tuple[str, str]]:
         "constraints": ", ".join(map(str, graph.constraints)),
         "mesh": " x ".join(f"{axis.name} {axis.size}" for axis in graph.mesh)
         + f" = {mesh_size(graph.mesh):,} devices" * bool(graph.mesh),
-        "unknown shapes": listing((tensor.name for tensor in tensors if _lost(tensor)), 6),
+        "unknown shapes": listing((tensor.name for tensor in tensors if tensor.type.lacks_shape), 6),
         "declared shapes": listing((tensor.name for tensor in tensors if tensor.declared), 6),
     }
     return ((name, text) for name, text in facts.items() if text)
-
-
-def _lost(tensor: Tensor) -> bool:
-    return tensor.type.shape is None and tensor.type.dtype not in ("sequence", "optional", "map")
 
 
 def _legend(graph: Graph) -> Iterator[str]:
@@ -125,13 +121,12 @@ def _input(name: str, node: Node) -> str:
 
 
 def _operator(node: Node) -> str:
-    activation = getattr(node.op, "activation", None)
-    return operator_name(node.op) + f"+{activation}" * bool(activation)
+    return operator_name(node.op) + (f"+{node.op.fused}" if node.op.fused else "")
 
 
 def _type(tensor: Tensor, usual: str | None) -> str:
     shape, dtype, parallel, value = tensor.type[:4]
-    words = ["unknown"] * _lost(tensor)
+    words = ["unknown"] * tensor.type.lacks_shape
     if shape is not None:
         sizes = (_sliced(str(size), parallel, axis) for axis, size in enumerate(shape))
         words.append(f"[{', '.join(sizes)}]")

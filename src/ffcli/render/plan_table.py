@@ -13,8 +13,8 @@ from ffcli.ir.graph import Graph
 from ffcli.plan.candidates import Candidate
 from ffcli.plan.choices import Choices
 from ffcli.plan.machine import MEASURED_ERROR, PRESETS
-from ffcli.plan.units import spell_bytes, spell_seconds
 from ffcli.render.terminal import Columns, Facts, paragraph
+from ffcli.units import spell_bytes, spell_seconds
 
 _BAR = 24
 

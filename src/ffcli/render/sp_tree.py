@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import filterfalse, islice
 from typing import Any
 
@@ -15,11 +15,11 @@ from rich.style import Style
 from ffcli import sp
 from ffcli.analysis.stored import stored_nodes
 from ffcli.analysis.structure import has_work, sources, to_dag
-from ffcli.errors import listing
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import spell_shape
-from ffcli.render.terminal import Columns, printable
-from ffcli.sp.tree import compose
+from ffcli.render.terminal import Columns
+from ffcli.sp.tree import pruned
+from ffcli.text import counted, listing, printable
 
 #: A subtree below this depth is printed later as a part of its own, so indentation does not grow with the graph.
 MAX_DEPTH = 10
@@ -47,7 +47,8 @@ class SpTree:
         self._notes = _notes(graph, result)
         self._roots: list[sp.Tree[sp.Node]] = []
         if result.tree is not None:
-            self._roots = [sp.to_binary(result.tree, binary) if binary else _without(result.tree, self._beside)]
+            tree: Any = pruned(result.tree, lambda leaf: None if leaf in self._beside else leaf)
+            self._roots = [sp.to_binary(tree, binary) if binary else tree]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment | Columns]:
         parts = list(self._roots)
@@ -92,8 +93,8 @@ class SpTree:
         if result.witness:
             yield f"Witness: {result.witness}."
         if result.method == "synchronize":
-            count = len(result.added_orderings)
-            yield f'Added: {count:,} barrier{"s" * (count != 1)}. Nodes that wait at one are marked "waits for".'
+            barriers = counted(len(result.added_orderings), "barrier")
+            yield f'Added: {barriers}. Nodes that wait at one are marked "waits for".'
         if self._beside:
             yield 'Weights and constants follow a "+" at their first reader; --format json has every node.'
         if isinstance(self._graph, Graph):
@@ -133,16 +134,6 @@ def _first_readers(graph: Graph) -> dict[sp.Node, Node]:
             if first := min(readers, key=lambda reader: places[reader.name], default=None):
                 owner[node.name] = first
     return owner
-
-
-def _without(tree: sp.Tree[sp.Node], hidden: Container[sp.Node]) -> sp.Tree[sp.Node]:
-    """The tree of the other nodes, of which there must be one, in the same order."""
-
-    def branch(node: sp.Composition[Any], below: list[Any]) -> Any:
-        kept = [child for child in below if child is not None]
-        return compose(node.kind, kept) if kept else None
-
-    return sp.to_nary(sp.fold(tree, lambda leaf: None if leaf in hidden else leaf, branch))
 
 
 def _notes(graph: Graph | sp.Dag, result: sp.Decomposition) -> dict[sp.Node, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType
@@ -12,16 +13,18 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from ffcli.analysis.breakdown import By, Row
 from ffcli.analysis.summary import Amount, Counts, Summary
 from ffcli.ir.dim import Expr
-from ffcli.render.amounts import Unit, column, count, size
+from ffcli.render.amounts import Unit, column
 from ffcli.render.terminal import Columns, Facts, paragraph
+from ffcli.units import spell_count
 
+_BYTES = partial(spell_count, unit="B")
 #: Each column's measure, and how its numbers are written.
 _MEASURES: dict[str, tuple[str, Unit]] = {
-    "parameters": ("parameters", count),
-    "frozen": ("frozen_parameters", count),
-    "MACs": ("macs", count),
-    "weights": ("weight_bytes", size),
-    "activations": ("activation_bytes", size),
+    "parameters": ("parameters", spell_count),
+    "frozen": ("frozen_parameters", spell_count),
+    "MACs": ("macs", spell_count),
+    "weights": ("weight_bytes", _BYTES),
+    "activations": ("activation_bytes", _BYTES),
 }
 _HEADER_WIDTH = 20
 
@@ -73,16 +76,16 @@ def _divisor(factors: Sequence[str]) -> list[str]:
 
 
 def _totals(total: Counts) -> Iterator[tuple[str, str]]:
-    yield "parameters", _exact(total.parameters, count)
+    yield "parameters", _exact(total.parameters, spell_count)
     if total.frozen_parameters != Amount():
-        yield "  trainable", _exact(total.trainable_parameters, count)
-        yield "  frozen", _exact(total.frozen_parameters, count)
-    yield "MACs", _exact(total.macs, count)
-    yield "weight bytes", _exact(total.weight_bytes, size)
+        yield "  trainable", _exact(total.trainable_parameters, spell_count)
+        yield "  frozen", _exact(total.frozen_parameters, spell_count)
+    yield "MACs", _exact(total.macs, spell_count)
+    yield "weight bytes", _exact(total.weight_bytes, _BYTES)
     if total.frozen_weight_bytes != Amount():
-        yield "  trainable", _exact(total.trainable_weight_bytes, size)
-        yield "  frozen", _exact(total.frozen_weight_bytes, size)
-    yield "activation bytes", _exact(total.activation_bytes, size)
+        yield "  trainable", _exact(total.trainable_weight_bytes, _BYTES)
+        yield "  frozen", _exact(total.frozen_weight_bytes, _BYTES)
+    yield "activation bytes", _exact(total.activation_bytes, _BYTES)
 
 
 def _notes(summary: Summary, rows: Sequence[Row]) -> Iterator[str]:

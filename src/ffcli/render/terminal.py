@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import re
 import shutil
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,14 +16,10 @@ from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+from ffcli.text import printable
+
 _GAP = 2
 _SLACK = 8
-
-
-def printable(text: str) -> str:
-    """Text with its control characters spelt out, so that a terminal does not obey them."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def draw(content: RenderableType, *, terminal: bool = False) -> str:

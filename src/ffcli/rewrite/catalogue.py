@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ffcli.errors import Error, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.op import find_operator
 from ffcli.rewrite.rule import Rule
 from ffcli.rewrite.rules import algebra, attention, cleanup, recognition, redistribution
 from ffcli.rewrite.rules.decompositions import DECOMPOSITIONS
 from ffcli.rewrite.rules.parallelizing import DIVISIBLE, FIRST_FIT, FORMS, Division, parallelizing
+from ffcli.text import quote
 
 #: In this order a layer norm is found before the RMS norm that is part of it.
 RECOGNITION = [

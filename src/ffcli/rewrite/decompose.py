@@ -5,12 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable
 
-from ffcli.errors import Error, Notice, listing, quote
+from ffcli.errors import Error, Notice
 from ffcli.ir.graph import Graph
 from ffcli.ir.op import find_operator
 from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.engine import Engine
 from ffcli.rewrite.rules.decompositions import DECOMPOSITIONS
+from ffcli.text import listing, quote
 
 
 def decompose_ops(graph: Graph, only: Iterable[str] = (), keep: Iterable[str] = ()) -> Graph:

@@ -41,7 +41,7 @@ class Draft(Assembler):
         for place, node in enumerate(graph.nodes):
             self._here = place
             self._link(node, step=1)
-        self.reserve([*self.nodes, *self.tensors])
+        self.names.reserve([*self.nodes, *self.tensors])
 
     def producer(self, tensor: str) -> Node:
         return self.nodes[self._producer[tensor]]

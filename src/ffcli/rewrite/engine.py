@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ffcli.errors import Error, listing, quote
+from ffcli.errors import Error
 from ffcli.ir.graph import Node
 from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.matching import find
 from ffcli.rewrite.pattern import kinds_of
 from ffcli.rewrite.proposal import Proposal, commit, propose
 from ffcli.rewrite.rule import Declined, Rule
+from ffcli.text import listing, quote
 
 #: How many times over rules may rewrite nothing but their own results.
 MAX_GENERATIONS = 100

@@ -10,12 +10,13 @@ from collections.abc import Callable, Collection, Mapping
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
-from ffcli.errors import Error, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir import dim
 from ffcli.ir.dim import Expr
 from ffcli.ir.dtype import is_float
 from ffcli.ir.op import find_operator
 from ffcli.rewrite.formula import Builder, Value
+from ffcli.text import quote
 
 MAX_LINE_CHARACTERS = 1000
 MAX_LINE_DEPTH = 40

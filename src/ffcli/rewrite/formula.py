@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.dtype import is_float
 from ffcli.ir.graph import Node
@@ -17,6 +17,7 @@ from ffcli.ops.source import Input, Weight
 from ffcli.parallel.redistribution import chain
 from ffcli.parallel.solver import solve
 from ffcli.rewrite.draft import Draft
+from ffcli.text import quote
 
 Operand: TypeAlias = "Value | float | Expr"
 
@@ -164,7 +165,7 @@ class Builder:
         moves_old_tensor = (
             op.family == "parallel" and inputs and self.draft.producer(inputs[0]).name not in self.draft.made
         )
-        name = self.draft.unused_name(f"{inputs[0] if moves_old_tensor else self.node.name}.{op.name}")
+        name = self.draft.names.unused(f"{inputs[0] if moves_old_tensor else self.node.name}.{op.name}")
         node = self.draft.add(name, op, inputs, scope=self.node.scope, stage=self.node.stage)
         return tuple(Value(self, tensor.name) for tensor in node.outputs)
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from ffcli.errors import Error, quote, unknown, within
+from ffcli.errors import Error, unknown, within
 from ffcli.ir.op import OPERATORS, Op, find_operator
 from ffcli.rewrite.expression import Line, compile_expression, parse_line
 from ffcli.rewrite.formula import WITH_SCALAR
+from ffcli.text import counted, quote
 
 MAX_PATTERN_OPERATORS = 64
 
@@ -204,7 +205,7 @@ def _check_count(kinds: tuple[str, ...], count: int, *, open_ended: bool) -> Non
     weighted, least = kind.weight_names is not Op.weight_names, len(kind.operands)
     too_many = count > least + len(kind.optional) and not (weighted or kind.variadic)
     if len(kinds) == 1 and (too_many or (count < least and not open_ended)):
-        raise Error(f"{kind.name} takes {least} input{'s' * (least != 1)}, but the pattern gives it {count}")
+        raise Error(f"{kind.name} takes {counted(least, 'input')}, but the pattern gives it {count}")
 
 
 def _kinds(node: ast.expr) -> tuple[str, ...]:

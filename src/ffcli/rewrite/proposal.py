@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ffcli.builder.stated import same_size
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.ir.graph import Node
 from ffcli.ir.tensor import Tensor, TensorType, spell_shape
 from ffcli.rewrite.draft import Draft, is_lowering, is_raising
 from ffcli.rewrite.formula import Builder, Value
 from ffcli.rewrite.matching import Match
 from ffcli.rewrite.rule import Declined, Rule, pair_up
+from ffcli.text import quote
 
 _STORED = "it would change how an input or a weight is stored"
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from ffcli.errors import Error, quote, within
+from ffcli.errors import Error, within
 from ffcli.rewrite.expression import Expression, Names, compile_expression, parse_line
 from ffcli.rewrite.formula import Builder, Value
 from ffcli.rewrite.pattern import Pattern, parse_pattern
+from ffcli.text import counted, quote
 
 Lines: TypeAlias = str | Sequence[str]
 
@@ -116,5 +117,5 @@ def pair_up(builder: Builder, result: Value | Sequence[Value]) -> dict[Value, Va
 def _spread(value: Any, count: int) -> Sequence[Any]:
     values = value if isinstance(value, tuple | list) else [value]
     if len(values) != count:
-        raise Error(f"expected {count} result{'s' * (count > 1)}, but the formula gives {len(values)}")
+        raise Error(f"expected {counted(count, 'result')}, but the formula gives {len(values)}")
     return values

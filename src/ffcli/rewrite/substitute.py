@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ffcli.errors import Error, listing, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.graph import Graph
 from ffcli.rewrite.catalogue import RECOGNITION, Catalogue
 from ffcli.rewrite.draft import Draft
@@ -13,6 +13,7 @@ from ffcli.rewrite.engine import Engine, Site
 from ffcli.rewrite.rule import Rule
 from ffcli.rewrite.rules import cleanup
 from ffcli.rewrite.simplify import tidy
+from ffcli.text import listing, quote
 
 
 class Outcome(NamedTuple):
@@ -26,11 +27,6 @@ class Outcome(NamedTuple):
 def substitute(graph: Graph, rules: Sequence[str], at: str | None = None) -> Graph:
     """Apply built-in rules, by name or by group: until none applies, or at the one match that holds the node `at`."""
     return apply_rules(graph, Catalogue().select(rules), at).graph
-
-
-def matches(graph: Graph, rules: Sequence[str]) -> list[Site]:
-    """Where built-in rules would apply. Each site's `node` may be given to `substitute` as `at`."""
-    return find_sites(graph, Catalogue().select(rules))
 
 
 def find_sites(graph: Graph, rules: Sequence[Rule], at: str | None = None) -> list[Site]:

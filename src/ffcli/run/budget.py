@@ -8,11 +8,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ffcli.errors import CannotRun, quote
+from ffcli.errors import CannotRun
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import TensorType, integer_shape, spell_shape
 from ffcli.ops.attention import Attending
 from ffcli.run.schedule import schedule
+from ffcli.text import quote
+from ffcli.units import spell_bytes
 
 #: Past these, a check in NumPy takes many minutes and shows nothing that a smaller model would not.
 MAX_MACS = 2 * 10**12
@@ -33,7 +35,7 @@ def check_budget(graphs: Sequence[Graph], waiting: int = 0) -> None:
     if need > have:
         largest = max((t for graph in graphs for t in graph.tensors.values()), key=lambda t: elements(t.type))
         raise CannotRun(
-            f"the run needs about {need / 2**30:,.1f} GiB of memory, but this machine has {have / 2**30:,.1f} GiB",
+            f"the run needs about {spell_bytes(need)} of memory, but this machine has {spell_bytes(have)}",
             details=[f"the largest tensor is {quote(largest.name)}, {spell_shape(largest.type.shape)}"],
             hint=_ADVICE,
         )

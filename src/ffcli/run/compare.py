@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import ml_dtypes
@@ -69,20 +70,24 @@ def compare(name: str, found: Array, expected: Array, allowed: float, slack: Arr
     if np.array_equal(found, expected):
         return Comparison(name, 0.0, allowed)
     errors = _errors(found, expected, slack) if inexact else np.where(found == expected, 0.0, np.inf)
-    worst = np.unravel_index(errors.argmax(), errors.shape)
-    error = float(errors[worst]) if np.isfinite(errors[worst]) else None
-    if errors[worst] <= allowed:
+    place = np.unravel_index(errors.argmax(), errors.shape)
+    error = float(errors[place]) if np.isfinite(errors[place]) else None
+    if errors[place] <= allowed:
         return Comparison(name, error, allowed)
     count = f"{np.count_nonzero(errors > allowed):,} of {errors.size:,} elements differ"
-    pair = f"{_spell(found[worst])}, not {_spell(expected[worst])}"
-    return Comparison(name, error, allowed, f"{count}; {list(map(int, worst))} is {pair}")
+    pair = f"{_spell(found[place])}, not {_spell(expected[place])}"
+    return Comparison(name, error, allowed, f"{count}; {list(map(int, place))} is {pair}")
+
+
+def worst(comparisons: Iterable[Comparison]) -> Comparison:
+    return max(comparisons, key=lambda found: (found.difference is not None, found.error or 0))
 
 
 def _compare_sequences(name: str, found: list[Array], expected: list[Array], allowed: float) -> Comparison:
     if len(found) != len(expected):
         return Comparison(name, None, allowed, f"it has {len(found)} items, not {len(expected)}")
-    items = (compare(name, a, b, allowed) for a, b in zip(found, expected, strict=True))
-    return max(items, key=lambda c: (c.difference is not None, c.error or 0), default=Comparison(name, 0.0, allowed))
+    items = [compare(name, a, b, allowed) for a, b in zip(found, expected, strict=True)]
+    return worst(items) if items else Comparison(name, 0.0, allowed)
 
 
 def _errors(found: Array, expected: Array, slack: Array) -> Array:

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ffcli.errors import CannotRun, quote
+from ffcli.errors import CannotRun
 from ffcli.ir.graph import Graph, Mesh, Node, TaskAxis
-from ffcli.ir.piece import Piece, Region
+from ffcli.ir.piece import LEFT_OUT, Piece, Region
 from ffcli.ir.tensor import Role, TensorType
 from ffcli.lazy import Array
 from ffcli.ops.parallel import ParallelOp
@@ -21,8 +21,7 @@ from ffcli.run.compare import FLOAT64_TOLERANCE, RESIDUE, Comparison, compare, t
 from ffcli.run.placement import Index, Misplaced, Pieces, Place, assemble, devices, fetch, places, position, scatter
 from ffcli.run.values import generator
 from ffcli.run.whole import Step, compute
-
-_LEFT_OUT = Region((), (), (), "")
+from ffcli.text import quote
 
 
 def is_in_pieces(graph: Graph, node: Node) -> bool:
@@ -85,7 +84,7 @@ def _computed(
     node = step.node
     made: list[dict[Place, Array]] = [{} for _ in outs]
     for device, task in _tasks(node.mapping, mesh):
-        arrays, regions = list(step.operands), [_LEFT_OUT] * len(ins)
+        arrays, regions = list(step.operands), [LEFT_OUT] * len(ins)
         for i, pieces in enumerate(held):
             if pieces is not None:
                 index = _index(ins[i], node.mapping, task, [axis.inputs[i] for axis in node.mapping])

@@ -60,7 +60,7 @@ def places(tensor: TensorType, mesh: Mesh) -> Iterator[tuple[Place, Index]]:
 def scatter(array: Array, tensor: TensorType, mesh: Mesh, random: np.random.Generator) -> Pieces:
     """An array in pieces. Partial sums are uneven and of both signs, so that only linear operators pass them."""
     summands = _summands(array, tensor.degrees.sum, random)
-    return {place: summands[index[-2]][_box(tensor, index)] for place, index in places(tensor, mesh)}
+    return {place: summands[index[-2]][Region.of(tensor, index[:-2]).box] for place, index in places(tensor, mesh)}
 
 
 def fetch(pieces: Pieces, place: Place, what: str) -> Array:
@@ -83,16 +83,11 @@ def assemble(pieces: Pieces, tensor: TensorType, mesh: Mesh) -> Assembled:
     bulk = np.zeros(total.shape if tensor.degrees.sum > 1 and total.dtype.kind in "fc" else ())
     with np.errstate(all="ignore"):
         for index, piece in first.items():
-            box = _box(tensor, (*index, 0))
+            box = Region.of(tensor, index[:-1]).box
             total[box] = total[box] + piece if index[-1] else piece
             if bulk.shape == total.shape and total.dtype.kind in "fc":
                 bulk[box] += np.abs(piece)
     return Assembled(total, bulk)
-
-
-def _box(tensor: TensorType, index: Index) -> Array:
-    region = Region.of(tensor, index[:-2])
-    return (..., *(slice(*region.span(axis)) for axis in range(len(region.size))))
 
 
 def _summands(array: Array, count: int, random: np.random.Generator) -> list[Array]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 
-from ffcli.errors import Error, Notice, listing, quote
+from ffcli.errors import Error, Notice
 from ffcli.ir.dtype import is_float
 from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import Tensor, spell_shape
@@ -14,6 +14,7 @@ from ffcli.run.budget import elements
 from ffcli.run.compare import Comparison, compare, rounding_within, tolerances
 from ffcli.run.schedule import needed, schedule
 from ffcli.run.whole import Run, is_supplied
+from ffcli.text import listing, quote
 
 
 class Reference:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from ffcli.builder.binding import bind
-from ffcli.errors import CannotRun, Error, listing
+from ffcli.errors import CannotRun, Error
 from ffcli.ir.dim import Dim, Expr, symbol, symbols, terms
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.sizes import Constraint
@@ -14,6 +14,7 @@ from ffcli.ops.attention import Attention
 from ffcli.ops.pointwise import Pointwise
 from ffcli.run.values import is_mask_name
 from ffcli.run.whole import is_supplied
+from ffcli.text import listing
 
 #: The search tries values up to each of these in turn, and so many in all before it goes on to the next.
 _CEILINGS = (16, 64, 512, 8192)

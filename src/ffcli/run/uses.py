@@ -68,7 +68,7 @@ def uses(graph: Graph) -> dict[str, Use]:
     rectified: set[str] = set()
     for node in reversed(graph.nodes):
         later = [found[tensor.name] for tensor in node.outputs if tensor.name in found]
-        halved = vars(node.op).get("activation") in _RECTIFIERS or any(t.name in rectified for t in node.outputs)
+        halved = node.op.fused in _RECTIFIERS or any(t.name in rectified for t in node.outputs)
         if node.op.name in _RECTIFIERS or (halved and (_moves(node) or node.op.name in ("batch_norm", "add"))):
             rectified.update(node.operands)
         for place, use in _operand_uses(node, graph.operand_types(node), later, halved):
@@ -106,7 +106,7 @@ def _own_use(node: Node, types: list[TensorType], place: int, halved: bool) -> U
     op = node.op
     role = op.operand_name(place)
     if op.family == "foreign":
-        if place in _STEPS.get(vars(op).get("type", ""), ()):
+        if place in _STEPS.get(op.title, ()):
             return Use(Kind.STEP)
         return Use(Kind.OPAQUE if is_integer(types[place].dtype) else Kind.PLAIN)
     if role.endswith("bias") or role == "running_mean":

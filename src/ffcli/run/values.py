@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ffcli.errors import CannotRun, quote
+from ffcli.errors import CannotRun
 from ffcli.ir.dtype import BITS, is_float, is_integer
 from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import integer_shape, spell_shape
@@ -21,6 +21,7 @@ from ffcli.lazy import Array
 from ffcli.ops.source import Input
 from ffcli.run.uses import Kind, Use, uses
 from ffcli.run.whole import is_supplied, widened
+from ffcli.text import quote
 
 
 class _Recipe(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ffcli.errors import CannotRun, Error, Notice, listing, quote
+from ffcli.errors import CannotRun, Error, Notice
 from ffcli.ir.graph import Graph
 from ffcli.lazy import Array
 from ffcli.run.budget import check_budget
@@ -18,6 +18,7 @@ from ffcli.run.reference import Reference
 from ffcli.run.sizing import bind_all
 from ffcli.run.values import SeededValues
 from ffcli.run.whole import Run
+from ffcli.text import listing, quote
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffcli.errors import CannotRun, Error, quote, unknown
+from ffcli.errors import CannotRun, Error
 from ffcli.ir.dim import Expr, substitute
 from ffcli.ir.dtype import BITS, is_float, numpy_dtype
 from ffcli.ir.graph import Graph, Node
@@ -21,8 +21,10 @@ from ffcli.ir.piece import Piece, Region
 from ffcli.ir.tensor import Tensor, TensorType, integer_shape, spell_shape
 from ffcli.ir.values import is_symbolic, to_array
 from ffcli.lazy import Array
-from ffcli.ops.source import Constant, Input, Weight
+from ffcli.ops.constant import Constant
+from ffcli.ops.source import Input, Weight
 from ffcli.run.schedule import schedule
+from ffcli.text import quote
 
 
 class Step(NamedTuple):
@@ -37,9 +39,9 @@ class Step(NamedTuple):
 class Run:
     """One pass over a graph, a step at a time. `arrays` holds the tensors that are still needed."""
 
-    def __init__(self, graph: Graph, values: Mapping[str, Array], wanted: Sequence[str] | None = None) -> None:
+    def __init__(self, graph: Graph, values: Mapping[str, Array]) -> None:
         self.graph, self.values = graph, values
-        self.turns = schedule(graph, graph.outputs if wanted is None else wanted)
+        self.turns = schedule(graph, graph.outputs)
         self.arrays: dict[str, Array] = {}
         self._sizes: dict[str, int] = {}
 
@@ -65,18 +67,17 @@ class Run:
     def _results(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         first = node.outputs[0]
         if is_supplied(node.op):
-            if first.name not in self.values:
-                raise Error(f"no value is given for {quote(first.name)}")
             return [widened(self.values[first.name], first.type.dtype)]
         types = [tensor.type for tensor in node.outputs]
         if operands and all(t.value is not None and not is_symbolic(t.value) for t in types):
             # Sizes were derived from these, as computed in their own types.
             return [widened(to_array(t), t.dtype) for t in types]
         read = [
-            _region(np.shape(array) if isinstance(array, np.ndarray) else (), t)
+            Region.whole(array.shape if isinstance(array, np.ndarray) else (), t.dtype or "")
             for array, t in zip(operands, self.graph.operand_types(node), strict=True)
         ]
-        return compute(node.op, Piece(read, [_region(self._shape(t) or (), t) for t in types]), operands)
+        made = [Region.whole(self._shape(t) or (), t.dtype or "") for t in types]
+        return compute(node.op, Piece(read, made), operands)
 
     def _shape(self, tensor: TensorType) -> tuple[int, ...] | None:
         return integer_shape(tensor.shape and tuple(substitute(size, self._sizes) for size in tensor.shape))
@@ -92,22 +93,6 @@ class Run:
         if expected is not None and expected != array.shape and not tensor.declared:
             found_shape = spell_shape(array.shape)
             raise CannotRun(f"{quote(tensor.name)} came out as {found_shape}, but must be {spell_shape(expected)}")
-
-
-def evaluate(graph: Graph, values: Mapping[str, Array], wanted: Sequence[str] | None = None) -> dict[str, Array]:
-    """The graph's outputs, or the `wanted` tensors, each in its own type.
-
-    `values` has an array for each input, each weight and each constant whose values were not kept.
-    Symbols take their values from the shapes of those arrays.
-    """
-    names = graph.outputs if wanted is None else wanted
-    for name in names:
-        if name not in graph.tensors:
-            raise unknown("tensor", name, graph.tensors)
-    run = Run(graph, values, names)
-    for _ in run:
-        pass
-    return {name: narrowed(run.arrays[name], graph.tensors[name].type.dtype) for name in names}
 
 
 def is_supplied(op: Op) -> bool:
@@ -141,7 +126,3 @@ def widened(array: Array, dtype: str | None) -> Array:
 def narrowed(array: Array, dtype: str | None) -> Array:
     with np.errstate(over="ignore"):
         return array.astype(numpy_dtype(dtype)) if is_float(dtype) else array
-
-
-def _region(shape: tuple[int, ...], tensor: TensorType) -> Region:
-    return Region(shape, (0,) * len(shape), shape, tensor.dtype or "")

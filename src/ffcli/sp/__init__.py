@@ -1,6 +1,6 @@
 """Series-parallel (SP) decomposition of plain DAGs. Nothing here knows of tensors.
 
-`__all__` is public. The other names here are for the rest of ffcli.
+`__all__` is public. The other names here are the types in its signatures.
 """
 
 from ffcli.sp.binary import Associativity as Associativity
@@ -14,8 +14,6 @@ from ffcli.sp.result import Method as Method
 from ffcli.sp.transitive import transitive_closure, transitive_reduction
 from ffcli.sp.tree import Composition as Composition
 from ffcli.sp.tree import Parallel, Series, Tree, fold, leaves, to_nary
-from ffcli.sp.tree import spell as spell
-from ffcli.sp.tree import walk as walk
 
 __all__ = [
     "BinaryParallel",

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import TypeAlias
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.sp.digraph import Digraph
+from ffcli.text import quote
 
 Node: TypeAlias = str | int
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from math import lcm
 
-from ffcli.errors import Error, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.sp.barriers import added_barriers
 from ffcli.sp.dag import Dag, Node
 from ffcli.sp.digraph import Digraph
@@ -28,6 +28,7 @@ from ffcli.sp.tree import (
     to_nary,
 )
 from ffcli.sp.witness import find_witness
+from ffcli.text import quote
 
 
 def decompose(dag: Dag, method: Method | None = None, *, sources: Iterable[Node] | None = None) -> Decomposition:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from ffcli.errors import quote
 from ffcli.sp.dag import Node
 from ffcli.sp.tree import Tree
+from ffcli.text import quote
 
 Method: TypeAlias = Literal["exact", "sources-first", "synchronize", "duplicate"]
 METHODS: tuple[Method, ...] = get_args(Method)

@@ -164,6 +164,17 @@ def to_nary(tree: Tree[L]) -> Tree[L]:
     return done[0]
 
 
+def pruned(tree: Tree[L], replace: Callable[[L], R | None]) -> Tree[R] | None:
+    """The flat tree with other leaves, less those that are replaced by None. None if no leaf is left."""
+
+    def branch(node: Composition[L], below: list[Tree[R] | None]) -> Tree[R] | None:
+        kept = [child for child in below if child is not None]
+        return compose(node.kind, kept) if kept else None
+
+    found = fold(tree, replace, branch)
+    return None if found is None else to_nary(found)
+
+
 def _from_postfix(steps: Iterable[tuple[Any, Any]]) -> Composition[Any]:
     done: list[Any] = []
     for make, value in steps:

@@ -57,7 +57,7 @@ def test_depth_counts_the_levels_that_are_open():
     closed, opened = (tiles(to_svg(llama, depth=depth)) for depth in (0, 1))
     assert list(closed) == ["input_ids", "embed_tokens", "layers.0\N{EN DASH}31", "norm", "lm_head"]
     assert closed["layers.0\N{EN DASH}31"][0].split() == ["x", "32"]
-    assert "176 M parameters" in opened["mlp"]
+    assert "176M parameters" in opened["mlp"]
     assert "up_proj" not in opened
 
 
@@ -120,7 +120,7 @@ def test_shading_sums_over_repeats_and_is_darkest_for_the_greatest():
 def test_shading_says_what_it_assumed_of_a_symbol():
     with pytest.warns(Notice, match="batch taken as 128"):
         dot = to_dot(LAYERS, color_by="macs")
-    assert "2.05 k MACs" in dot  # the head's 128 x 8 x 2
+    assert "2.05k MACs" in dot  # the head's 128 x 8 x 2
     assert "with batch taken as 128" in dot
 
 

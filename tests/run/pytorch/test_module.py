@@ -9,7 +9,7 @@ from ffcli.formats.placements import to_placements
 from ffcli.run.pytorch.launch import launch
 from ffcli.run.pytorch.spread import Spread
 from ffcli.run.values import SeededValues
-from ffcli.run.whole import evaluate
+from tests.run.evaluation import evaluate
 from tests.run.pytorch.plans import model, plan
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, TensorProto, TypeProto, numpy_helper
 
-from ffcli.errors import quote
 from ffcli.formats.onnx.wire import corrupt
 from ffcli.ir.dtype import is_float
 from ffcli.ir.fields import plain
 from ffcli.ir.tensor import TensorType
 from ffcli.ir.values import is_small
 from ffcli.ops.onnx.call import dtype_of
+from ffcli.text import quote
 
 
 def stored_type(tensor: TensorProto) -> TensorType:

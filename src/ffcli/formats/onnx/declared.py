@@ -12,7 +12,7 @@ from contextlib import suppress
 from onnx import GraphProto, TensorShapeProto, TypeProto
 
 from ffcli.builder.stated import Stated, same_size
-from ffcli.errors import Error, Notice, listing, quote, unknown
+from ffcli.errors import Error, Notice, unknown
 from ffcli.formats.onnx.wire import corrupt
 from ffcli.ir import dim
 from ffcli.ir.dim import Dim
@@ -20,8 +20,9 @@ from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.graph import Graph
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, spell_shape
-from ffcli.ops.onnx.call import dtype_of
+from ffcli.ops.onnx.call import CONTAINER_FIELDS, dtype_of
 from ffcli.ops.source import Held, Input
+from ffcli.text import listing, quote
 
 _UNNAMED = ("", "?", "None", "-1")
 
@@ -102,8 +103,7 @@ class Declared:
         return False
 
     def _input(self, name: str, kind: TypeProto, replacement: Shape | None) -> Input:
-        container = {"sequence_type": "sequence", "optional_type": "optional", "map_type": "map"}
-        outer, tensor = container.get(kind.WhichOneof("value") or ""), _tensor(kind)
+        outer, tensor = CONTAINER_FIELDS.get(kind.WhichOneof("value") or ""), _tensor(kind)
         if outer == "map" or kind.optional_type.elem_type.HasField("sequence_type"):
             return Input(shape=None, dtype=str(outer), holds=Held(dtype="sequence") if outer == "optional" else None)
         if not tensor.elem_type:

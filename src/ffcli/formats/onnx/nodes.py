@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.formats.onnx.attributes import attribute_value
 from ffcli.formats.onnx.wire import corrupt
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_NODES
+from ffcli.ir.names import Names
 from ffcli.ir.values import MAX_ELEMENTS
 from ffcli.ops.foreign import Onnx
+from ffcli.text import quote
 
 MAX_SUBGRAPH_DEPTH = 12
 MAX_FUNCTION_DEPTH = 64
@@ -60,8 +63,6 @@ class Nodes:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._ops: dict[tuple[object, ...], Onnx] = {}
         self._graph = model.graph
-        self._made: set[str] = set()
-        self._counts: dict[str, int] = {}
         _check_expansion(model.graph.node, self._functions)
         self.stored.update(_initializers(model.graph))
         self.top = list(self._read(model.graph.node, _Frame(_opsets(model.opset_import) or {"": 1})))
@@ -120,7 +121,7 @@ class Nodes:
             raise Error(f"its subgraphs are nested past the limit of {MAX_SUBGRAPH_DEPTH} levels")
         renamed = dict(frame.renamed)
         for name, tensor in _initializers(graph):
-            renamed[name] = self._unused(frame.prefix + name)
+            renamed[name] = self._names.claim(frame.prefix + name)
             self.stored[renamed[name]] = tensor
         frame = frame._replace(renamed=renamed, depth=frame.depth + 1)
         inputs = tuple(name for name in frame.tensors(value.name for value in graph.input) if name not in self.stored)
@@ -140,23 +141,18 @@ class Nodes:
         copies = [(formal, actual) for formal, actual in results if renamed.setdefault(formal, actual) != actual]
         attributes = {default.name: default for default in function.attribute_proto} | dict(_attributes(call, frame))
         opsets = {**frame.opsets, **_opsets(function.opset_import)}
-        prefix = self._unused(f"{frame.prefix}{call.name or call.op_type}") + "/"
+        prefix = self._names.claim(f"{frame.prefix}{call.name or call.op_type}") + "/"
         yield from self._read(function.node, _Frame(opsets, prefix, renamed, attributes, frame.calls + 1, frame.depth))
         for formal, actual in copies:  # an output that is also an input, or another output
             yield self._noted(
                 FileNode("", Onnx(type="Identity", opset=opsets.get("", 1)), (renamed[formal],), (actual,))
             )
 
-    def _unused(self, stem: str) -> str:
-        if not self._made:
-            self._made.update(self.stored, (value.name for value in self._graph.input))
-            self._made.update(name for node in self._graph.node for name in node.output)
-        name = stem
-        while name in self._made:
-            self._counts[stem] = self._counts.get(stem, 0) + 1
-            name = f"{stem}_{self._counts[stem]}"
-        self._made.add(name)
-        return name
+    @cached_property
+    def _names(self) -> Names:
+        """For the tensors of subgraphs and functions, which few models have."""
+        made = {name for node in self._graph.node for name in node.output}
+        return Names(self.stored, made, {value.name for value in self._graph.input})
 
 
 def _attributes(proto: NodeProto, frame: _Frame) -> list[tuple[str, AttributeProto]]:

@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
-from ffcli.errors import Error, Notice, listing, quote, within
+from ffcli.errors import Error, LeaveOut, Notice, within
 from ffcli.formats.onnx.declared import Declared
 from ffcli.formats.onnx.nodes import FileNode, Nodes
 from ffcli.formats.onnx.roles import Roles
@@ -23,8 +23,7 @@ from ffcli.ops.foreign import Onnx
 from ffcli.ops.onnx import rules
 from ffcli.ops.onnx.call import Call
 from ffcli.ops.source import Weight
-
-_CONTAINERS = ("sequence", "optional", "map")
+from ffcli.text import listing, quote
 
 
 def read_onnx(data: bytes, *, input_shapes: Mapping[str, Shape] | None = None, strict: bool = False) -> Graph:
@@ -44,7 +43,7 @@ def import_model(model: ModelProto, *, input_shapes: Mapping[str, Shape] | None 
 
 def _warn_of_lost_rank(graph: Graph, ruleless: Collection[str]) -> None:
     """Name the first tensor with no shape, unless an operator with no rule accounts for it."""
-    lost = (t for t in graph.tensors.values() if t.type.shape is None and t.type.dtype not in _CONTAINERS)
+    lost = (t for t in graph.tensors.values() if t.type.lacks_shape)
     if (tensor := next(lost, None)) is None or ruleless:
         return
     node = graph.producers[tensor.name]
@@ -66,7 +65,7 @@ class _Import:
         self.assembler = Assembler()
         self.assembler.sizes.reserve(declared.names)
         self.named = {node.name for node in self.nodes}
-        self.assembler.reserve(self.named)
+        self.assembler.names.reserve(self.named)
         # Models repeat their layers, so most nodes have been translated before.
         self.translated: dict[tuple[object, ...], Op] = {}
 
@@ -90,13 +89,13 @@ class _Import:
     def _add_source(self, tensor: str, op: Op, scope: Scope) -> None:
         taken = tensor in self.named or tensor in self.assembler.nodes
         self.assembler.add(
-            self.assembler.unused_name(tensor) if taken else tensor, op, (), [Stated(tensor)], scope=scope
+            self.assembler.names.unused(tensor) if taken else tensor, op, (), [Stated(tensor)], scope=scope
         )
 
     def _add(self, node: FileNode, scope: Scope) -> None:
         assembler, name = self.assembler, node.name
         if not name or name in assembler.nodes:
-            name = assembler.unused_name(name or node.op.type)
+            name = assembler.names.unused(name or node.op.type)
         try:
             op = self._translated(node)
         except Error as error:
@@ -112,7 +111,7 @@ class _Import:
             assembler.add(name, op, node.inputs, outputs, scope=scope)
         except Error as error:
             error.places[0] = f"node {quote(name)} ({node.op.type})"
-            error.hint = None if (error.hint or "").startswith("leave") else error.hint  # a file's weights are given
+            error.hint = None if isinstance(error.hint, LeaveOut) else error.hint
             raise
 
     def _translated(self, node: FileNode) -> Op:

@@ -16,7 +16,8 @@ from ffcli.ir import initializer
 from ffcli.ir.dtype import BITS, is_float, is_integer
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import integer_shape
-from ffcli.ops.source import Constant, Full, Weight
+from ffcli.ops.constant import Constant
+from ffcli.ops.source import Full, Weight
 
 #: A tensor with more elements is not read to see whether it is a mask.
 MAX_MASK_ELEMENTS = 1 << 22

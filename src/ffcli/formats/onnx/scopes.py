@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
-from itertools import pairwise, takewhile
+from itertools import pairwise
 
 from ffcli.formats.onnx.nodes import FileNode
+from ffcli.ir.names import common_prefix
 
 Scope = tuple[str, ...]
 
@@ -16,7 +17,7 @@ def node_scopes(nodes: Sequence[FileNode], weights: Collection[str]) -> list[Sco
     """A scope for each node. Where names say nothing, a node is placed between the weights around it."""
     found = [_recorded(node.modules) if node.modules else _from_path(node.name.rpartition("/")[0]) for node in nodes]
     if sum(map(bool, found)) * 4 < len(found):
-        named = (_shared([weight_scope(name) for name in node.inputs if name in weights]) for node in nodes)
+        named = (common_prefix([weight_scope(name) for name in node.inputs if name in weights]) for node in nodes)
         return _filled([scope or by_weight for scope, by_weight in zip(found, named, strict=True)])
     return found
 
@@ -46,10 +47,6 @@ def _from_path(path: str) -> Scope:
     return tuple(scope)
 
 
-def _shared(scopes: list[Scope]) -> Scope:
-    return tuple(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*scopes, strict=False)))
-
-
 def _filled(scopes: list[Scope]) -> list[Scope]:
     anchors = [index for index, scope in enumerate(scopes) if scope]
     for before, after in pairwise(anchors):
@@ -59,7 +56,7 @@ def _filled(scopes: list[Scope]) -> list[Scope]:
 
 def _between(before: Scope, after: Scope) -> Scope:
     """What two scopes share. A numbered block lasts until the next one's first weight."""
-    shared = len(_shared([before, after]))
+    shared = len(common_prefix([before, after]))
     in_block = any(part.isdigit() for part in before[:shared])
     block = next((i + 1 for i in range(shared, len(before)) if before[i].isdigit()), shared)
     return before[: shared if in_block and block > shared + 1 else block]

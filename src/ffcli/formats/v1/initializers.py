@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ffcli.errors import Error, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.formats.v1.values import FLOAT, PLAIN, Codec, Json, as_is, member, need, tagged, variant, word, words
 from ffcli.ir.initializer import Constant, Initializer, KaimingUniform, Uniform, to_initializer
 from ffcli.ir.tensor import integer_shape
 from ffcli.ops.source import Weight
+from ffcli.text import quote
 
 _SEED = {"seed": ("seed", PLAIN)}
 _NORMAL = _SEED | {"mean": ("mean", FLOAT), "std": ("stddev", FLOAT)}

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ffcli.builder.assembler import Assembler
-from ffcli.errors import Error, listing, quote, within
+from ffcli.errors import Error, LeaveOut, within
 from ffcli.formats.v1 import annex
 from ffcli.formats.v1.annex import Annex, NodeAnnex
 from ffcli.formats.v1.operators import OWN, Layer, read_layer
@@ -14,11 +13,13 @@ from ffcli.formats.v1.values import CREATE_GRAD, as_is, each, integer, member, p
 from ffcli.formats.v1.weights import from_flexflow
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_NODES, Graph, MeshAxis, Node
+from ffcli.ir.names import Names
 from ffcli.ir.op import Op
 from ffcli.ir.order import topological_order
-from ffcli.ir.tensor import Tensor, TensorType
+from ffcli.ir.tensor import UNKNOWN, Tensor
 from ffcli.ops.parallel import ParallelOp
 from ffcli.ops.source import Weight
+from ffcli.text import listing, quote
 
 #: A name that is made up grows along a chain of parallel operators, up to this length.
 MAX_MADE_NAME = 200
@@ -58,8 +59,7 @@ def read_v1(document: Any) -> Graph:
     try:
         return from_flexflow(stated, native)
     except Error as error:
-        if error.hint and error.hint.startswith("leave"):  # V1 can leave out neither a weight nor a shape
-            error.hint = None
+        error.hint = None if isinstance(error.hint, LeaveOut) else error.hint
         raise
 
 
@@ -143,7 +143,7 @@ def _check_slots(side: str, found: Mapping[str, object], known: Sequence[str]) -
 
 def _tensor(labels: Mapping[str, Any], slot: str) -> Tensor:
     if slot not in labels:
-        return Tensor("", TensorType(None, None))
+        return Tensor("", UNKNOWN)
     with within(f"output {slot}"):
         label = labels[slot]
         return Tensor("", member(label, "shape", read_shape), member(label, "create_grad", CREATE_GRAD.read))
@@ -151,7 +151,7 @@ def _tensor(labels: Mapping[str, Any], slot: str) -> Tensor:
 
 def _nodes(entries: Mapping[int, Entry], extra: Annex) -> tuple[Node, ...]:
     """The nodes as the file states them, with names that are unique."""
-    pool = Assembler()
+    pool = Names()
     pool.reserve(name for fields in extra.nodes.values() for name in fields.outputs)
     names = _node_names(entries, pool)
     nothing = NodeAnnex()
@@ -160,7 +160,7 @@ def _nodes(entries: Mapping[int, Entry], extra: Annex) -> tuple[Node, ...]:
     for number, entry in entries.items():
         name, fields = names[number], extra.nodes.get(number, nothing)
         count = len(entry.outputs)
-        listed = fields.outputs or ([name] if count == 1 else [_claim(pool, f"{name}.{i}") for i in range(count)])
+        listed = fields.outputs or ([name] if count == 1 else [pool.claim(f"{name}.{i}") for i in range(count)])
         if len(listed) != count:
             raise Error(f"{annex.KEY}: node {number} has {count} outputs, but {len(listed)} are named")
         outputs = []
@@ -174,7 +174,7 @@ def _nodes(entries: Mapping[int, Entry], extra: Annex) -> tuple[Node, ...]:
     return tuple(nodes)
 
 
-def _node_names(entries: Mapping[int, Entry], pool: Assembler) -> dict[int, str]:
+def _node_names(entries: Mapping[int, Entry], pool: Names) -> dict[int, str]:
     """The first node with a name keeps it. A weight with none is named for its use, as `fc.bias`."""
     first = {entry.name: number for number, entry in reversed(list(entries.items())) if entry.name}
     pool.reserve(first)
@@ -182,7 +182,7 @@ def _node_names(entries: Mapping[int, Entry], pool: Assembler) -> dict[int, str]
     uses = _first_uses(entries)
     for number, entry in entries.items():
         if number not in names and (entry.name or not isinstance(entry.op, Weight | ParallelOp)):
-            names[number] = _claim(pool, entry.name or entry.op.name)
+            names[number] = pool.claim(entry.name or entry.op.name)
     for number, entry in entries.items():
         if number not in names:
             user, index = uses.get(number, (number, 0))
@@ -192,7 +192,7 @@ def _node_names(entries: Mapping[int, Entry], pool: Assembler) -> dict[int, str]
                 stem = f"{names[user]}.{entries[user].op.operand_name(index).replace(' ', '_')}"
             else:
                 stem = entry.op.name
-            names[number] = _claim(pool, stem[-MAX_MADE_NAME:])
+            names[number] = pool.claim(stem[-MAX_MADE_NAME:])
     return names
 
 
@@ -205,9 +205,3 @@ def _first_uses(entries: Mapping[int, Entry]) -> dict[int, tuple[int, int]]:
             if port:
                 uses[port.node] = uses[number] if passes_on else (number, index)
     return uses
-
-
-def _claim(pool: Assembler, stem: str) -> str:
-    name = pool.unused_name(stem)
-    pool.reserve([name])
-    return name

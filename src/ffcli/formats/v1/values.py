@@ -6,11 +6,12 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from ffcli.errors import Error, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.dtype import to_dtype
 from ffcli.ir.fields import to_real
-from ffcli.ir.tensor import Parallel, TensorType
+from ffcli.ir.tensor import UNKNOWN, Parallel, TensorType
+from ffcli.text import quote
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -189,7 +190,7 @@ def read_shape(value: Any) -> TensorType:
 
 def _read_any_dims(dims: Any) -> TensorType:
     if dims is None:
-        return TensorType(None, None)
+        return UNKNOWN
     if not isinstance(dims, dict) or "shard_dims" not in dims:
         return TensorType(read_dims(dims), None)
     shards = member(dims, "shard_dims", each(lambda dim: [member(dim, key, integer) for key in ("size", "degree")]))

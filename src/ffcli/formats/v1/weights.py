@@ -16,6 +16,7 @@ from ffcli.builder.stated import Stated
 from ffcli.errors import within
 from ffcli.formats.v1.initializers import without_kaiming_uniform
 from ffcli.ir.graph import Graph, Node
+from ffcli.ir.names import Names
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Parallel, Shape, Tensor, TensorType
 from ffcli.ops.attention import MultiHeadAttention
@@ -54,7 +55,7 @@ def to_flexflow(graph: Graph, native: Collection[str]) -> tuple[Graph, set[str]]
         if not stuck:
             break
         kept -= stuck  # which may leave a weight that they share with others stuck in turn
-    names = Assembler()
+    names = Names()
     names.reserve([*graph.tensors, *(node.name for node in graph.nodes)])
     chains = {name: _as_wanted(entry, names) for name, entry in stored.items()}
     renamed = {name: nodes[-1].outputs[0].name for name, nodes in chains.items() if name != nodes[-1].outputs[0].name}
@@ -70,8 +71,8 @@ def from_flexflow(graph: Graph, native: Collection[str]) -> Graph:
     stored = {name: entry for name, entry in found if entry.wanted == Spread.of(graph.tensors[name].type)}
     deferred = {node.name for entry in stored.values() for node in entry.nodes}
     assembler = Assembler(graph.mesh)
-    assembler.reserve(node.name for node in graph.nodes)
-    assembler.reserve(graph.tensors)
+    assembler.names.reserve(node.name for node in graph.nodes)
+    assembler.names.reserve(graph.tensors)
     renamed: dict[str, str] = {}
     for node in graph.nodes:
         if node.name not in deferred:
@@ -117,14 +118,13 @@ def _stored(graph: Graph, native: Collection[str]) -> dict[str, Stored]:
     return found
 
 
-def _as_wanted(stored: Stored, names: Assembler) -> list[Node]:
+def _as_wanted(stored: Stored, names: Names) -> list[Node]:
     first, (shape, degrees) = stored.nodes[0], stored.wanted
     weight = stored.weight.model_copy(update={"shape": shape, "initializer": without_kaiming_uniform(stored.weight)})
     tensor = replace(first.outputs[0], type=TensorType(shape, weight.dtype))
     nodes = [replace(first, op=weight, outputs=(tensor,))]
     for op in chain(tensor.type.degrees, degrees, ()):
-        name = names.unused_name(f"{first.name}.{op.name}")
-        names.reserve([name])
+        name = names.claim(f"{first.name}.{op.name}")
         spread = Tensor(name, tensor.type._replace(parallel=redistributed(op, tensor.type, (), Sizes())))
         nodes.append(Node(name, op, (tensor.name,), (spread,), first.scope, stage=first.stage))
         tensor = spread

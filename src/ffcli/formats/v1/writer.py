@@ -9,8 +9,8 @@ from functools import cache
 from ffcli import sp
 from ffcli.analysis.structure import decompose
 from ffcli.builder.binding import require_bound
-from ffcli.errors import Notice, listing
-from ffcli.formats.json_text import Verbatim, indented_json
+from ffcli.errors import Notice
+from ffcli.formats.json_layout import Verbatim, indented_json
 from ffcli.formats.v1.fields import Site
 from ffcli.formats.v1.operators import Layer, native_layer, own_layer
 from ffcli.formats.v1.values import CREATE_GRAD, Json, tagged, variant, write_parallel_shape, write_shape
@@ -18,6 +18,8 @@ from ffcli.formats.v1.weights import to_flexflow
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import TensorType
 from ffcli.ops.parallel import ParallelOp
+from ffcli.sp.tree import walk
+from ffcli.text import counted, listing
 
 
 def to_v1(graph: Graph, *, sp_decomposition: bool = False) -> str:
@@ -34,7 +36,7 @@ def to_v1(graph: Graph, *, sp_decomposition: bool = False) -> str:
 
         document[annex.KEY] = annex.write_annex(graph)
     if own:
-        count = f"{len(own):,} node{'s' * (len(own) > 1)} ({listing(sorted({node.op.name for node in own}), 6)})"
+        count = f"{counted(len(own), 'node')} ({listing(sorted({node.op.name for node in own}), 6)})"
         warnings.warn(f'FlexFlow cannot load {count} that V1 has no form for, written as "type": "ffcli"', Notice, 2)
     if sp_decomposition:
         document = tagged("JsonSPModelExport", computation_graph=document, sp_decomposition=_tree(graph))
@@ -101,7 +103,7 @@ def _tree(graph: Graph) -> Verbatim | None:
     numbers: dict[sp.Node, int] = {node.name: number for number, node in enumerate(graph.nodes)}
     words = []
     after_child = False
-    for event, item in sp.walk(sp.to_binary(result.tree, "right")):
+    for event, item in walk(sp.to_binary(result.tree, "right")):
         if event == "exit":
             words.append(f', "type": "{item.kind}"}}')
         else:

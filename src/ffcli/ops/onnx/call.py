@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.ir.dim import Dim, Expr
+from ffcli.ir.dtype import CONTAINERS
 from ffcli.ir.factors import Factors
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.op import Op
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import MAX_RANK, OMITTED, Element, Shape, TensorType, axis_index
+from ffcli.text import quote
 
 T = TypeVar("T")
 
@@ -23,6 +25,10 @@ DTYPES: tuple[str | None, ...] = (
     *("float8_e5m2", "float8_e5m2fnuz", "uint4", "int4", "float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2"),
     *("float6_e2m3fn", "float6_e3m2fn"),
 )
+
+
+#: The type for each field of a TypeProto that is not a tensor.
+CONTAINER_FIELDS = {f"{name}_type": name for name in CONTAINERS}
 
 
 def dtype_of(code: int) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ffcli.errors import Error, quote
+from ffcli.errors import Error
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
@@ -10,6 +10,7 @@ from ffcli.ir.sizes import broadcast
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.ops.matrix import Linear, Matmul
 from ffcli.ops.onnx.call import Call, equivalent, factor_rule, mac_rule, shape_rule
+from ffcli.text import quote
 
 _GEMMS = "Gemm ms.FusedGemm ms.QGemm"
 _PRODUCTS = (

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from ffcli.errors import Error, invalid
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.factors import Factors
-from ffcli.ir.op import UNKNOWN, Op
-from ffcli.ir.tensor import OMITTED, Shape, TensorType
+from ffcli.ir.op import Op
+from ffcli.ir.tensor import OMITTED, UNKNOWN, Shape, TensorType
 from ffcli.ir.values import fold
 from ffcli.ops.onnx import standard
 from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, known, mac_rule, shape_rule

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from ffcli.errors import Error
 from ffcli.ir import dim
 from ffcli.ir.dim import Dim
-from ffcli.ir.op import UNKNOWN
-from ffcli.ir.tensor import Contents, TensorType, axis_index, with_size
+from ffcli.ir.tensor import UNKNOWN, Contents, TensorType, axis_index, with_size
 from ffcli.ir.values import MAX_ELEMENTS
 from ffcli.ops.movement import Concat
 from ffcli.ops.onnx.call import Call, dtype_of, known, shape_rule

@@ -13,8 +13,9 @@ from ffcli.ir.op import Op
 from ffcli.ir.tensor import TensorType
 from ffcli.ir.values import MAX_ELEMENTS, is_symbolic
 from ffcli.lazy import np
+from ffcli.ops.constant import Constant
 from ffcli.ops.onnx.call import Call, dtype_of, equivalent, known, shape_rule
-from ffcli.ops.source import Arange, Constant, Full, ShapeOf
+from ffcli.ops.source import Arange, Full, ShapeOf
 
 _LITERALS = {"int": "int64", "float": "float32", "string": "string"}
 

@@ -10,11 +10,10 @@ from ffcli.errors import Error
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.dtype import is_float, numpy_dtype
 from ffcli.ir.frozen import FrozenMap, thaw
-from ffcli.ir.op import UNKNOWN
-from ffcli.ir.tensor import OMITTED, Contents, TensorType
+from ffcli.ir.tensor import OMITTED, UNKNOWN, Contents, TensorType
 from ffcli.ir.values import is_symbolic, to_array
 from ffcli.lazy import np
-from ffcli.ops.onnx.call import DTYPES, Call, dtype_of
+from ffcli.ops.onnx.call import CONTAINER_FIELDS, DTYPES, Call, dtype_of
 
 _MULTIPLIES = re.compile("MatMul|Gemm|Conv(?!ert)|Attention|MoE|Linear(Class|Regr)|SVM")
 #: What the exceptions of C++ become on their way into Python.
@@ -136,7 +135,7 @@ def inner_call(node: Mapping[str, Any], operands: Sequence[TensorType], outer: C
 def _from_proto(proto: Any, formulas: Mapping[str, Dim], n: Call) -> TensorType:
     kind = proto.WhichOneof("value")
     if kind != "tensor_type":
-        return TensorType(None, {"sequence_type": "sequence", "optional_type": "optional", "map_type": "map"}.get(kind))
+        return TensorType(None, CONTAINER_FIELDS.get(kind))
     tensor = proto.tensor_type
     sizes = [d.dim_value if d.HasField("dim_value") else formulas.get(d.dim_param) for d in tensor.shape.dim]
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from ffcli.errors import Error, quote, within
+from ffcli.errors import Error, within
 from ffcli.ir import dim
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.ratio import Ratio
@@ -14,6 +14,7 @@ from ffcli.ir.tensor import OMITTED, Contents, TensorType
 from ffcli.ops.onnx import rules
 from ffcli.ops.onnx.call import Call
 from ffcli.ops.onnx.standard import inner_call
+from ffcli.text import quote
 
 T = TypeVar("T")
 

@@ -42,12 +42,7 @@ def absorbed(graph: Graph, keep: Container[str] = ()) -> Absorbed:
 
 
 def is_quantization(node: Node) -> bool:
-    return any(word in operator_name(node).lower() for word in ("quantize", "qlinear", "integer"))
-
-
-def operator_name(node: Node) -> str:
-    """For an operator that was imported as it is, the name that it has at home."""
-    return str(getattr(node.op, "type", node.op.name)) if node.op.family == "foreign" else node.op.name
+    return any(word in node.op.title.lower() for word in ("quantize", "qlinear", "integer"))
 
 
 def _fixed_nodes(graph: Graph) -> tuple[set[str], dict[str, Node]]:

@@ -8,8 +8,9 @@ from ffcli.analysis.structure import has_work
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Graph, mesh_size
 from ffcli.render.picture.outline import Outline
-from ffcli.render.picture.wording import counted, quantity
 from ffcli.sp import Comparison, Decomposition
+from ffcli.text import counted
+from ffcli.units import spell_bytes, spell_count, spell_seconds
 
 
 def heading(outline: Outline) -> str:
@@ -31,7 +32,7 @@ def _devices(graph: Graph) -> Iterator[str]:
         yield f"mesh of {counted(mesh_size(graph.mesh), 'device')}: {axes}"
     seconds, peak = ((graph.plan or FrozenMap()).get(key) for key in ("step_seconds", "peak_bytes"))
     if isinstance(seconds, int | float) and isinstance(peak, int | float):
-        yield f"estimated: {quantity(seconds, 's')} a step, {quantity(peak, 'B')} on the fullest device"
+        yield f"estimated: {spell_seconds(seconds)} a step, {spell_bytes(peak)} on the fullest device"
 
 
 def _method(result: Decomposition) -> Iterator[str]:
@@ -44,6 +45,6 @@ def _method(result: Decomposition) -> Iterator[str]:
 
 
 def _compared(what: str, measure: Comparison) -> str:
-    graph, tree = (f"{value:,.10g}" if value < 1e7 else quantity(value) for value in measure)
+    graph, tree = (f"{value:,.10g}" if value < 1e7 else spell_count(value) for value in measure)
     change = f" ({measure.tree / measure.graph - 1:+.1%})" if measure.graph and measure.tree != measure.graph else ""
     return f"{what}: {graph} in the graph, {tree} in the tree{change}"

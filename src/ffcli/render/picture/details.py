@@ -6,11 +6,10 @@ from collections.abc import Hashable, Iterator
 from typing import TypeAlias
 
 from ffcli.analysis.summary import Counts, Summary
-from ffcli.errors import quote
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import TensorType, spell_shape
-from ffcli.render.picture.absorption import operator_name
 from ffcli.render.picture.wording import task_axis
+from ffcli.text import quote
 
 #: Headings, each over rows of a name and a value.
 Sheet: TypeAlias = dict[str, list[tuple[str, str]]]
@@ -34,7 +33,7 @@ class Details:
         key = (node.op.name, node.op, node.mapping, node.stage, counts, node.outputs[0].type[:3], *operands)
         number = self._numbers.setdefault(key, len(self.entries))
         if number == len(self.entries):
-            self.entries.append((operator_name(node), _sheet(graph, node, counts)))
+            self.entries.append((node.op.title, _sheet(graph, node, counts)))
         return number
 
 

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from ffcli.errors import listing
 from ffcli.render.picture import labels
 from ffcli.render.picture.boxes import Box
 from ffcli.render.picture.edges import Bars, Inlets, bars_of, draw_links, draw_orderings, inlets_of
@@ -16,6 +15,7 @@ from ffcli.render.picture.orderings import added_orderings
 from ffcli.render.picture.palette import ALERT, EDGE, FAINT_INK, INK, PARALLEL, REPEAT, SERIES
 from ffcli.render.picture.tiles import Tiles
 from ffcli.render.picture.view import Part, View
+from ffcli.text import listing
 
 _FONT = "Helvetica,Arial,sans-serif"
 #: In points.

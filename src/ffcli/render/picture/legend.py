@@ -11,13 +11,12 @@ from ffcli.render.picture.orderings import added_orderings
 from ffcli.render.picture.palette import ALERT, EDGE, FAMILIES, REPEAT, shade
 from ffcli.render.picture.tiles import Tiles
 from ffcli.render.picture.view import View
-from ffcli.render.picture.wording import quantity
 
 
 def header(tiles: Tiles, *, as_tree: bool) -> str:
     view, shading, greatest = tiles.view, tiles.shading, tiles.greatest
     if shading:
-        keys = [labels.colour_key(shade(s), quantity(s * greatest, shading.unit)) for s in (0, 0.5, 1)]
+        keys = [labels.colour_key(shade(s), shading.amount(s * greatest)) for s in (0, 0.5, 1)]
     else:
         steps = span(view.choice.root)
         present = {step.face.family for step in view.outline.steps[steps.start : steps.stop]}

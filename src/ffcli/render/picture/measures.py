@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from ffcli.analysis.summary import Summary, summarize
-from ffcli.errors import Error, listing, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.dim import Dim, product, substitute, symbols
 from ffcli.ir.dtype import BITS
 from ffcli.ir.graph import Graph, Node
 from ffcli.render.picture.steps import Step
-from ffcli.render.picture.wording import quantity
+from ffcli.text import listing
+from ffcli.units import spell_bytes, spell_count, spell_seconds
 
 Metric: TypeAlias = Literal["macs", "parameters", "memory", "time"]
 
@@ -33,8 +34,11 @@ class Measure(NamedTuple):
         values = [self.values[name] for step in steps for name in step.nodes]
         return None if None in values else sum(filter(None, values))
 
+    def amount(self, value: float) -> str:
+        return spell_bytes(value) if self.unit == "B" else spell_seconds(value) if self.unit else spell_count(value)
+
     def spell(self, value: float | None) -> str:
-        return f"{'unknown' if value is None else quantity(value, self.unit)} {self.noun}".rstrip()
+        return f"{'unknown' if value is None else self.amount(value)} {self.noun}".rstrip()
 
     @property
     def proviso(self) -> str:

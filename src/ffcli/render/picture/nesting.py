@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from ffcli.errors import Notice
 from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, Kind, around
 from ffcli.render.picture.steps import Step, reordered
-from ffcli.sp import Composition, Node, Tree, fold, to_nary, walk
-from ffcli.sp.tree import compose
+from ffcli.sp import Node, Tree
+from ffcli.sp.tree import pruned, walk
 
 
 @dataclass
@@ -60,7 +60,8 @@ def by_composition(steps: Sequence[Step], tree: Tree[Node] | None) -> tuple[list
     order: list[int] = []
     stack: list[list[Item]] = [[]]
     level = deepest = 0
-    of_steps = None if tree is None else _of_steps(steps, tree)
+    index = {step.name: place for place, step in enumerate(steps)}  # a node that is drawn inside another has none
+    of_steps = None if tree is None else pruned(tree, lambda name: index.get(str(name)))
     for event, item in walk(of_steps) if of_steps is not None else ():
         if event == "leaf":
             stack[-1].append(len(order))
@@ -78,18 +79,3 @@ def by_composition(steps: Sequence[Step], tree: Tree[Node] | None) -> tuple[list
     if deepest > MAX_NESTING:
         warnings.warn(f"the tree has {deepest:,} levels, and only the outer {MAX_NESTING} are drawn", Notice, 2)
     return reordered(steps, order), Box("scope", 0, len(order), tuple(stack[0]))
-
-
-def _of_steps(steps: Sequence[Step], tree: Tree[Node]) -> Tree[int] | None:
-    """The tree over the steps' indices, without the leaves that are drawn inside another."""
-    index = {step.name: place for place, step in enumerate(steps)}
-
-    def leaf(name: object) -> Tree[int] | None:
-        return index.get(str(name))
-
-    def branch(node: Composition[object], below: list[Tree[int] | None]) -> Tree[int] | None:
-        kept = [child for child in below if child is not None]
-        return compose(node.kind, kept) if kept else None
-
-    pruned = fold(tree, leaf, branch)
-    return None if pruned is None else to_nary(pruned)

@@ -9,7 +9,7 @@ from ffcli.ir.dim import product
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import TensorType
 from ffcli.parallel.collectives import Redistribution, redistributions
-from ffcli.render.picture.absorption import Absorbed, absorbed, is_quantization, operator_name
+from ffcli.render.picture.absorption import Absorbed, absorbed, is_quantization
 from ffcli.render.picture.steps import Face, Read, Step
 from ffcli.render.picture.wording import port, task_axis
 from ffcli.sp import Dag
@@ -126,8 +126,7 @@ class _Steps:
 
     def _face(self, run: Sequence[Node]) -> Face:
         node = run[-1]
-        activation = getattr(node.op, "activation", None)
-        operator = operator_name(node) + (f", {activation}" if activation else "")
+        operator = node.op.title + (f", {node.op.fused}" if node.op.fused else "")
         notes = [*self._weight_notes(node), *(map(task_axis, node.mapping) if self._every or _mixes(node) else ())]
         if node.op.family == "parallel":
             operator = _collectives(self._runs.get(node.outputs[0].name)) or node.op.name

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from itertools import takewhile
 
+from ffcli.ir.names import common_prefix
 from ffcli.render.picture.steps import Face, Step, reordered
 
 #: Like steps that read one tensor belong to different blocks if they are this many steps apart.
@@ -89,7 +89,7 @@ def _hoisted(steps: Sequence[Step], shared: dict[int, list[int]]) -> list[Step]:
         outer = None if index in staying else moving.get(index)
         if index in shared:
             scopes = [steps[reader].scope for reader in shared[index]]
-            common = list(takewhile(lambda parts: len(set(parts)) == 1, zip(*scopes, strict=False)))
+            common = common_prefix(scopes)
             branches = {scope[: len(common) + 1] for scope in scopes}
             if len(branches) > 1 and step.scope[: len(common) + 1] in branches:
                 outer = step.scope[: len(common) + 1]

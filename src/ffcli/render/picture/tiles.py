@@ -13,7 +13,7 @@ from ffcli.render.picture.palette import ALERT, FAINT_INK, FAMILIES, INK, shade
 from ffcli.render.picture.steps import Step
 from ffcli.render.picture.titles import contents
 from ffcli.render.picture.view import Part, View
-from ffcli.render.picture.wording import counted
+from ffcli.text import counted
 
 _CLOSED = {"shape": "box3d", "style": "filled", "fillcolor": "white", "margin": "0.18,0.11"}
 

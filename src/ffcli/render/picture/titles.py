@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ffcli.render.picture.boxes import Box, Item, span
 from ffcli.render.picture.steps import Step, short_name
-from ffcli.render.picture.wording import counted
+from ffcli.text import counted
 
 _NAMED_OPERATORS = 3
 

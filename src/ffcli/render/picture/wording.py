@@ -1,4 +1,4 @@
-"""Tensors, mappings and quantities in as few characters as a label has room for."""
+"""Tensors and mappings in as few characters as a label has room for."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def port(tensor: TensorType) -> Port:
     """`[batch/2, 512]` for two slices along the batch, with a second line for partial sums and copies."""
     pieces = tensor.degrees
     if tensor.shape is None:
-        return Port((tensor.dtype if tensor.dtype in ("sequence", "optional") else "unknown shape",))
+        return Port(("unknown shape" if tensor.lacks_shape else str(tensor.dtype),))
     sizes = (_size(str(size), slices) for size, slices in zip(tensor.shape, pieces.shard, strict=True))
     replicas = ((pieces.sum, "partial sums"), (pieces.copy, "copies"))
     lines = (f"[{', '.join(sizes)}]", ", ".join(f"{count} {noun}" for count, noun in replicas if count > 1))
@@ -38,16 +38,3 @@ def task_axis(axis: TaskAxis) -> str:
 
 def _roles(roles: Sequence[Role]) -> str:
     return ", ".join(f"axis {role}" if isinstance(role, int) else role for role in roles)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def quantity(value: float, unit: str = "") -> str:
-    """Three digits with an SI prefix."""
-    rounded = float(f"{value:.3g}")
-    steps = ("E", "P", "T", "G", "M", "k", "", "m", "µ", "n")
-    scaled = ((rounded / 1000.0 ** (6 - i), prefix) for i, prefix in enumerate(steps))
-    number, prefix = next((pair for pair in scaled if pair[0] > 0.9999), (rounded, ""))
-    return f"{number:.3g} {prefix}{unit}".rstrip()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ffcli.errors import Error, listing, quote, unknown
+from ffcli.errors import Error, unknown
 from ffcli.ir.graph import MAX_DEVICES, Mesh, Node
 from ffcli.ir.op import OPERATORS, Op
 from ffcli.ir.tensor import OMITTED, Role
@@ -14,6 +14,7 @@ from ffcli.parallel.splits import Split, splits_of
 from ffcli.rewrite.draft import given_operands
 from ffcli.rewrite.formula import Builder, Value
 from ffcli.rewrite.rule import Declined, Replacement, Rule
+from ffcli.text import listing, quote
 
 #: What is done to the first operand and to the outputs, and what that divides.
 FORMS = {

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ffcli.ir.piece import Region
 from ffcli.lazy import Array
-from ffcli.run.compare import RESIDUE, Comparison, compare
+from ffcli.run.compare import RESIDUE, Comparison, compare, worst
 from ffcli.run.pytorch.devices import join_group, local
 from ffcli.run.pytorch.recorder import Recorder
 from ffcli.run.pytorch.reference import Reference
@@ -149,8 +149,7 @@ def _compared(
     comparisons: dict[str, list[Comparison]] = {name: [] for name, _ in expected}
     for rank, pieces in enumerate(by_rank):
         for name, index, region, array in pieces:
-            box = tuple(slice(*region.span(axis)) for axis in range(len(region.size)))
-            found = compare(name, array, expected[name, index][box], TOLERANCE, slack)
+            found = compare(name, array, expected[name, index][region.box], TOLERANCE, slack)
             where = found.difference and f"in the piece of process {rank}, {found.difference}"
             comparisons[name].append(found._replace(difference=where))
-    return tuple(max(c, key=lambda c: (c.difference is not None, c.error or 0)) for c in comparisons.values() if c)
+    return tuple(worst(found) for found in comparisons.values() if found)

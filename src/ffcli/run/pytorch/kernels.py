@@ -20,8 +20,6 @@ from ffcli.ops.foreign import Onnx
 from ffcli.run.pytorch.onnx_kernels import differentiable
 from ffcli.run.whole import compute, widened
 
-LEFT_OUT = Region((), (), (), "")
-
 _DTYPES = (
     *("bool", "uint8", "int8", "int16", "int32", "int64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),

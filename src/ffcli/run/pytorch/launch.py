@@ -17,7 +17,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from ffcli.errors import CannotRun, Error, listing
+from ffcli.errors import CannotRun, Error
+from ffcli.text import listing
 
 #: Imported once, by the server that the processes are forked from.
 _PRELOADED = ["ffcli.run.pytorch.check", "torch._dynamo"]

@@ -16,7 +16,7 @@ require_torch()
 import torch
 import torch.distributed as dist
 
-from ffcli.errors import Error, Notice, listing, quote, unknown
+from ffcli.errors import Error, Notice, unknown
 from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import spell_shape
 from ffcli.lazy import Array
@@ -26,6 +26,7 @@ from ffcli.run.pytorch.runner import Runner
 from ffcli.run.pytorch.script import Value
 from ffcli.run.pytorch.spread import DATA, Spread
 from ffcli.run.pytorch.stage import Feed
+from ffcli.text import listing, quote
 
 
 class PlanModule(torch.nn.Module):  # type: ignore[misc]

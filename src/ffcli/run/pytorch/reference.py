@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import torch
 
 from ffcli.ir.graph import Node
-from ffcli.ir.piece import Piece, Region
+from ffcli.ir.piece import LEFT_OUT, Piece, Region
 from ffcli.plan.program import Program
-from ffcli.run.pytorch.kernels import LEFT_OUT, Kernels
+from ffcli.run.pytorch.kernels import Kernels
 from ffcli.run.pytorch.microbatches import Microbatches
 
 
@@ -49,4 +49,4 @@ class Reference:
         if not name:
             return LEFT_OUT
         shape = self.microbatches.shape(self.program.data[name].shape, axis)
-        return Region(shape, (0,) * len(shape), shape, self.program.graph.tensors[name].dtype)
+        return Region.whole(shape, self.program.graph.tensors[name].dtype)

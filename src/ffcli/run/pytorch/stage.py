@@ -10,11 +10,11 @@ from functools import partial
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ffcli.ir.piece import Piece, Region
+from ffcli.ir.piece import LEFT_OUT, Piece, Region
 from ffcli.ops.attention import Attending
 from ffcli.parallel.collectives import steps
 from ffcli.run.pytorch.devices import Devices
-from ffcli.run.pytorch.kernels import LEFT_OUT, Kernels
+from ffcli.run.pytorch.kernels import Kernels
 from ffcli.run.pytorch.regather import Regathering
 from ffcli.run.pytorch.script import Action, Block, Script, Value
 from ffcli.run.pytorch.spread import DATA

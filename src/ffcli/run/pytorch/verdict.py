@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ffcli.errors import Error, listing, quote
+from ffcli.errors import Error
 from ffcli.ir.graph import Graph
 from ffcli.run.compare import Comparison
 from ffcli.run.pytorch.traffic import Traffic
+from ffcli.text import listing, quote
 
 #: Both runs are in float64, but add in different orders, and the backward pass of a deep model magnifies that.
 TOLERANCE = 1e-7

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ffcli.errors import CannotRun, Error, Notice, listing, quote
+from ffcli.errors import CannotRun, Error, Notice
 from ffcli.ir.graph import Graph, mesh_size
 from ffcli.run.budget import check_budget, elements, memory_bytes
 from ffcli.run.pytorch import require_torch
@@ -16,6 +16,8 @@ from ffcli.run.pytorch.launch import explained, launch
 from ffcli.run.pytorch.spread import Spread
 from ffcli.run.pytorch.verdict import TorchVerdict
 from ffcli.run.sizing import bind_all
+from ffcli.text import listing, quote
+from ffcli.units import spell_bytes
 
 MAX_PROCESSES = 32
 #: What a process takes with torch loaded and no tensor made.
@@ -83,10 +85,10 @@ def _check_room(graph: Graph, processes: int) -> None:
     held = _ELEMENT_BYTES * (sum(map(elements, tensors)) + pieces + weights * processes)
     need, have = processes * _PROCESS_BYTES + held, memory_bytes()
     if need > have:
-        cause = f"{processes} processes need about {need / 2**30:,.1f} GiB of memory"
+        cause = f"{processes} processes need about {spell_bytes(need)} of memory"
         smaller = "plan a smaller model: --set changes a configuration, and --dim a symbolic size"
         hint = smaller if 2 * held > need else advice
-        raise CannotRun(f"{cause}, but this machine has {have / 2**30:,.1f} GiB", hint=hint)
+        raise CannotRun(f"{cause}, but this machine has {spell_bytes(have)}", hint=hint)
     check_budget([graph])
 
 

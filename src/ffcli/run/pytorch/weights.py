@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from ffcli.errors import Error, quote, within
+from ffcli.errors import Error, within
 from ffcli.ir.tensor import spell_shape
 from ffcli.lazy import Array
 from ffcli.ops.source import Weight
@@ -17,6 +17,7 @@ from ffcli.run.pytorch.devices import Devices, local, steps_between
 from ffcli.run.pytorch.kernels import Kernels
 from ffcli.run.pytorch.script import Script
 from ffcli.run.values import generator
+from ffcli.text import quote
 
 
 class Weights:

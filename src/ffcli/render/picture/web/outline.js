@@ -118,11 +118,17 @@ function crossesMembers(tile, source, target) {
   return false;
 }
 
-/** Three digits with an SI prefix. */
+/** A count, bytes ("B") or seconds ("s"), as `ffcli/units.py` spells them. */
 function quantity(value, unit) {
   if (value === null) return "unknown";
-  const rounded = Number(value.toPrecision(3));
-  const power = rounded ? Math.max(-3, Math.min(6, Math.floor(Math.log10(Math.abs(rounded)) / 3))) : 0;
-  const prefix = ["n", "µ", "m", "", "k", "M", "G", "T", "P", "E"][power + 3];
-  return `${Number((rounded / 1000 ** power).toPrecision(3))} ${prefix}${unit}`.trim();
+  const [base, first, names] = {
+    "": [1000, 0, ["", "k", "M", "G", "T", "P", "E"]],
+    B: [1024, 0, [" B", " KiB", " MiB", " GiB", " TiB"]],
+    s: [1000, -2, [" us", " ms", " s"]],
+  }[unit];
+  const rounded = unit === "B" ? value : Number(value.toPrecision(3));
+  const step = Math.max(0, names.findLastIndex((_, i) => rounded >= base ** (first + i)));
+  const scaled = rounded / base ** (first + step);
+  const whole = step === 0 && unit !== "s";
+  return `${whole ? scaled : scaled.toFixed(unit === "B" ? 1 : scaled < 10 ? 2 : scaled < 100 ? 1 : 0)}${names[step]}`;
 }

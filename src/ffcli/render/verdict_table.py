@@ -1,4 +1,4 @@
-"""The tables of `verify --backend torch`: the numbers, then the collectives."""
+"""What `verify` found, for the terminal: the numbers, and on PyTorch the collectives too."""
 
 from __future__ import annotations
 
@@ -8,19 +8,30 @@ from rich.console import Group, RenderableType
 
 from ffcli.ir.graph import mesh_size
 from ffcli.render.terminal import Columns, paragraph
-from ffcli.run.compare import Comparison
+from ffcli.run.compare import Comparison, worst
 from ffcli.run.pytorch.traffic import Traffic
 from ffcli.run.pytorch.verdict import TorchVerdict
+from ffcli.run.verify import Verdict
+from ffcli.text import counted
 
 _COUNTS = ("priced calls", "ran", "priced bytes", "ran at 16 bits", "sent")
+
+
+def numpy_table(verdict: Verdict) -> RenderableType:
+    checks = [(f"output {found.tensor}", "the reference", found) for found in verdict.outputs]
+    if verdict.pieces:
+        found = worst(verdict.pieces)
+        what = found.tensor if found.difference else counted(len(verdict.pieces), "tensor")
+        checks.insert(0, (f"{what} in pieces", "the whole run", found))
+    rows = [(what, other, *_figures(found), "differs" if found.difference else "ok") for what, other, found in checks]
+    nothing = "The model runs, and its shapes hold. It has no tensor in pieces; --against compares it with another."
+    return Group(_checks(rows) if rows else nothing, paragraph(f"with {_values(verdict)}"))
 
 
 def torch_table(verdict: TorchVerdict) -> RenderableType:
     groups = (("output", verdict.outputs), ("weight gradient", verdict.gradients))
     checks = [_check(noun, found) for noun, found in groups if found]
-    parts: list[RenderableType] = [
-        Columns(("checked", "against", "error", "tolerance", "result"), checks, right=("error", "tolerance"))
-    ]
+    parts: list[RenderableType] = [_checks(checks)]
     if verdict.traffic:
         skipped = int(not any(row.pipeline for row in verdict.traffic))
         heads = ("pipeline", "axis", "collective", *_COUNTS, "result")[skipped:]
@@ -29,17 +40,26 @@ def torch_table(verdict: TorchVerdict) -> RenderableType:
             paragraph("For one device in one step. The plan prices 16-bit floats; this run sent float64.", "dim")
         )
     count = mesh_size(verdict.graph.mesh)
-    values = ", ".join(f"{name}={size}" for name, size in (*verdict.dims.items(), ("seed", verdict.seed)))
-    setting = f"{count} process{'es' * (count > 1)} over {verdict.transport}, with {values}"
+    setting = f"{counted(count, 'process')} over {verdict.transport}, with {_values(verdict)}"
     return Group(*parts, *map(paragraph, verdict.notes), "", paragraph(setting))
+
+
+def _checks(rows: Sequence[Sequence[str]]) -> Columns:
+    return Columns(("checked", "against", "error", "tolerance", "result"), rows, right=("error", "tolerance"))
+
+
+def _figures(found: Comparison) -> tuple[str, str]:
+    return "" if found.error is None else f"{found.error:.2g}", f"{found.tolerance:.2g}"
+
+
+def _values(verdict: Verdict | TorchVerdict) -> str:
+    return ", ".join(f"{name}={size}" for name, size in (*verdict.dims.items(), ("seed", verdict.seed)))
 
 
 def _check(noun: str, found: Sequence[Comparison]) -> tuple[str, ...]:
     wrong = [comparison for comparison in found if comparison.difference]
-    worst = wrong[0] if wrong else max(found, key=lambda comparison: comparison.error or 0)
-    error = "" if worst.error is None else f"{worst.error:.2g}"
     result = f"{len(wrong):,} differ{'s' * (len(wrong) == 1)}" if wrong else "ok"
-    return f"{len(found):,} {noun}{'s' * (len(found) > 1)}", "one process", error, f"{worst.tolerance:.2g}", result
+    return counted(len(found), noun), "one process", *_figures(wrong[0] if wrong else worst(found)), result
 
 
 def _traffic(row: Traffic) -> tuple[str, ...]:

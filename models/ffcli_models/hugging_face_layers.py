@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from ffcli import GraphBuilder, Tensor
-from ffcli_models.keys import WORD, TextConfig
+from ffcli_models.hugging_face_config import WORD, TextConfig
 
 Activation = Annotated[
     Literal[
