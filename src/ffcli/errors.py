@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -92,5 +93,6 @@ def invalid(error: ValidationError, noun: str, known: Iterable[str]) -> Error:
         expected = first["msg"].replace("Input should be", "expected").replace("a valid", "a")
         expected = expected.split(", unable to")[0].replace("a integer", "an integer")
         expected = expected.replace("a tuple", "a list").replace("Tuple", "the list")
+        expected = re.sub(r"\d{21,}|0\.0{9}\d+", lambda number: f"{float(number[0]):g}", expected)
         cause = f"{expected[0].lower()}{expected[1:]}, found {quote(first['input'])}"
     return Error(f"{noun} {quote(field)}: {cause}" if field else cause)

@@ -1,11 +1,14 @@
 """Input past a limit is refused by name. `benchmarks/bench_limits.py` measures how soon."""
 
 import io
+import json
 
 import pytest
 
 from ffcli import Error
 from ffcli.formats import files
+from ffcli.formats.onnx.wire import header
+from ffcli.plan.machine import preset_machine
 
 
 def graph(shape, **top):
@@ -49,8 +52,21 @@ def test_a_stream_is_cut_off_at_the_limit(monkeypatch):
     assert stream.tell() <= 3 << 20
 
 
-def test_too_many_nodes_are_refused_before_they_are_parsed(cli):
-    assert "1,000,000 nodes" in cli("infer-shapes", "-", stdin='{"nodes": [' + '{"op":0},' * 1_000_001).err
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+def test_too_many_nodes_are_refused_before_they_are_parsed(cli, encoding):
+    text = '{"nodes": [' + '{"op":0},' * 1_000_001
+    assert "1,000,000 nodes" in cli("infer-shapes", "-", stdin=text.encode(encoding)).err
+
+
+def test_too_many_onnx_nodes_are_refused_before_they_are_read(cli):
+    nodes = header(1, 0) * 1_000_001
+    model = b"\x08\x02" + header(7, len(nodes)) + nodes
+    assert "1,000,001 nodes are past the limit" in cli("infer-shapes", "-", stdin=model).err
+
+
+def test_a_bound_of_many_digits_is_given_with_an_exponent(cli, tmp_path):
+    (path := tmp_path / "m.json").write_text(json.dumps(preset_machine("a100:2").model_dump() | {"flops": 1e40}))
+    assert "or equal to 1e+30, found 1e+40" in cli("parallelize", "split_test", "--machine", path).err
 
 
 @pytest.mark.parametrize(

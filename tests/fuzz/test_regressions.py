@@ -118,13 +118,25 @@ def test_what_once_crashed_is_refused_with_its_cause(tmp_path, target, content, 
             ],
             (1,) * 40,
         ),
+        (
+            [
+                node("a", "constant", value=[7, -1], dtype="int32"),
+                node("y", "onnx", "a", type="EyeLike", opset=22),
+            ],
+            (2,),
+        ),
     ],
-    ids=["text that is no number", "40 dimensions"],
+    ids=["text that is no number", "40 dimensions", "a reference of another shape"],
 )
 def test_what_numpy_cannot_compute_gets_its_shape_and_no_values(tmp_path, nodes, shape):
     (path := tmp_path / "input").write_text(json.dumps(graph(*nodes, shape=["n"])))
     result = ffcli.load(path).tensors["y"].type
     assert (result.shape, result.value) == (shape, None)
+
+
+def test_any_number_but_zero_keeps_the_axis_of_a_split_into_a_sequence(tmp_path):
+    (path := tmp_path / "input").write_text(json.dumps(foreign("SplitToSequence", "x", keepdims=2**40)))
+    assert ffcli.load(path).tensors["y"].type.contents.shape == (1, 4)
 
 
 def test_a_proof_on_a_long_formula_is_given_up():

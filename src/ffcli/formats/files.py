@@ -44,9 +44,14 @@ def read_stream(stream: BinaryIO) -> bytes:
             raise too_large
     data = whole.getvalue()
     # Parsing so many nodes would take seconds, and counting them does not.
-    if limit == MAX_TEXT_BYTES and max(map(data.count, _NODE_MARKS)) > MAX_NODES:
+    if limit == MAX_TEXT_BYTES and _count_nodes(data) > MAX_NODES:
         raise Error(f"the graph is past the limit of {MAX_NODES:,} nodes")
     return data
+
+
+def _count_nodes(text: bytes) -> int:
+    """Without its zero bytes, ASCII is the same in UTF-8, UTF-16 and UTF-32."""
+    return max(map(text.translate(None, b"\0").count, _NODE_MARKS))
 
 
 def _size(stream: BinaryIO) -> int:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ffcli.errors import Error
+from ffcli.ir.dim import product
 from ffcli.ir.dtype import BITS, is_float, numpy_dtype
 from ffcli.ir.op import Op
 from ffcli.ir.piece import Piece
@@ -76,6 +77,9 @@ def fold(op: Op, operands: Sequence[TensorType], outputs: Sequence[TensorType]) 
             if result is None:
                 return outputs
             results = result if isinstance(result, tuple) else (result,)
-            return [t._replace(value=to_value(array, t.dtype)) for t, array in zip(outputs, results, strict=True)]
+            pairs = list(zip(outputs, results, strict=True))
+            if any(np.size(array) != product(t.dims) for t, array in pairs):
+                return outputs  # another library's reference may accept operands that make no sense
+            return [t._replace(value=to_value(array, t.dtype)) for t, array in pairs]
         except (ArithmeticError, IndexError, TypeError, ValueError, Error):
             return outputs  # such as an index out of range, which matters only if the node is ever run

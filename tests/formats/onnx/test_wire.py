@@ -6,10 +6,12 @@ import warnings
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import GraphProto, ModelProto
 
 from ffcli.errors import Error
 from ffcli.formats.graph_file import to_json
 from ffcli.formats.onnx.reader import read_onnx
+from ffcli.formats.onnx.wire import header
 from ffcli.formats.onnx.writer import with_shapes
 from tests.formats.onnx.oracle import model
 
@@ -46,3 +48,18 @@ def test_a_changed_byte_gives_a_graph_or_a_message(place, byte):
         graph = read_onnx(data)
         assert to_json(graph).startswith("{")
         assert with_shapes(data, graph)
+
+
+def test_a_number_in_the_place_of_a_message_is_kept_as_the_unknown_field_that_it_is():
+    stray = bytes([GraphProto.VALUE_INFO_FIELD_NUMBER << 3, 0xFF, 0x01])
+    data = DATA + header(ModelProto.GRAPH_FIELD_NUMBER, len(stray)) + stray
+    assert stray in with_shapes(data, read_onnx(data))
+
+
+def test_a_name_in_a_subgraph_that_is_not_text_is_called_corrupt():
+    proto = model(
+        """(float[2] x, bool c) => (float[2] y) { y = If(c)<else_branch = b() => (float[2] q) { q = Neg(x) },
+        then_branch = a() => (float[2] p) <float[2] k = {1, 2}> { p = Add(k, NAME) }> }"""
+    )
+    with pytest.raises(Error, match="a name in it is not text"):
+        read_onnx(proto.SerializeToString().replace(b"NAME", b"\xff" * 4))

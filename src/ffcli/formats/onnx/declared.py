@@ -13,7 +13,7 @@ from onnx import GraphProto, TensorShapeProto, TypeProto
 
 from ffcli.builder.stated import Stated, same_size
 from ffcli.errors import Error, Notice, unknown
-from ffcli.formats.onnx.wire import corrupt
+from ffcli.formats.onnx.wire import texts
 from ffcli.ir import dim
 from ffcli.ir.dim import Dim
 from ffcli.ir.dim_syntax import to_dim
@@ -33,8 +33,7 @@ class Declared:
     def __init__(self, graph: GraphProto, stored: Collection[str], input_shapes: Mapping[str, Shape]) -> None:
         inputs = {value.name: value.type for value in graph.input if value.name not in stored}
         self._claims = {value.name: value.type for value in (*graph.value_info, *graph.output)}
-        if not all(isinstance(name, str) for name in (*inputs, *self._claims)):
-            raise corrupt("a name in it is not text")
+        texts((*inputs, *self._claims))
         for name in input_shapes:
             if name not in inputs:
                 raise unknown("input", name, inputs, hint=f"the model's inputs are {listing(map(quote, inputs))}")

@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from ffcli.errors import Error
 from ffcli.formats.onnx.attributes import attribute_value
-from ffcli.formats.onnx.wire import corrupt
+from ffcli.formats.onnx.wire import texts
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_NODES
 from ffcli.ir.names import Names
@@ -48,9 +48,10 @@ class _Frame(NamedTuple):
     depth: int = 0
 
     def tensors(self, names: Iterable[str]) -> tuple[str, ...]:
+        given = texts(names)
         if not self.prefix and not self.renamed:
-            return tuple(names)
-        return tuple(self.renamed.get(name, name and self.prefix + name) for name in names)
+            return given
+        return tuple(self.renamed.get(name, name and self.prefix + name) for name in given)
 
 
 class Nodes:
@@ -69,12 +70,9 @@ class Nodes:
 
     def _read(self, protos: Iterable[NodeProto], frame: _Frame) -> Iterator[FileNode]:
         for proto in protos:
-            name, inputs, outputs = proto.name, frame.tensors(proto.input[:]), frame.tensors(proto.output[:])
-            try:
-                name = frame.prefix + name if name else ""
-                "".join((*inputs, *outputs, proto.op_type, proto.domain))
-            except TypeError:  # protobuf gives bytes for a string that is not UTF-8
-                raise corrupt("a name in it is not text") from None
+            inputs, outputs = frame.tensors(proto.input[:]), frame.tensors(proto.output[:])
+            name, _, _ = texts((proto.name, proto.op_type, proto.domain))
+            name = name and frame.prefix + name
             if self._functions and (function := self._functions.get((proto.domain, proto.op_type, proto.overload))):
                 yield from self._inline(function, proto, frame, inputs, outputs)
             elif any(outputs):
@@ -109,8 +107,7 @@ class Nodes:
         return op if key is None else self._ops.setdefault(key, op)
 
     def _value(self, attribute: AttributeProto, frame: _Frame, captures: dict[str, None]) -> Any:
-        if not isinstance(attribute.name, str):
-            raise corrupt("an attribute's name is not text")
+        texts([attribute.name])
         if attribute.type == AttributeProto.GRAPHS:
             return [self._subgraph(graph, frame, captures) for graph in attribute.graphs]
         is_graph = attribute.type == AttributeProto.GRAPH
@@ -178,8 +175,7 @@ def _initializers(graph: GraphProto) -> list[tuple[str, TensorProto]]:
     for sparse in graph.sparse_initializer:
         unread = TensorProto(dims=sparse.dims, data_type=sparse.values.data_type, data_location=TensorProto.EXTERNAL)
         found.append((sparse.values.name, unread))
-    if not all(isinstance(name, str) for name, _ in found):
-        raise corrupt("an initializer's name is not text")
+    texts(name for name, _ in found)
     return found
 
 
@@ -198,8 +194,8 @@ def _nested(node: FileNode) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value or key in ("name", "inputs")}
 
 
-def _check_expansion(nodes: Iterable[NodeProto], functions: Mapping[tuple[str, str, str], FunctionProto]) -> None:
-    """Refuse functions that call themselves, or that would inline to too many nodes, before any is inlined."""
+def _check_expansion(nodes: Sequence[NodeProto], functions: Mapping[tuple[str, str, str], FunctionProto]) -> None:
+    """Refuse too many nodes, and functions that call themselves, before any is read."""
     sizes: dict[tuple[str, str, str], int] = {}
 
     def size(protos: Iterable[NodeProto], depth: int) -> int:
@@ -213,5 +209,7 @@ def _check_expansion(nodes: Iterable[NodeProto], functions: Mapping[tuple[str, s
             total += sizes.get(key, 1) + sum(size(a.g.node, depth + 1) for a in proto.attribute if a.HasField("g"))
         return total
 
+    if len(nodes) > MAX_NODES:
+        raise Error(f"{len(nodes):,} nodes are past the limit of {MAX_NODES:,}")
     if functions and size(nodes, 0) > MAX_NODES:
         raise Error(f"with its functions inlined, the graph is past the limit of {MAX_NODES:,} nodes")

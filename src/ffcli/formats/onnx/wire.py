@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import onnx
@@ -18,6 +18,7 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 class Field(NamedTuple):
     """One field of a protocol buffer: all of its bytes, and those after its tag and length."""
 
+    #: 0 for a field that holds a number. Under the number of a message, that is an unknown field.
     number: int
     whole: memoryview
     payload: memoryview
@@ -41,6 +42,15 @@ def corrupt(cause: str) -> Error:
     return Error(f"the ONNX file is corrupt: {cause}", hint=_AGAIN)
 
 
+def texts(names: Iterable[str]) -> tuple[str, ...]:
+    """The names, checked: protobuf gives bytes for a string that is not UTF-8."""
+    try:
+        "".join(found := tuple(names))
+    except TypeError:
+        raise corrupt("a name in it is not text") from None
+    return found
+
+
 def fields(message: memoryview) -> Iterator[Field]:
     end = 0
     while end < len(message):
@@ -54,7 +64,7 @@ def fields(message: memoryview) -> Iterator[Field]:
             raise corrupt(f"byte {start:,} starts no field")
         if (end := payload + length) > len(message):
             raise _truncated(f"it has {len(message):,} bytes, but needs at least {end:,}")
-        yield Field(tag >> 3, message[start:end], message[payload:end])
+        yield Field(tag >> 3 if tag & 7 == _LENGTH_DELIMITED else 0, message[start:end], message[payload:end])
 
 
 def header(number: int, length: int) -> bytes:

@@ -98,7 +98,7 @@ def split(n: Call) -> TensorType:
     part = n.elements(1)[0] if n.has(1) else 1
     if not isinstance(part, int | dim.Expr):
         return sequence(Contents((*x[:axis], None, *x[axis + 1 :]), n.dtype()))
-    kept, count = n.has(1) or n.get("keepdims", 1), dim.ceil_divide(x[axis], part)
+    kept, count = n.has(1) or bool(n.get("keepdims", 1)), dim.ceil_divide(x[axis], part)
     if isinstance(count, int) and count <= MAX_ELEMENTS:
         sizes = [dim.minimum(part, x[axis] - part * index) for index in range(count)]
         return sequence(listed([n.like([*x[:axis], *[size] * kept, *x[axis + 1 :]]) for size in sizes], n.dtype()))
