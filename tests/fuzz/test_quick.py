@@ -6,11 +6,21 @@ from random import Random
 
 import pytest
 
-from tests.fuzz.campaign import Crash, attempt, fuzz
+from tests.fuzz.attempts import Crash, attempt
 from tests.fuzz.targets import TARGETS, Target
 
 #: Fewer where each input is planned or priced.
 COUNTS = {"plan": 10, "machine": 12, "config": 30, "v1": 60}
+
+
+def fuzz(target, seeds, random, run):
+    """Without end, the outcome of `run` on one mutant after another. Those that are accepted are mutated further."""
+    mutate, pool = target.mutator(seeds), []
+    while True:
+        data = mutate(random.choice(pool if pool and random.random() < 0.6 else seeds), random)
+        if (outcome := run(data)) is True:
+            pool.append(data)
+        yield outcome
 
 
 @pytest.mark.filterwarnings("ignore::ffcli.errors.Notice")
