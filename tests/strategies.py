@@ -274,7 +274,12 @@ def layers(draw, name):
     kind = OPERATORS[name]
     given, operands = _ENTRIES.get(name, _any)(draw, kind)
     typed = [each if len(each) == 2 and isinstance(each[1], str) else (each, "float32") for each in operands]
-    return Layer(make_op(name, _attributes(draw, kind, typed[0][0] if typed else (), given)), typed)
+    op = make_op(name, _attributes(draw, kind, typed[0][0] if typed else (), given))
+    if name in _ENTRIES:
+        return Layer(op, typed)
+    # An operator with no entry may need more dimensions than were drawn.
+    wider = [Layer(op, [((2,) * more + shape, dtype) for shape, dtype in typed]) for more in range(5)]
+    return next((layer for layer in wider if accepted(layer, (), None)), wider[0])
 
 
 def accepted(layer, mesh, layouts):

@@ -11,12 +11,13 @@ from ffcli.errors import Error
 from ffcli.ir import dim
 from ffcli.ir.dim import Dim
 from ffcli.ir.factors import Factors, aligned, spec, words
-from ffcli.ir.fields import ANY_CASE, ONE_OR_MORE, Axes, Integer, Offset, Scalar, Size
+from ffcli.ir.fields import ANY_CASE, ONE_OR_MORE, Axes, Count, Integer, Offset, Scalar, Size
 from ffcli.ir.op import Op, need_rank
 from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes, broadcast
 from ffcli.ir.tensor import Shape, TensorType, axis_index, axis_indices, spell_shape, with_size
 from ffcli.lazy import Array, np, torch
+from ffcli.ops.window import per_axis
 
 Offsets = Annotated[tuple[Offset, ...], ONE_OR_MORE]
 
@@ -279,6 +280,36 @@ class Reverse(Movement):
 
     def pytorch(self, at: Piece, x: Array) -> Array:
         return x.flip(self.axis)
+
+
+class Upsample(Movement):
+    """Repeats each element of `[batch, channels, *space]` in space: nearest-neighbour upsampling."""
+
+    name = "upsample"
+
+    #: How many times, along each spatial dimension or along all.
+    scale: Annotated[tuple[Count, ...], ONE_OR_MORE] = (2,)
+
+    def scales(self, rank: int) -> tuple[int, ...]:
+        return (1, 1, *per_axis("scale", self.scale, rank - 2))
+
+    def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
+        need_rank(x, 3)
+        return tuple(size * scale for size, scale in zip(x, self.scales(len(x)), strict=True))
+
+    def factors(self, x: TensorType) -> Factors:
+        names = words(len(x.dims))
+        return Factors(spec([names], [[f"({name} _)" for name in names]]), linear=[[0]])
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        for axis, scale in enumerate(self.scales(x.ndim)):
+            x = x.repeat(scale, axis)
+        return x
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        for axis, scale in enumerate(self.scales(x.ndim)):
+            x = x if scale == 1 else x.repeat_interleave(scale, axis)
+        return x
 
 
 class Triu(Op):
