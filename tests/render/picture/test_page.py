@@ -13,6 +13,7 @@ from ffcli.render.picture.export import to_html, to_svg
 from ffcli.render.picture.palette import FAMILIES
 from ffcli.sp import Dag
 from tests.render.picture.samples import AWKWARD_NAMES, awkward, groups, megatron, stack, tiles
+from tests.test_units import SPELLINGS
 
 playwright = pytest.importorskip("playwright.sync_api", reason="the page is tested with playwright")
 expect = playwright.expect
@@ -190,3 +191,9 @@ def test_families_stay_apart_under_chromiums_emulation_of_colour_blindness(show,
         seen[FAMILIES["attention"].fill] == list(bytes.fromhex(FAMILIES["attention"].fill[1:]))
     )
     assert [(a, b) for a, b in combinations(fills, 2) if math.dist(seen[a], seen[b]) < 30] == []
+
+
+def test_the_page_spells_amounts_as_the_tables_do(show):
+    page = show(to_html(Dag("a")))
+    spelt = [page.evaluate("([value, unit]) => quantity(value, unit)", [value, unit]) for unit, value, _ in SPELLINGS]
+    assert spelt == [text for *_, text in SPELLINGS]
