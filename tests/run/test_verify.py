@@ -200,7 +200,7 @@ def test_a_difference_exits_1_and_names_the_first_tensor(cli, tmp_path):
 def test_a_model_too_large_for_memory_exits_3_with_advice(cli):
     result = cli("verify", "-", stdin=to_json(model(lambda b, x: b.relu(x), (2**22, 2**22))))
     assert (result.code, result.out) == (3, "")
-    assert all(words in result.err for words in ("GiB of memory", "--set", "--dim"))
+    assert all(words in result.err for words in ("TiB of memory", "--set", "--dim"))
 
 
 def test_options_go_to_whichever_model_has_the_name(cli):

@@ -18,8 +18,9 @@ def bind(graph: Graph, values: Mapping[str, Dim]) -> Graph:
     """The graph built again with the given symbols replaced, so that every rule checks the new sizes."""
     if not values:
         return graph
+    present = set(graph.symbols)
     for name in values:
-        if name not in graph.symbols:
+        if name not in present:
             hint = f"the model has {listing(graph.symbols)}" if graph.symbols else "the model has no symbolic size"
             raise unknown("symbol", name, graph.symbols, hint=hint)
     assembler = Assembler(graph.mesh)

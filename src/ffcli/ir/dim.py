@@ -133,7 +133,7 @@ def maximum(*dims: Dim) -> Dim:
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     """`dim` with the given symbols replaced."""
-    if isinstance(dim, int) or dim.symbols.isdisjoint(values):
+    if isinstance(dim, int) or values.keys().isdisjoint(dim.symbols):
         return dim
 
     def replaced(atom: Atom) -> Dim:

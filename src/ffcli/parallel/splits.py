@@ -90,7 +90,8 @@ def _all(role: Role, tensors: Sequence[Term]) -> tuple[Role, ...]:
 
 
 def _roles(axes: Sequence[int | None], summed: Sequence[int]) -> tuple[Role, ...]:
-    return tuple(axis if axis is not None else "sum" if i in summed else "copy" for i, axis in enumerate(axes))
+    sums = set(summed)
+    return tuple(axis if axis is not None else "sum" if i in sums else "copy" for i, axis in enumerate(axes))
 
 
 def _axis_of(name: str, term: Term) -> int | None:

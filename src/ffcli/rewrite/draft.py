@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from ffcli.builder.assembler import Assembler
 from ffcli.ir.dim import Expr, symbols
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.order import topological_order
-from ffcli.ir.tensor import Tensor
 from ffcli.ops.parallel import ParallelOp
 from ffcli.ops.source import Input, Weight
 
@@ -117,19 +116,25 @@ class Draft(Assembler):
         self._readers[old] = {}
         self._deepen(readers, self._depth[new])
 
-    def take_over(self, old: str, new: str) -> None:
-        """Have the producer of `new` make `old` instead. The former one is left with `new`, which nothing reads."""
-        depth = max(self._depth[old], self._depth[new])
-        first, second = self.producer(old).name, self.producer(new).name
-        if self.tensors[new].type.value is not None:
-            self.tensors[old] = replace(self.tensors[old], type=self.tensors[new].type)
-        self._swap_output(first, old, self.tensors[new])
-        self._swap_output(second, new, self.tensors[old])
-        self._place[old] = self._place[new]
-        if depth > self._depth[old]:
-            self._depth[old] = depth
-            self._deepen(self.readers(old), depth)
-        self.redirect(new, old)
+    def take_over(self, successors: Mapping[str, str]) -> None:
+        """Have the producer of each new tensor make the old one instead.
+
+        The old one's producer is left with the new, which nothing reads.
+        """
+        partners = {**successors, **{new: old for old, new in successors.items()}}
+        for old, new in successors.items():
+            if self.tensors[new].type.value is not None:
+                self.tensors[old] = replace(self.tensors[old], type=self.tensors[new].type)
+        for node in [self.nodes[name] for name in dict.fromkeys(map(self._producer.__getitem__, partners))]:
+            outputs = tuple(self.tensors[partners[t.name]] if t.name in partners else t for t in node.outputs)
+            self.nodes[node.name] = replace(node, outputs=outputs)
+            self._producer.update((tensor.name, node.name) for tensor in outputs)
+        for old, new in successors.items():
+            self._place[old] = self._place[new]
+            if self._depth[new] > self._depth[old]:
+                self._depth[old] = self._depth[new]
+                self._deepen(self.readers(old), self._depth[old])
+            self.redirect(new, old)
 
     def rename(self, node: Node, like: Node) -> None:
         """Give a node the name and the scope of one that is gone."""
@@ -179,11 +184,6 @@ class Draft(Assembler):
         for tensor in node.outputs:
             name = tensor.name
             del self.tensors[name], self._producer[name], self._readers[name], self._depth[name], self._place[name]
-
-    def _swap_output(self, name: str, old: str, new: Tensor) -> None:
-        node = self.nodes[name]
-        self.nodes[name] = replace(node, outputs=tuple(new if t.name == old else t for t in node.outputs))
-        self._producer[new.name] = name
 
     def _deepen(self, nodes: Iterable[Node], depth: int) -> None:
         stack = list(nodes)

@@ -48,13 +48,13 @@ def commit(draft: Draft, proposal: Proposal) -> tuple[list[Node], list[Node]]:
     """Carry a proposal out. Returns the nodes that it made, and those that it removed."""
     made = set(draft.made)
     taken: dict[str, str] = {}
-    heirs: list[tuple[str, Node]] = []
     for old, new in proposal.results.items():
-        if new not in taken and (old in draft.outputs or draft.producer(new).name in made):
-            heirs.append((draft.producer(new).name, draft.producer(old)))
-            draft.take_over(old, new)
-            taken[new] = old
-        else:
+        if old in draft.outputs or draft.producer(new).name in made:
+            taken.setdefault(new, old)
+    heirs = [(draft.producer(new).name, draft.producer(old)) for new, old in taken.items()]
+    draft.take_over({old: new for new, old in taken.items()})
+    for old, new in proposal.results.items():
+        if taken.get(new) != old:
             draft.redirect(old, taken.get(new, new))
     removed = draft.collect([*draft.made, *(node.name for node in proposal.nodes)])
     return _pass_names_on(draft, proposal.nodes, heirs), removed

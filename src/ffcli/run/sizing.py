@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from ffcli.builder.binding import bind
@@ -37,9 +38,9 @@ def bind_all(graphs: Sequence[Graph]) -> tuple[list[Graph], dict[str, int]]:
     aligned = [constraint for graph in graphs for node in graph.nodes for constraint in _broadcasts(graph, node)]
     tied = symbols(side for c in (*stated, *matched, *aligned) if c.relation == "==" for side in c)
     covering = [c for graph in graphs for c in _mask_lengths(graph, names) if symbols([c.left]).isdisjoint(tied)]
-    failure = None
+    failure, free_names = None, set(names)
     for wishes in ([*matched, *nonempty, *aligned, *covering], [*matched, *nonempty], matched, []):
-        constraints = [c for c in dict.fromkeys((*stated, *wishes)) if symbols(c) and symbols(c) <= set(names)]
+        constraints = [c for c in dict.fromkeys((*stated, *wishes)) if symbols(c) and symbols(c) <= free_names]
         if (values := _search(names, constraints)) is None:
             continue
         try:
@@ -102,18 +103,23 @@ def _mask_lengths(graph: Graph, names: Sequence[str]) -> Iterator[Constraint]:
 
 def _search(names: Sequence[str], constraints: Sequence[Constraint]) -> dict[str, int] | None:
     """Solve each group of symbols that constraints tie together, by itself."""
-    group = {name: frozenset([name]) for name in names}
+    group = {name: [name] for name in names}
     due: dict[str, list[Constraint]] = {name: [] for name in names}
     for constraint in constraints:
-        due[max(symbols(constraint))].append(constraint)
-        joined = frozenset().union(*(group[name] for name in symbols(constraint)))
-        group.update(dict.fromkeys(joined, joined))
+        tied = symbols(constraint)
+        due[max(tied)].append(constraint)
+        largest = max((group[name] for name in tied), key=len)
+        for name in tied:
+            if (members := group[name]) is not largest:
+                largest += members
+                group.update(dict.fromkeys(members, largest))
     values: dict[str, int] = {}
-    for members in dict.fromkeys(group.values()):
-        found = _solve({name: due[name] for name in sorted(members)}, set(values.values()))
-        if found is None:
+    taken: set[int] = set()
+    for members in {id(members): members for members in group.values()}.values():
+        if (found := _solve({name: due[name] for name in sorted(members)}, taken)) is None:
             return None
         values |= found
+        taken.update(found.values())
     return {name: values[name] for name in names}
 
 
@@ -135,20 +141,23 @@ def _backtrack(
     names = list(due)
     values: dict[str, int] = {}
     stack = [iter(candidates)]
+    uses: Counter[int] = Counter()
     for _ in range(_TRIES + len(names)):
         name = names[len(stack) - 1]
-        values.pop(name, None)
+        if name in values:
+            uses[values.pop(name)] -= 1
         if (value := next(stack[-1], None)) is None:
             stack.pop()
             if not stack:
                 return None
-        elif all(_holds(constraint, values | {name: value}) for constraint in due[name]):
-            values[name] = value
+            continue
+        values[name] = value
+        uses[value] += 1
+        if all(_holds(constraint, values) for constraint in due[name]):
             if len(values) == len(names):
                 return values
             tied = any(c.relation == "==" and len(symbols(c)) < 3 for c in due[names[len(stack)]])
-            taken = set(values.values() if distinct and not tied else ())
-            stack.append(iter([n for n in candidates if n not in taken]))
+            stack.append(iter([n for n in candidates if not uses[n]] if distinct and not tied else candidates))
     return None
 
 

@@ -77,8 +77,8 @@ class Measures:
 
 def _evaluated(meaning: str, unit: str, noun: str, exact: Mapping[str, Dim | None]) -> Measure:
     formulas = {size for size in exact.values() if size is not None}
-    assumed = sorted(symbols(formulas))
-    numbers = {size: _number(substitute(size, dict.fromkeys(assumed, ASSUMED_SIZE))) for size in formulas}
+    assumed = dict.fromkeys(sorted(symbols(formulas)), ASSUMED_SIZE)
+    numbers = {size: _number(substitute(size, assumed)) for size in formulas}
     values = {name: None if size is None else numbers[size] for name, size in exact.items()}
     return Measure(meaning, unit, noun, values, tuple(assumed))
 
