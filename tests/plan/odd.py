@@ -112,3 +112,9 @@ def several_results(b):
 def towers(b):
     for width in (16, 32, 8):
         b.linear(b.linear(b.input([8, width]), 16), 4)
+
+
+@odd
+def sequence_first(b):
+    x = b.transpose(b.linear(b.input([6, 4, 16], name="x"), 16), [1, 0, 2])
+    b.linear(b.transpose(b.multi_head_attention(x, x, x, 16, 2), [1, 0, 2]), 8)

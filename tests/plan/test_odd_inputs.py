@@ -123,3 +123,22 @@ def test_inception_is_planned_no_slower_than_its_baselines_and_priced_alike_agai
     found = plan(ffcli.load("inception_v3"), "a100:8", budget=4)
     assert all(found.plan["step_seconds"] <= other["step_seconds"] for other in found.plan["baselines"].values())
     assert to_json(cost(found)) == to_json(found)
+
+
+def test_a_sequence_first_model_is_split_along_its_batch():
+    found = plan(ODD["sequence_first"](), "a100:2", data=2, microbatch=1)
+    assert found.plan["workload"]["batch"] == 4
+    assert found.tensors[found.outputs[0]].type.parallel.shard == (1, 2, 1)
+
+
+def test_a_product_across_the_batch_does_not_make_the_features_the_batch():
+    assert plan(ODD["across_the_batch"](), "a100:2").plan["workload"]["batch"] == 8
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_mfu_counts_only_the_gradients_that_are_computed(trainable):
+    b = ffcli.GraphBuilder()
+    b.matmul(b.input([8192, 8192]), b.weight([8192, 8192], trainable=trainable))
+    record = plan(b.build(), "a100:1", microbatch=8192).plan
+    flops = 2 * 8192**3 * (1 + trainable)
+    assert record["throughput"]["mfu"] == pytest.approx(flops / record["step_seconds"] / record["machine"]["flops"])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ffcli.errors import Error
+from ffcli.errors import Error, within
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import integer_shape
 from ffcli.ops.source import Input
@@ -15,7 +15,7 @@ from ffcli.parallel.splits import Split, Splits
 
 @dataclass(frozen=True)
 class Batch:
-    """The leading size of the largest input that is read, and where it goes."""
+    """The number of samples, and where they go."""
 
     size: int
     #: For each node that can work on a share of the samples, the split that does so.
@@ -29,13 +29,42 @@ class Batch:
 
 
 def trace_batch(graph: Graph, splits: Mapping[str, Splits]) -> Batch:
+    """The batch is the first size of the largest input that is read, or its second in a sequence-first model.
+
+    Such a model has a product, as in a recurrent layer or attention, that cannot be split along the first size.
+    """
     read = {name for node in graph.nodes for name in node.operands}
     sources = (node.outputs[0] for node in graph.nodes if isinstance(node.op, Input))
     inputs = {tensor.name: integer_shape(tensor.shape) for tensor in sources if tensor.name in read}
-    size = max((shape for shape in inputs.values() if shape), key=math.prod, default=(1,))[0]
-    if not size:
+    largest = max((shape for shape in inputs.values() if shape), key=math.prod, default=(1,))
+    if not largest[0]:
         raise Error("the batch is empty, so there is nothing to plan", hint="an input's first size is the batch")
-    axes = {name: 0 for name, shape in inputs.items() if shape and shape[0] == size > 1}
+    first = _follow(graph, splits, inputs, largest[0], (0,))
+    if len(largest) < 2 or not largest[1] or not any(_multiplies(graph, node) for node in first.gathering):
+        return first
+    second = _follow(graph, splits, inputs, largest[1], (1, 0))
+    pooling = (node for node in graph.nodes if (split := second.splits.get(node.name)) and "sum" in split.outputs)
+    return first if any(_multiplies(graph, node) for node in (*second.gathering, *pooling)) else second
+
+
+def _multiplies(graph: Graph, node: Node) -> bool:
+    with within(str(node)):
+        return bool(node.op.macs(node.outputs[0].shape, *(tensor.shape for tensor in graph.operand_types(node))))
+
+
+def _follow(
+    graph: Graph,
+    splits: Mapping[str, Splits],
+    inputs: Mapping[str, Sequence[int] | None],
+    size: int,
+    places: Sequence[int],
+) -> Batch:
+    """An input has the samples in the first of `places` at which its shape has `size`."""
+    axes: dict[str, int] = {}
+    for name, shape in inputs.items():
+        for place in places:
+            if shape and place < len(shape) and shape[place] == size > 1:
+                axes.setdefault(name, place)
     chosen: dict[str, Split] = {}
     gathering: list[Node] = []
     lost: set[str] = set()  # tensors that have the samples, but not along a known dimension

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from ffcli.errors import Error
+from ffcli.ir.fields import ANY_CASE, Count, Record
 from ffcli.ir.graph import Graph
 from ffcli.plan.choices import Choices, Pins
 from ffcli.plan.options import stored
 from ffcli.plan.program import Layouts, Program
 from ffcli.text import listing
+
+
+class Workload(Record):
+    """What a plan is priced for. There is one kind."""
+
+    mode: Annotated[Literal["training"], ANY_CASE] = "training"
+    dtype: Annotated[Literal["bfloat16"], ANY_CASE] = "bfloat16"
+    optimizer: Annotated[Literal["adam"], ANY_CASE] = "adam"
+    batch: Count | None = None
 
 
 def read_choices(written: Any, graph: Graph, program: Program, layouts: Layouts, stages: Sequence[int]) -> Choices:
@@ -33,6 +43,13 @@ def read_choices(written: Any, graph: Graph, program: Program, layouts: Layouts,
     choices = Choices(**{"microbatch": batch // given["data"]} | given)
     _check_microbatches(choices, program)
     return choices
+
+
+def check_workload(written: Any, batch: int) -> None:
+    """An edit here would change no figure, so it must not pass for one that did."""
+    stated = Workload.parse(written)
+    if stated.batch not in (None, batch):
+        raise Error(f"batch is {stated.batch}, but the graph's is {batch}", hint="plan again with another --dim")
 
 
 def check_mesh(graph: Graph, devices: int) -> None:

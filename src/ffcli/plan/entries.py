@@ -125,11 +125,10 @@ class Compute(NamedTuple):
 
         if isinstance(op, Attending) and not macs:
             forward = backward = 0.0
-        elif task.macs:  # a product like the forward one for each of the two factors that has a gradient
+        elif task.macs:
             forward = on.kernel(macs, traffic)
-            products = min(2, len(gradients), 1 + any(x.learns and not x.weight for x in task.operands))
             activating = on.kernel(0, 3 * outs) if fused and gradients else 0
-            backward = products * forward + activating
+            backward = task.backward_products * forward + activating
         else:
             forward = on.kernel(0, traffic)
             kept = outs if op.saves == "output" else extra + sum(ins[index] for index in task.saved)

@@ -14,15 +14,13 @@ from ffcli.ir.graph import Graph
 from ffcli.ops.source import Input
 from ffcli.plan.baselines import baselines
 from ffcli.plan.candidates import Candidate
-from ffcli.plan.consistency import check_mesh, check_stages, read_choices
+from ffcli.plan.consistency import Workload, check_mesh, check_stages, check_workload, read_choices
 from ffcli.plan.entries import Collective, Cost, Move, Setting, Store
 from ffcli.plan.ledger import Ledger
 from ffcli.plan.machine import Machine, read_machine
 from ffcli.plan.materialize import read_layouts
 from ffcli.plan.schedule import Estimate, Schedule, tied_collectives
 from ffcli.plan.search import Search
-
-_WORKLOAD = {"mode": "training", "dtype": "bfloat16", "optimizer": "adam"}
 
 
 class Priced(NamedTuple):
@@ -46,6 +44,8 @@ class Plan:
         check_mesh(graph, self.machine.devices)
         self.program, self.layouts, self.stages = read_layouts(graph)
         check_stages(graph, self.stages)
+        with within("plan.workload"):
+            check_workload(record.get("workload", {}), self.program.batch.size)
         with within("plan.choices"):
             self.choices = read_choices(record.get("choices", {}), graph, self.program, self.layouts, self.stages)
         count = self.choices.microbatches(self.program.batch.size)
@@ -84,7 +84,7 @@ class Plan:
         group = choices.data * choices.tensor
         record = {
             "machine": machine.model_dump(),
-            "workload": _WORKLOAD | {"batch": self.program.batch.size},
+            "workload": Workload(batch=self.program.batch.size).model_dump(),
             "choices": choices._asdict(),
             **_figures(estimate.step_seconds, estimate.peak_bytes, machine),
             "time": {name: _rounded(seconds) for name, seconds in estimate.time.items()},
@@ -115,11 +115,11 @@ class Plan:
             yield from (collective._replace(kind=kind) for kind in kinds)
 
     def _throughput(self, seconds: float) -> dict[str, float | None]:
-        """MFU counts the products of the forward pass and twice as many backward, and no recomputation."""
+        """MFU counts the products of the forward and the backward pass, and no recomputation."""
         if not seconds:
             raise Error("a step takes no time on this machine: the model moves no data, and kernel_latency is 0")
         program, machine = self.program, self.machine
-        flops = 6 * sum(task.macs for task in program.tasks)
+        flops = 2 * sum(task.macs * (1 + task.backward_products) for task in program.tasks)
         ids = [
             program.data[node.outputs[0].name].shape
             for node in program.graph.nodes

@@ -63,6 +63,12 @@ class Task:
         return any(output.learns for output in self.outputs)
 
     @cached_property
+    def backward_products(self) -> int:
+        """How many products like the forward one the backward pass has: one for each factor with a gradient."""
+        learning = [operand for operand in self.operands if operand.learns and self.learns]
+        return min(2, len(learning), 1 + any(not operand.weight for operand in learning))
+
+    @cached_property
     def keeps_output(self) -> bool:
         """Whether the backward pass needs the output, as it does for some fused activations too."""
         fused = self.op.fused
