@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ffcli.cli.app import main
+from ffcli.__main__ import main
 
 settings.register_profile(
     "quick",

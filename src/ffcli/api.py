@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ffcli.formats.source import Source
-from ffcli.ir.dim_syntax import to_dim
+from ffcli.ir.dim_syntax import to_dim, to_symbol_name
 from ffcli.ir.graph import Graph
 from ffcli.plan import DEFAULT_BUDGET
 
@@ -22,7 +22,7 @@ def load(
 ) -> Graph:
     """Read a built-in or a file of any supported format. The options are `--set`, `--dim` and so on."""
     shapes = {name: tuple(map(to_dim, shape)) for name, shape in (input_shapes or {}).items()}
-    values = {name: to_dim(value) for name, value in (dims or {}).items()}
+    values = {to_symbol_name(name): to_dim(value) for name, value in (dims or {}).items()}
     return Source(model, settings or {}, values, shapes, strict).load()
 
 

@@ -1,4 +1,4 @@
-"""The one exception that reaches users, and the two messages that every reader needs."""
+"""The one exception that reaches users, and the messages that every reader needs."""
 
 from __future__ import annotations
 
@@ -62,6 +62,13 @@ def within(place: str) -> Iterator[None]:
     except Error as error:
         error.within(place)
         raise
+
+
+def cause_of(error: OSError | UnicodeEncodeError) -> str:
+    """Why a file could not be used."""
+    if isinstance(error, UnicodeEncodeError):
+        return f"its name cannot be spelt in this locale's encoding, {error.encoding}; try PYTHONUTF8=1"
+    return (error.strerror or str(error)).lower()
 
 
 def unknown(noun: str, name: str, known: Iterable[str], *, hint: str | None = None) -> Error:

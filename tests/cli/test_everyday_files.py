@@ -83,6 +83,9 @@ class Sample:
         for variant in variants:
             assert self.result(variant) == expected
 
+    def reads_from_a_pipe(self):
+        assert self._cli(*self.command, "-", stdin=self.text) == self._cli(*self.command, self._clean)
+
     def refuses(self, data, message):
         result = self._cli(*self.command, self.path) if data is None else self.result(data)
         assert (result.code, result.out) == (1, "")
@@ -125,6 +128,31 @@ def test_a_path_may_have_spaces_and_accents(sample):
     sample.path = sample.path.with_name("Mes modèles (copie)") / "été 2 [模型].JSON"
     sample.path.parent.mkdir()
     sample.reads_the_same(sample.text)
+
+
+def test_a_file_may_come_from_standard_input(sample):
+    sample.reads_from_a_pipe()
+
+
+@pytest.mark.parametrize("words", [["substitute", "--rules"], ["cost", "--machine"], ["verify", "--against"]])
+def test_two_files_may_not(cli, words):
+    assert "only one file can be standard input" in cli(*words, "-", "-").err
+
+
+def test_a_symbol_is_bound_as_it_was_typed(cli):
+    graph = {"nodes": [{"name": "x", "op": "input", "attrs": {"shape": ["\N{MICRO SIGN}"]}}]}
+    result = cli("infer-shapes", "-", "--dim=\N{MICRO SIGN}=3", stdin=graph)
+    assert result.json["nodes"][0]["outputs"][0]["shape"] == [3]
+
+
+def test_graphml_that_a_shell_wrote_as_utf16_may_still_declare_utf8(cli):
+    text = '<?xml version="1.0" encoding="utf-8"?><graphml><graph><node id="é"/></graph></graphml>'
+    assert cli("sp-decompose", "-", stdin=text.encode("utf-16")).json == cli("sp-decompose", "-", stdin=text).json
+
+
+@pytest.mark.parametrize("text", ["ir_version: 10\ngraph {\n}\n", "<\n   ir_version: 10,\n>\nmain () => () {}"])
+def test_onnx_as_text_is_named(cli, text):
+    assert "this is ONNX as text" in cli("infer-shapes", "-", stdin=text).err
 
 
 @pytest.mark.parametrize("locale", ["C", "de_DE.ISO-8859-1"])

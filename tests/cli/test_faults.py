@@ -108,3 +108,49 @@ def test_control_characters_in_a_name_do_not_reach_the_terminal(cli):
     result = cli("infer-shapes", "\x1b[2Jmodel.json")
     assert "\x1b" not in result.err
     assert "\\x1b[2Jmodel.json" in result.err
+
+
+@pytest.mark.skipif(not os.path.lexists("/dev/full"), reason="needs /dev/full")
+def test_help_onto_a_full_device_is_one_message():
+    with open("/dev/full", "wb") as full:  # noqa: PTH123
+        done = subprocess.run([*FFCLI, "--help"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: no space left on device\n")
+
+
+def test_a_closed_standard_output_matters_only_to_a_result_that_goes_there(tmp_path):
+    def run(*arguments):
+        command = [*FFCLI, "summary", "split_test", *arguments]
+        return subprocess.run(command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: os.close(1))
+
+    assert run().stderr == "error: standard output: cannot write: bad file descriptor\n"
+    assert run("-o", tmp_path / "out.json").returncode == 0
+
+
+def test_a_message_does_not_move_to_standard_output_when_standard_error_is_closed():
+    done = subprocess.run([*FFCLI, "summary", "nothing"], stdout=subprocess.PIPE, preexec_fn=lambda: os.close(2))
+    assert (done.returncode, done.stdout) == (1, b"")
+
+
+def test_an_interrupt_during_start_up_is_silent():
+    program = (
+        "import sys, ffcli.__main__\n"
+        "def interrupt(event, details):\n"
+        "    if event == 'import' and details[0] == 'typer':\n"
+        "        raise KeyboardInterrupt\n"
+        "sys.addaudithook(interrupt)\n"
+        "ffcli.__main__.main()"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True)
+    assert (done.returncode, done.stderr) == (130, b"")
+
+
+@pytest.mark.parametrize("ending", ["/", "/."])
+def test_the_name_of_a_folder_does_not_become_a_file(cli, tmp_path, ending):
+    result = cli("export-json", "split_test", "-o", f"{tmp_path}/new{ending}")
+    assert (result.code, list(tmp_path.iterdir())) == (1, [])
+    assert "needs the name of a file" in result.err
+
+
+@pytest.mark.parametrize("arguments", [["\ud800.json"], ["split_test", "-o", "\ud800.json"]])
+def test_a_path_that_the_locale_cannot_spell_is_named(cli, arguments):
+    assert "cannot be spelt in this locale's encoding" in cli("export-json", *arguments).err

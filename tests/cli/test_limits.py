@@ -58,6 +58,13 @@ def test_too_many_nodes_are_refused_before_they_are_parsed(cli, encoding):
     assert "1,000,000 nodes" in cli("infer-shapes", "-", stdin=text.encode(encoding)).err
 
 
+def test_weights_that_are_left_out_count_as_nodes(cli, monkeypatch):
+    monkeypatch.setattr("ffcli.formats.graph_file.MAX_NODES", 3)
+    document = graph([2])
+    document["nodes"].append({"name": "y", "op": "linear", "inputs": ["x"], "attrs": {"out_features": 2}})
+    assert "leave out, 4 nodes are past the limit of 3" in cli("infer-shapes", "-", stdin=document).err
+
+
 def test_too_many_onnx_nodes_are_refused_before_they_are_read(cli):
     nodes = header(1, 0) * 1_000_001
     model = b"\x08\x02" + header(7, len(nodes)) + nodes

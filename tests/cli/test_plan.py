@@ -120,3 +120,24 @@ def test_the_table_says_when_devices_only_repeat_each_others_work(cli):
     assert (
         "7 devices repeat the same work" in cli("parallelize", "split_test", "--machine=a100:7", "--format=table").out
     )
+
+
+@pytest.mark.parametrize("edit", [{"mode": "inference"}, {"dtype": "float32"}, {"optimizer": "sgd"}, {"batch": 16}])
+def test_cost_refuses_a_workload_that_it_would_not_price(cli, saved, edit):
+    edited = saved.json
+    edited["plan"]["workload"] |= edit
+    result = cli("cost", "-", stdin=edited)
+    assert result.code == 1
+    assert "plan.workload" in result.err
+    assert next(iter(edit)) in result.err
+
+
+def test_a_size_with_a_unit_is_not_taken_for_a_formula(cli, saved):
+    machine = saved.json["plan"]["machine"] | {"memory_bytes": "80GB"}
+    assert 'expected an integer, found "80GB"' in cli("parallelize", "split_test", "--machine=-", stdin=machine).err
+
+
+def test_a_batch_other_than_the_one_so_named_is_a_warning(cli):
+    source = {"name": "x", "op": "input", "attrs": {"shape": [6, "batch"]}}
+    graph = {"nodes": [source, {"name": "y", "op": "relu", "inputs": ["x"]}]}
+    assert "batch is 6, not 4" in cli("parallelize", "-", "--machine=a100:2", "--dim=batch=4", stdin=graph).err

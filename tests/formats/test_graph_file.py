@@ -105,3 +105,27 @@ def test_a_wrong_model_or_option_is_named(cli, arguments, code, message):
     result = cli("infer-shapes", *arguments)
     assert (result.code, result.out) == (code, "")
     assert message in result.err
+
+
+def layer_on(shape, op, **attrs):
+    source = {"name": "x", "op": "input", "attrs": {"shape": shape}}
+    return {"nodes": [source, {"name": "y", "op": op, "inputs": ["x"], "attrs": attrs}]}
+
+
+@pytest.mark.parametrize(
+    ("op", "attrs"),
+    [("Conv2d", {"out_channels": 2, "kernel": 3}), ("max_pool2d", {"kernel": 2}), ("BatchNorm2d", {})],
+)
+def test_an_alias_with_a_rank_refuses_an_image_with_no_batch(cli, op, attrs):
+    assert cli("infer-shapes", "-", stdin=layer_on([1, 3, 8, 8], op, **attrs)).code == 0
+    refused = cli("infer-shapes", "-", stdin=layer_on([3, 8, 8], op, **attrs))
+    assert "takes an input of 4 dimensions, but this has 3" in refused.err
+
+
+def test_batch_norm1d_needs_no_length(cli):
+    assert cli("infer-shapes", "-", stdin=layer_on([4, 8], "batch_norm1d")).code == 0
+
+
+def test_what_pytorch_must_be_told_of_the_input_is_to_be_left_out(cli):
+    refused = cli("infer-shapes", "-", stdin=layer_on([4, 8], "linear", in_features=8, out_features=2))
+    assert 'unknown attribute "in_features"\n  hint: leave it out' in refused.err

@@ -11,7 +11,7 @@ from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_DEVICES, MAX_NODES, Graph, Mesh, Node, mesh_size
 from ffcli.ir.initializer import Initializer
 from ffcli.ir.names import Names
-from ffcli.ir.op import Op, WeightSpec
+from ffcli.ir.op import Op, WeightSpec, need_rank_of_alias
 from ffcli.ir.sizes import Constraint, Sizes
 from ffcli.ir.tensor import Parallel, Tensor, TensorType, spell_shape
 from ffcli.ops.constant import Constant
@@ -48,10 +48,17 @@ class Assembler:
         scope: tuple[str, ...] = (),
         stage: int = 0,
         initializers: Mapping[str, Initializer] | None = None,
+        spelt: str | None = None,
     ) -> Node:
-        """Add a node. `initializers` replace the defaults of the weights that it leaves out, by weight name."""
+        """Add a node.
+
+        `initializers` replace the defaults of the weights that it leaves out, by weight name. `spelt` is what the
+        user called the operator.
+        """
         try:
             self._check_name(name, self.nodes, "node")
+            if spelt and spelt != op.name and inputs and (first := self.tensors.get(inputs[0])):
+                need_rank_of_alias(spelt, first.type.shape)
             made = len(self.sizes.fresh_symbols)
             op, inference = self._infer(op, inputs)
             fresh = self.sizes.fresh_symbols[made:]

@@ -63,14 +63,15 @@ class GraphBuilder:
         path = path if name else self._assembler.names.unused(path)
         with within(f"node {quote(path)} ({kind.name})"):
             inputs, values = self._operands(args)
-            operator = kind.parse(_named(kind, values, attrs), "attribute")
+            operator = kind.parse_attributes(_named(kind, values, attrs))
             chosen = {weight: to_initializer(value) for weight, value in (initializers or {}).items()}
             for weight in chosen:
                 if weight not in operator.weight_names():
                     raise unknown("weight", weight, operator.weight_names())
         count = operator.output_count
         outputs = [Stated(path if count == 1 else f"{path}.{i}", create_grad=create_grad) for i in range(count)]
-        return self._assembler.add(path, operator, inputs, outputs, scope=self._scope, initializers=chosen).outputs
+        node = self._assembler.add(path, operator, inputs, outputs, scope=self._scope, initializers=chosen, spelt=op)
+        return node.outputs
 
     def split(
         self, x: Tensor, sizes: Sequence[Dim | str], axis: int = 0, *, name: str | None = None

@@ -14,8 +14,8 @@ from typing import Annotated, Any
 import typer
 
 from ffcli import __version__
-from ffcli.cli.output import say, write
-from ffcli.errors import Error, Notice
+from ffcli.cli.output import abandon_stdout, say, stand_in_for_closed_streams, write
+from ffcli.errors import Error, Notice, cause_of
 
 #: The module of `ffcli.cli` that has each command, under the heading that help lists it by.
 COMMANDS = {
@@ -81,6 +81,7 @@ def main() -> None:
     # A run makes many small objects that live to its end, and next to no cycles.
     gc.set_threshold(1_000_000, 100, 100)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stand_in_for_closed_streams()
     with warnings.catch_warnings(action="always", category=Notice):
         warnings.showwarning = _show_warning
         try:
@@ -91,10 +92,12 @@ def main() -> None:
         except MemoryError:
             say("error: out of memory")
             sys.exit(1)
-        except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
         except BrokenPipeError:
             os._exit(128 + signal.SIGPIPE)
+        except OSError as error:  # such as a full disk under the help, which Typer prints itself
+            say(f"error: {cause_of(error)}")
+            abandon_stdout()
+            sys.exit(1)
         finally:
             gc.freeze()  # so that the exit does not walk every object
 

@@ -1,6 +1,7 @@
 """The arguments that commands share, each declared once."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -14,7 +15,7 @@ from ffcli.errors import Error, within
 from ffcli.formats.builtin import built_in_models
 from ffcli.formats.source import Source
 from ffcli.ir.dim import Dim
-from ffcli.ir.dim_syntax import to_dim
+from ffcli.ir.dim_syntax import to_dim, to_symbol_name
 from ffcli.ir.tensor import MAX_SIZE
 from ffcli.text import quote
 
@@ -27,6 +28,11 @@ def pairs(items: list[str] | None, flag: str) -> dict[str, str]:
         if not item.partition("=")[1] or not item.partition("=")[0].strip():
             raise typer.BadParameter(f"expected NAME=VALUE, found {quote(item)}", param_hint=flag)
     return {key.strip(): value.strip() for key, _, value in (item.partition("=") for item in items or ())}
+
+
+def check_standard_input(source: Source, flag: str, *files: str | None) -> None:
+    if [source.model, *files].count("-") > 1:
+        raise typer.BadParameter("only one file can be standard input", param_hint=flag)
 
 
 def _size(text: str, *, symbolic: bool) -> Dim:
@@ -75,7 +81,7 @@ def _source(
     values, shapes = {}, {}
     for name, text in pairs(dims, "--dim").items():
         with within(f"--dim {name}"):
-            values[name] = _size(text, symbolic=False)
+            values[to_symbol_name(name)] = _size(text, symbolic=False)
     for name, text in pairs(input_shapes, "--input-shape").items():
         with within(f"--input-shape {name}"):
             shapes[name] = tuple(_size(size, symbolic=True) for size in text.strip("[]()").split(",") if size.strip())
@@ -83,13 +89,15 @@ def _source(
 
 
 _Path = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", metavar="FILE", readable=False, help="Write here, not to standard output."),
+    str | None,
+    typer.Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
 ]
 
 
 def _output(output: _Path = None) -> Output:
-    return Output(None if output == Path("-") else output)
+    if output is not None and os.path.basename(output) in ("", ".", ".."):  # noqa: PTH119  (Path drops a final slash)
+        raise Error(f"-o needs the name of a file, but found {quote(output)}")
+    return Output(None if output is None or output == "-" else Path(output))
 
 
 def _report(

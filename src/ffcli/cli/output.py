@@ -12,7 +12,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from ffcli.errors import Error
+from ffcli.errors import Error, cause_of
 from ffcli.text import printable
 
 #: The command that makes each kind of file.
@@ -92,9 +92,21 @@ def write(result: str | bytes, path: Path | None) -> None:
             _replace(Path(os.path.realpath(path)), data)
     except BrokenPipeError:
         raise
-    except OSError as error:
-        cause = (error.strerror or str(error)).lower()
-        raise Error(f"{path or 'standard output'}: cannot write: {cause}") from None
+    except (OSError, UnicodeEncodeError) as error:
+        raise Error(f"{path or 'standard output'}: cannot write: {cause_of(error)}") from None
+
+
+def stand_in_for_closed_streams() -> None:
+    """Python has None for each. Messages are then dropped, and a result fails as any other write does."""
+    if sys.stdout is None:
+        sys.stdout = os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+    if sys.stderr is None:
+        sys.stderr = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
+
+
+def abandon_stdout() -> None:
+    """Python flushes again as it exits, and would report a failure a second time."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _write_stream(data: bytes) -> None:
@@ -102,8 +114,7 @@ def _write_stream(data: bytes) -> None:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
     except OSError:
-        # Python flushes again as it exits, and would report the same failure.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        abandon_stdout()
         raise
 
 

@@ -1,17 +1,19 @@
 """The planner's commands."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
-from ffcli.cli.options import command, pairs
+from ffcli.cli.options import check_standard_input, command, pairs
 from ffcli.cli.output import Report
-from ffcli.errors import within
+from ffcli.errors import Notice, within
 from ffcli.formats.graph_file import to_json
 from ffcli.formats.source import Source
+from ffcli.ir.graph import Graph
 from ffcli.plan import DEFAULT_BUDGET
 
 _MACHINE = "PRESET:COUNT, such as h100:64, or a JSON file."
@@ -39,11 +41,13 @@ def parallelize(
     from ffcli.plan import planner
     from ffcli.plan.choices import Pins
 
+    check_standard_input(source, "--machine", machine)
     with within("--pin"):
         pins = Pins.parse(pairs(pin, "--pin"), "choice")
     target, model = load_machine(machine), source.load()
     with within(source.label), _progress() as progress:
         outcome = planner.parallelize(model, target, pins, budget, progress)
+    _mind_batch(source, outcome.plan)
 
     def table() -> object:
         from ffcli.render.plan_table import plan_table
@@ -65,6 +69,7 @@ def cost(
     from ffcli.formats.machine_file import load_machine
     from ffcli.plan import pricing
 
+    check_standard_input(source, "--machine", machine)
     target, graph = load_machine(machine) if machine else None, source.load()
     with within(source.label):
         plan = pricing.cost(graph, target)
@@ -88,6 +93,13 @@ def list_machines(report: Report) -> None:
         return machines_table()
 
     report.emit(json=presets_json, table=table)
+
+
+def _mind_batch(source: Source, plan: Graph) -> None:
+    """The planner sees only numbers, so it may take another size for the batch than the one that is named so."""
+    named = source.dims.get("batch", source.dims.get("batch_size"))
+    if plan.plan and named not in (None, taken := plan.plan["workload"]["batch"]):
+        warnings.warn(f"the plan's batch is {taken}, not {named}: it is read from the largest input's shape", Notice, 1)
 
 
 def _explain(table: object) -> None:

@@ -2,21 +2,20 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ffcli.cli.graph import emit_graph
-from ffcli.cli.options import command
+from ffcli.cli.options import check_standard_input, command
 from ffcli.cli.output import Report
 from ffcli.errors import Notice, within
 from ffcli.formats.source import Source
 from ffcli.text import listing, quote
 
 _RulesFiles = Annotated[
-    list[Path] | None,
-    typer.Option("--rules", metavar="FILE", readable=False, help="Add the rules in a JSON file."),
+    list[str] | None,
+    typer.Option("--rules", metavar="FILE", help="Add the rules in a JSON file."),
 ]
 _DIVIDING = "Parallelizing rules"
 
@@ -89,6 +88,7 @@ def substitute(
 
     if not rule and not rules:
         raise typer.BadParameter("name a rule; `ffcli list-rules` lists them", param_hint="--rule")
+    check_standard_input(source, "--rules", *rules or ())
     division = Division(degree, mesh_axis, axis)
     catalogue = Catalogue([own for path in rules or () for own in load_rules(path)], division)
     names = _items(rule) or ["user"]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ffcli.cli.options import command
+from ffcli.cli.options import check_standard_input, command
 from ffcli.cli.output import Report
 from ffcli.errors import within
 from ffcli.formats.pair import load_pair
@@ -36,8 +36,7 @@ def verify(
     from ffcli.render.verdict_table import numpy_table
     from ffcli.run import verify as checking
 
-    if against == source.model == "-":
-        raise typer.BadParameter("only one of the two models can be standard input", param_hint="--against")
+    check_standard_input(source, "--against", against)
     graphs = [source.load()] if against is None else load_pair(source, against)
     if backend is Backend.NUMPY or against is not None:
         with within(source.label) if against is None else nullcontext():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -89,7 +90,9 @@ def read_graphml(data: bytes) -> Dag:
     from xml.etree.ElementTree import ParseError, fromstring
 
     try:
-        root = fromstring(data)
+        # A shell that writes UTF-16 leaves the declaration saying UTF-8. It is ignored in text, but not in bytes.
+        encoding = json.detect_encoding(data)
+        root = fromstring(data if encoding == "utf-8" else data.decode(encoding))
     except (ParseError, LookupError, ValueError) as error:
         raise Error(f"not valid XML: {error}") from None
     graph = _only_graph(root)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import io
 import os
 import stat
+import sys
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
-from ffcli.errors import Error
+from ffcli.errors import Error, cause_of
 from ffcli.formats.signatures import syntax_of
 from ffcli.ir.graph import MAX_NODES
+
+#: A path, or `-` for standard input.
+Name: TypeAlias = str | os.PathLike[str]
 
 #: Protocol buffers, and so ONNX files, cannot be larger.
 MAX_ONNX_BYTES = 2**31
@@ -21,12 +25,21 @@ _HEAD = 1 << 20
 _NODE_MARKS = (b'"op":', b'"op_attrs":', b'"id":', b"<node ")
 
 
-def read_file(path: Path) -> bytes:
+def label(name: Name) -> str:
+    """What messages call a file."""
+    return "standard input" if name == "-" else os.fspath(name)
+
+
+def read_file(name: Name) -> bytes:
     try:
-        with path.open("rb") as file:
+        if name == "-":
+            if sys.stdin is None:
+                raise Error("it is closed")
+            return read_stream(sys.stdin.buffer)
+        with Path(name).open("rb") as file:
             return read_stream(file)
-    except OSError as error:
-        raise Error(f"cannot read it: {(error.strerror or str(error)).lower()}") from None
+    except (OSError, UnicodeEncodeError) as error:
+        raise Error(f"cannot read it: {cause_of(error)}") from None
 
 
 def read_stream(stream: BinaryIO) -> bytes:

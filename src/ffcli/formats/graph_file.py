@@ -29,6 +29,8 @@ def read_graph(document: dict[str, Any]) -> Graph:
     entries = [_entry(fields, index) for index, fields in enumerate(file.nodes)]
     made: dict[tuple[str, str], Op] = {}
     ops = [_operator(entry, made) for entry in entries]
+    if (count := len(ops) + sum(map(len, map(_weights_left_out, entries, ops)))) > MAX_NODES:
+        raise Error(f"with the weights that they leave out, {count:,} nodes are past the limit of {MAX_NODES:,}")
     stated = list(map(_outputs, entries, ops))
 
     assembler = Assembler(tuple(MeshAxis(axis.name, axis.size) for axis in file.mesh))
@@ -40,8 +42,8 @@ def read_graph(document: dict[str, Any]) -> Graph:
         for text in file.constraints:
             assembler.assume(to_constraint(text))
     for index in _order(entries, ops, stated):
-        entry = entries[index]
-        assembler.add(entry.name, ops[index], entry.inputs, stated[index], scope=entry.scope, stage=entry.stage)
+        entry, op = entries[index], ops[index]
+        assembler.add(entry.name, op, entry.inputs, stated[index], scope=entry.scope, stage=entry.stage, spelt=entry.op)
     with within("plan"):
         plan = None if file.plan is None else FrozenMap(file.plan)
     return assembler.finish(file.name, file.outputs, plan)
@@ -88,8 +90,12 @@ def _operator(entry: NodeEntry, made: dict[tuple[str, str], Op]) -> Op:
         with within(f"node {quote(entry.name)}"):
             kind = find_operator(entry.op)
         with within(f"node {quote(entry.name)} ({kind.name})"):
-            made[key] = kind.parse(entry.attrs or {}, "attribute")
+            made[key] = kind.parse_attributes(entry.attrs or {})
     return made[key]
+
+
+def _weights_left_out(entry: NodeEntry, op: Op) -> Sequence[str]:
+    return op.weight_names()[max(0, len(entry.inputs) - len(op.operands)) :]
 
 
 def _outputs(entry: NodeEntry, op: Op) -> list[Stated]:
@@ -114,7 +120,7 @@ def _order(entries: Sequence[NodeEntry], ops: Sequence[Op], stated: Sequence[Seq
             producer.setdefault(output.name, index)
     # A node may read a weight that another leaves out, and so share it.
     for index, (entry, op) in enumerate(zip(entries, ops, strict=True)):
-        for weight in op.weight_names()[max(0, len(entry.inputs) - len(op.operands)) :]:
+        for weight in _weights_left_out(entry, op):
             producer.setdefault(f"{entry.name}.{weight}", index)
     for entry, op in zip(entries, ops, strict=True):
         for name in entry.inputs:

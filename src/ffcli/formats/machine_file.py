@@ -6,20 +6,21 @@ import os
 from pathlib import Path
 
 from ffcli.errors import within
-from ffcli.formats.files import read_file
+from ffcli.formats.files import Name, label, read_file
 from ffcli.formats.graph_file import check_version
 from ffcli.formats.json_layout import layout_json
 from ffcli.formats.json_text import parse_json
 from ffcli.plan.machine import PRESETS, VERSION, Machine, Preset, preset_machine, read_machine
 
 
-def load_machine(name: str | os.PathLike[str]) -> Machine:
+def load_machine(name: Name) -> Machine:
     path = Path(name)
-    if isinstance(name, str) and not os.path.lexists(path) and not path.suffix and len(path.parts) == 1:
+    is_file = name == "-" or os.path.lexists(path) or path.suffix or len(path.parts) != 1
+    if isinstance(name, str) and not is_file:
         with within("--machine"):
             return preset_machine(name)
-    with within(os.fspath(name)):
-        document = parse_json(read_file(path))
+    with within(label(name)):
+        document = parse_json(read_file(name))
         if isinstance(document, dict):
             check_version(document, VERSION)
         return read_machine(document)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from ffcli.errors import Error, within
-from ffcli.formats.files import read_file
+from ffcli.formats.files import Name, label, read_file
 from ffcli.formats.graph_file import check_version
 from ffcli.formats.json_layout import layout_json
 from ffcli.formats.json_text import parse_json
@@ -40,9 +39,9 @@ class _RulesFile(Record):
     rules: list[Any]
 
 
-def load_rules(path: Path) -> list[Rule]:
+def load_rules(path: Name) -> list[Rule]:
     """The rules in a file, each one checked as far as it can be without a graph."""
-    with within(str(path)):
+    with within(label(path)):
         document = parse_json(read_file(path))
         if not isinstance(document, dict) or "rules" not in document:
             raise Error(f'expected an object with "rules", but found {quote(document, 40)}')
@@ -50,7 +49,7 @@ def load_rules(path: Path) -> list[Rule]:
         entries = _RulesFile.parse(document).rules
         if not 0 < len(entries) <= MAX_RULES:
             raise Error(f"a file has from 1 to {MAX_RULES:,} rules, but this has {len(entries):,}")
-        return [_rule(fields, index, str(path)) for index, fields in enumerate(entries)]
+        return [_rule(fields, index, label(path)) for index, fields in enumerate(entries)]
 
 
 def _rule(fields: Any, index: int, origin: str) -> Rule:

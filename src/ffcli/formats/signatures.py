@@ -22,6 +22,11 @@ _MISTAKES = [
     (rb'(?s).{4}\0{4}\{\s*"', "a safetensors file, which has weights but no graph", _EXPORT),
     (rb"GGUF", "a GGUF file", "give the model's config.json, or an ONNX export"),
     (rb"\x89HDF", "an HDF5 file", "convert the model to ONNX"),
+    (
+        rb"\s*(<\s*)?ir_version: *\d",
+        "ONNX as text",
+        "save it in the binary form, as with onnx.save(onnx.load(file), 'model.onnx')",
+    ),
     (rb"\x1f\x8b", "compressed with gzip", "unpack it first"),
 ]
 

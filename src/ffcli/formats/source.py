@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from ffcli.builder.binding import bind
 from ffcli.builder.config import NoSuchSetting
 from ffcli.errors import Error, Notice, unknown, within
 from ffcli.formats.builtin import build_model, built_in_models
-from ffcli.formats.files import read_file, read_stream
+from ffcli.formats.files import Name, label, read_file
 from ffcli.formats.graph_file import read_graph
 from ffcli.formats.json_text import parse_json
 from ffcli.formats.signatures import Syntax, syntax_of
@@ -33,7 +32,7 @@ class NoConfiguration(NoSuchSetting):
 class Source:
     """A built-in's name, a path, or `-` for standard input, with the options that say how to read it."""
 
-    model: str | os.PathLike[str]
+    model: Name
     settings: Mapping[str, Any] = field(default_factory=dict)
     dims: Mapping[str, Dim] = field(default_factory=dict)
     input_shapes: Mapping[str, Shape] = field(default_factory=dict)
@@ -41,8 +40,7 @@ class Source:
 
     @property
     def label(self) -> str:
-        """What messages call it."""
-        return "standard input" if self.model == "-" else os.fspath(self.model)
+        return label(self.model)
 
     @property
     def is_built_in(self) -> bool:
@@ -50,7 +48,7 @@ class Source:
 
     @cached_property
     def data(self) -> bytes:
-        return _read_standard_input() if self.model == "-" else _read_model(Path(self.model))
+        return read_file("-" if self.model == "-" else _locate(Path(self.model)))
 
     @cached_property
     def syntax(self) -> Syntax | None:
@@ -107,13 +105,7 @@ def check_input_shapes(input_shapes: Mapping[str, Shape], *sources: Source) -> N
         raise Error("--input-shape is for ONNX files", hint="use --dim or --set for other models")
 
 
-def _read_standard_input() -> bytes:
-    if sys.stdin is None:
-        raise Error("it is closed")
-    return read_stream(sys.stdin.buffer)
-
-
-def _read_model(path: Path) -> bytes:
+def _locate(path: Path) -> Path:
     if os.path.isdir(path):  # noqa: PTH112  (unlike Path.is_dir, it never raises)
         path = path / "config.json"
         if not os.path.lexists(path):
@@ -121,4 +113,4 @@ def _read_model(path: Path) -> bytes:
     if not os.path.lexists(path) and not path.suffix and len(path.parts) == 1:
         names = built_in_models()
         raise unknown("model", str(path), names, hint=f"give a file, or one of {listing(names, 24)}")
-    return read_file(path)
+    return path

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
+import unicodedata
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
@@ -39,6 +40,11 @@ def to_dim(value: object) -> Dim:
     if isinstance(value, Integral) and not isinstance(value, bool):
         return int(value)
     raise Error(f'expected an integer or a formula such as "batch", found {quote(value)}')
+
+
+def to_symbol_name(text: str) -> str:
+    """A name as the parser reads it within a formula, where the micro sign is the letter mu, say."""
+    return unicodedata.normalize("NFKC", text)
 
 
 def to_constraint(text: str) -> Constraint:

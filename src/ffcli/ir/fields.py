@@ -107,7 +107,10 @@ def _to_scalar(value: object) -> int | float:
 
 
 def _to_integer(value: object) -> int:
-    number = to_dim(value) if not isinstance(value, str) or not value.strip().isidentifier() else None
+    try:
+        number = to_dim(value)
+    except Error:  # its message would offer a formula
+        number = None
     if not isinstance(number, int):
         raise Error(f"expected an integer, found {quote(value)}")
     if abs(number) > MAX_SIZE:

@@ -1,8 +1,9 @@
 """The base of every operator: all that is true of one is declared in one subclass."""
 
 # Annotations here are not postponed: pydantic would evaluate them again for every operator, at start-up.
+import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 from ffcli.errors import Error, unknown
 from ffcli.ir.dim import Dim
@@ -11,7 +12,7 @@ from ffcli.ir.fields import Record
 from ffcli.ir.initializer import Initializer
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
-from ffcli.text import counted
+from ffcli.text import counted, quote
 
 T = TypeVar("T")
 
@@ -26,6 +27,9 @@ Saves: TypeAlias = Literal["nothing", "operands", "output", "mask"]
 #: Every operator, by name. Declaring a subclass of `Op` with a `name` adds to it.
 OPERATORS: dict[str, type["Op"]] = {}
 _SPELLINGS: dict[str, type["Op"]] = {}
+
+#: What PyTorch's layers must be told, since they are made before they see an input.
+_FROM_THE_INPUT = ("in_features", "in_channels", "num_features", "num_channels", "normalized_shape")
 
 
 class WeightSpec(NamedTuple):
@@ -149,6 +153,13 @@ class Op(Record):
         names = (*self.operands, *self.optional, *self.weight_names())
         return names[index] if index < len(names) and not self.variadic else f"input {index}"
 
+    @classmethod
+    def parse_attributes(cls, attrs: object) -> Self:
+        for key in attrs if isinstance(attrs, dict) else ():
+            if key in _FROM_THE_INPUT and key not in cls.model_fields:
+                raise Error(f"unknown attribute {quote(key)}", hint="leave it out: it follows from the input's shape")
+        return cls.parse(attrs, "attribute")
+
     def attrs(self) -> dict[str, Any]:
         """The attributes, as JSON can hold them."""
         return self.model_dump(mode="json", exclude_none=True)
@@ -162,7 +173,7 @@ def find_operator(name: str) -> type[Op]:
 
 
 def make_op(name: str, attrs: Mapping[str, Any] | None = None) -> Op:
-    return find_operator(name).parse(attrs or {}, "attribute")
+    return find_operator(name).parse_attributes(attrs or {})
 
 
 def same_dtype(*dtypes: str) -> str:
@@ -175,6 +186,17 @@ def same_dtype(*dtypes: str) -> str:
 def need_rank(shape: Shape, least: int, what: str = "the input") -> None:
     if len(shape) < least:
         raise Error(f"{what} must have at least {counted(least, 'dimension')}, but has {len(shape)}")
+
+
+def need_rank_of_alias(alias: str, shape: Shape | None) -> None:
+    """An alias such as `conv2d` says how many dimensions follow the batch and the channels."""
+    if shape is not None and (stated := re.search(r"(\d)d$", _spelling(alias))):
+        rank = int(stated[1]) + 2
+        if len(shape) != rank and (rank, len(shape)) != (3, 2):  # as in PyTorch, batch_norm1d needs no length
+            raise Error(
+                f"{quote(alias)} takes an input of {rank} dimensions, but this has {len(shape)}",
+                hint=f"the batch and the channels come first; {quote(find_operator(alias).name)} takes any number more",
+            )
 
 
 def _spelling(name: str) -> str:

@@ -56,6 +56,13 @@ def test_moving_a_model_away_from_its_external_data_is_a_warning(cli, proto, tmp
     assert '"m.data"' in cli("export-onnx", tmp_path / "m.onnx", "-o", tmp_path / "far" / "m.onnx").err
 
 
+def test_the_external_data_is_not_written_over(cli, proto, tmp_path):
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    weights = (tmp_path / "m.data").read_bytes()
+    assert "where the model's weights" in cli("export-onnx", tmp_path / "m.onnx", "-o", tmp_path / "m.data").err
+    assert (tmp_path / "m.data").read_bytes() == weights
+
+
 def test_a_model_of_another_kind_is_refused(cli):
     result = cli("export-onnx", "gpt2")
     assert result.code == 1
