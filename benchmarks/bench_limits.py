@@ -4,7 +4,9 @@ import json
 import resource
 import subprocess
 
+from benchmarks import wide
 from benchmarks.measure import FFCLI, Row, ffcli
+from ffcli.formats.onnx.wire import header
 
 CAP = 2 * 10**9
 GROWING = [
@@ -13,8 +15,17 @@ GROWING = [
     "export-html",
     "simplify",
     "verify",
+    "substitute --rule parallelize",
     "parallelize --machine a100:8",
 ]
+ON_PLANS = ["cost", "export-placements"]
+#: For each way in which a graph can be wide, the command that has most to do on it.
+WIDE = {
+    "all layers on one tensor": (wide.fan_out, "parallelize --machine a100:2"),
+    "a split into as many parts": (wide.many_outputs, "substitute --rule parallelize"),
+    "a symbol for each input": (wide.free_symbols, "export-html"),
+    "those symbols tied together": (wide.tied_symbols, "verify"),
+}
 
 
 def refusal_seconds(*arguments):
@@ -29,28 +40,55 @@ def refusal_seconds(*arguments):
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
-def rows(folder):
-    def written(name, text):
-        (folder / name).write_text(text)
+def refusals(folder):
+    def written(name, data):
+        (folder / name).write_bytes(data)
         return folder / name
+
+    def graph_file(name, nodes, encoding="utf-8"):
+        return written(name, json.dumps({"nodes": nodes}).encode(encoding))
 
     with (huge := folder / "huge.json").open("wb") as file:
         file.truncate(3 << 30)
-    node = {"name": "x", "op": "input", "attrs": {"shape": ["*".join(f"(s{i}+1)" for i in range(40))]}}
+    relus, empty = [{"name": "x", "op": "relu"}] * 1_000_001, header(1, 0) * 1_000_001
+    formula = wide.node("x", "input", shape=["*".join(f"(s{i}+1)" for i in range(40))])
     refused = [
         ["infer-shapes", huge],
         ["infer-shapes", "/dev/zero"],
-        ["infer-shapes", written("nodes.json", json.dumps({"nodes": [{"name": "x", "op": "relu"}] * 1_000_001}))],
-        ["infer-shapes", written("deep.json", "[" * 10**6)],
-        ["infer-shapes", written("formula.json", json.dumps({"nodes": [node]}))],
+        ["infer-shapes", graph_file("nodes.json", relus)],
+        ["infer-shapes", graph_file("utf16.json", relus, "utf-16")],
+        ["infer-shapes", written("nodes.onnx", b"\x08\x02" + header(7, len(empty)) + empty)],
+        ["infer-shapes", written("deep.json", b"[" * 10**6)],
+        ["infer-shapes", graph_file("formula.json", [formula])],
         ["infer-shapes", "llama", "--set=num_hidden_layers=1000000000"],
         ["parallelize", "split_test", "--machine=h100:1000000000"],
         ["verify", "llama"],
     ]
     yield Row("the slowest refusal of input past a limit / 2 s", max(refusal_seconds(*r) for r in refused), 2, "s", 1)
+    layers = [wide.node(f"x{i + 1}", "linear", [f"x{i}"], out_features=2) for i in range(340_000)]
+    chain = graph_file("weights.json", [wide.node("x0", "input", shape=[2]), *layers])
+    seconds = refusal_seconds("infer-shapes", chain)
+    yield Row("refusing 340,000 layers whose left-out weights pass the limit on nodes / 2 s", seconds, 2, "s", 1)
 
+
+def growth(what, small, large):
+    yield Row(f"{what}: time", large.seconds, small.seconds, "s", 13)
+    yield Row(f"{what}: memory", large.peak_bytes / 1e6, small.peak_bytes / 1e6, "MB", 13)
+
+
+def rows(folder):
+    yield from refusals(folder)
     tiny = ["gpt2", "--set=n_embd=16", "--set=n_head=2", "--set=vocab_size=32", "--dim=batch=8", "--dim=seq=4"]
+    results = {n: folder / f"{n}.out" for n in (30, 300)}  # the last command leaves plans there
     for command in GROWING:
-        small, large = (ffcli(*command.split(), *tiny, f"--set=n_layer={n}", repeats=1) for n in (30, 300))
-        yield Row(f"`{command}`, 300 / 30 layers: time", large.seconds, small.seconds, "s", 13)
-        yield Row(f"`{command}`, 300 / 30 layers: memory", large.peak_bytes / 1e6, small.peak_bytes / 1e6, "MB", 13)
+        runs = (ffcli(*command.split(), *tiny, f"--set=n_layer={n}", "-o", results[n], repeats=1) for n in results)
+        yield from growth(f"`{command}`, 300 / 30 layers", *runs)
+    for command in ON_PLANS:
+        runs = (ffcli(command, plan, repeats=1) for plan in results.values())
+        yield from growth(f"`{command}`, 300 / 30 layers", *runs)
+    for kind, (make, command) in WIDE.items():
+        runs = []
+        for n in (2000, 20_000):
+            (path := folder / "wide.json").write_text(json.dumps({"nodes": make(n)}))
+            runs.append(ffcli(*command.split(), path, repeats=1))
+        yield from growth(f"`{command}`, 20,000 / 2,000 nodes with {kind}", *runs)

@@ -62,7 +62,7 @@ def test_weights_that_are_left_out_count_as_nodes(cli, monkeypatch):
     monkeypatch.setattr("ffcli.formats.graph_file.MAX_NODES", 3)
     document = graph([2])
     document["nodes"].append({"name": "y", "op": "linear", "inputs": ["x"], "attrs": {"out_features": 2}})
-    assert "leave out, 4 nodes are past the limit of 3" in cli("infer-shapes", "-", stdin=document).err
+    assert "leave out, the nodes are past the limit of 3" in cli("infer-shapes", "-", stdin=document).err
 
 
 def test_too_many_onnx_nodes_are_refused_before_they_are_read(cli):

@@ -24,13 +24,11 @@ from ffcli.text import quote
 def read_graph(document: dict[str, Any]) -> Graph:
     check_version(document, VERSION)
     file = GraphFile.parse(document)
-    if len(file.nodes) > MAX_NODES:
-        raise Error(f"{len(file.nodes):,} nodes are past the limit of {MAX_NODES:,}")
+    if len(file.nodes) > MAX_NODES // 16:  # no operator has that many weights
+        _check_count(file.nodes)
     entries = [_entry(fields, index) for index, fields in enumerate(file.nodes)]
     made: dict[tuple[str, str], Op] = {}
     ops = [_operator(entry, made) for entry in entries]
-    if (count := len(ops) + sum(map(len, map(_weights_left_out, entries, ops)))) > MAX_NODES:
-        raise Error(f"with the weights that they leave out, {count:,} nodes are past the limit of {MAX_NODES:,}")
     stated = list(map(_outputs, entries, ops))
 
     assembler = Assembler(tuple(MeshAxis(axis.name, axis.size) for axis in file.mesh))
@@ -72,6 +70,21 @@ def to_json(graph: Graph) -> str:
         document["constraints"] = list(map(str, graph.constraints))
     document["nodes"] = [_node_fields(node, attrs[id(node.op)]) for node in graph.nodes]
     return layout_json(document | {"outputs": graph.outputs})
+
+
+def _check_count(nodes: Sequence[Any]) -> None:
+    """Count the weights that are left out too. Validating every node would take seconds, so one of a kind is."""
+    counts: dict[str, int] = {}
+    total = 0
+    for index, fields in enumerate(nodes):
+        given = fields if isinstance(fields, dict) else {}
+        inputs = given.get("inputs")
+        kind = repr((given.get("op"), given.get("attrs"), isinstance(inputs, list) and len(inputs)))
+        if kind not in counts:
+            entry = _entry(fields, index)
+            counts[kind] = 1 + len(_weights_left_out(entry, _operator(entry, {})))
+        if (total := total + counts[kind]) > MAX_NODES:
+            raise Error(f"with the weights that they leave out, the nodes are past the limit of {MAX_NODES:,}")
 
 
 def _entry(fields: Any, index: int) -> NodeEntry:
