@@ -52,11 +52,13 @@ def refusals(folder):
         file.truncate(3 << 30)
     relus, empty = [{"name": "x", "op": "relu"}] * 1_000_001, header(1, 0) * 1_000_001
     formula = wide.node("x", "input", shape=["*".join(f"(s{i}+1)" for i in range(40))])
+    layers = [wide.node(f"x{i + 1}", "linear", [f"x{i}"], out_features=2) for i in range(340_000)]
     refused = [
         ["infer-shapes", huge],
         ["infer-shapes", "/dev/zero"],
         ["infer-shapes", graph_file("nodes.json", relus)],
         ["infer-shapes", graph_file("utf16.json", relus, "utf-16")],
+        ["infer-shapes", graph_file("weights.json", [wide.node("x0", "input", shape=[2]), *layers])],
         ["infer-shapes", written("nodes.onnx", b"\x08\x02" + header(7, len(empty)) + empty)],
         ["infer-shapes", written("deep.json", b"[" * 10**6)],
         ["infer-shapes", graph_file("formula.json", [formula])],
@@ -65,10 +67,6 @@ def refusals(folder):
         ["verify", "llama"],
     ]
     yield Row("the slowest refusal of input past a limit / 2 s", max(refusal_seconds(*r) for r in refused), 2, "s", 1)
-    layers = [wide.node(f"x{i + 1}", "linear", [f"x{i}"], out_features=2) for i in range(340_000)]
-    chain = graph_file("weights.json", [wide.node("x0", "input", shape=[2]), *layers])
-    seconds = refusal_seconds("infer-shapes", chain)
-    yield Row("refusing 340,000 layers whose left-out weights pass the limit on nodes / 2 s", seconds, 2, "s", 1)
 
 
 def growth(what, small, large):
