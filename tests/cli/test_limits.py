@@ -23,6 +23,7 @@ def graph(shape, **top):
         (graph(["+".join(f"s{i}" for i in range(600))]), "500 terms"),
         (graph(["*".join(f"(s{i}+1)" for i in range(30))]), "500 terms"),
         (graph(["max(" * 50 + "a" + ",b)//2" * 50]), "40 levels"),
+        (graph(["min(" * 41 + "a" + ",b)" * 41]), "40 levels"),
         (graph(["a" * 50_000]), "limit"),
         (graph([2], mesh=[{"name": "data", "size": 2**21}]), "1,048,576"),
     ],

@@ -57,6 +57,7 @@ def test_a_symbolic_divisor_gives_pythons_quotient_and_remainder(text, divisor):
         ("b*s*768//(b*12)", "64*s"),
         ("max(s, min(s, 512))", "s"),
         ("min(s + min(s, 1), 1)", "min(s, 1)"),
+        ("min(255*min(n, k), 1)", "min(k, n, 1)"),
         ("max(h - 2*(h//2), 0)", "h % 2"),
         ("min(p + s, s)", "s"),
     ],

@@ -307,9 +307,10 @@ def _extreme(kind: Literal["min", "max"], dims: tuple[Dim, ...]) -> Dim:
     # min(a + min(b, c), d) is min(a + b, a + c, d), which is the simpler if that leaves no more arguments.
     opened = [arg for dim in kept for arg in _distributed(dim, kind)]
     if len(opened) > len(kept) and len(opened := _unbeaten(kind, opened)) <= len(kept):
-        kept = opened
-    if kind == "min" and 1 in kept:  # min(2*a, 1) is min(a, 1) where a is not negative
-        kept = [dim // stride(dim) if _plain_multiple(dim) else dim for dim in kept]
+        return _extreme(kind, tuple(opened))
+    # min(2*a, 1) is min(a, 1) where a is not negative.
+    if kind == "min" and 1 in kept and any(map(_plain_multiple, kept)):
+        return minimum(*(dim // stride(dim) if _plain_multiple(dim) else dim for dim in kept))
     if len(kept) > MAX_NESTING:
         raise _too_large()
     kept.sort(key=lambda dim: (isinstance(dim, int), str(dim)))
@@ -336,7 +337,7 @@ def _distributed(dim: Dim, kind: Kind) -> list[Dim]:
 
 
 def _plain_multiple(dim: Dim) -> TypeGuard[Expr]:
-    return isinstance(dim, Expr) and not _constant(dim) and _plainly_nonnegative(dim)
+    return isinstance(dim, Expr) and stride(dim) > 1 and not _constant(dim) and _plainly_nonnegative(dim)
 
 
 def _arguments(dim: Dim, kind: Kind) -> tuple[Dim, ...]:

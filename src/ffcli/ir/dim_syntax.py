@@ -76,17 +76,18 @@ def _syntax(text: str) -> ast.expr:
         raise Error(f"{quote(text)} is past the limit of {MAX_TERMS} terms or {MAX_NESTING} levels") from None
 
 
-def _dim(node: ast.expr, text: str, depth: int = 0) -> Dim:
-    if depth > 4 * MAX_NESTING:
+def _dim(node: ast.expr, text: str, depth: int = 0, calls: int = 0) -> Dim:
+    """Nested `calls` may flatten to few levels, but each costs proofs, so they have the limit as they are written."""
+    if depth > 4 * MAX_NESTING or calls > MAX_NESTING:
         raise Error(f"{quote(text)} is past the limit of {MAX_NESTING} levels")
     steps = []  # a long sum leans left, and is walked with a loop
     while isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
         steps.append((_OPERATORS[type(node.op)], node.right))
         node = node.left
-    value = _operand(node, text, depth + 1)
+    value = _operand(node, text, depth + 1, calls)
     for apply, right in reversed(steps):
         try:
-            value = _bounded(apply(value, _dim(right, text, depth + 1)), text)
+            value = _bounded(apply(value, _dim(right, text, depth + 1, calls)), text)
         except ZeroDivisionError:
             raise Error(f"{quote(text)} divides by zero") from None
     return value
@@ -98,18 +99,18 @@ def _bounded(size: Dim, text: str) -> Dim:
     return size
 
 
-def _operand(node: ast.expr, text: str, depth: int) -> Dim:
+def _operand(node: ast.expr, text: str, depth: int, calls: int) -> Dim:
     match node:
         case ast.Constant(int() | float() as number):
             return _bounded(to_dim(number), text)
         case ast.Name(name) if not iskeyword(name):  # Python reads full-width letters as plain ones
             return symbol(name)
         case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
-            return _dim(operand, text, depth) * (-1 if isinstance(sign, ast.USub) else 1)
+            return _dim(operand, text, depth, calls) * (-1 if isinstance(sign, ast.USub) else 1)
         case ast.Call(ast.Name("min" | "max" as name), [_, *_] as args, []):
             if len(args) > MAX_NESTING:
                 raise Error(f"{name} of {len(args):,} sizes is past the limit of {MAX_NESTING}")
-            return (minimum if name == "min" else maximum)(*(_dim(arg, text, depth) for arg in args))
+            return (minimum if name == "min" else maximum)(*(_dim(arg, text, depth, calls + 1) for arg in args))
         case ast.BinOp(op=ast.Div()):
             raise Error(f"{quote(text)} uses /", hint="sizes are integers: divide with //")
     raise Error(f"{quote(text)} is not a formula", hint=_GRAMMAR)
