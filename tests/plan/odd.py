@@ -118,3 +118,30 @@ def towers(b):
 def sequence_first(b):
     x = b.transpose(b.linear(b.input([6, 4, 16], name="x"), 16), [1, 0, 2])
     b.linear(b.transpose(b.multi_head_attention(x, x, x, 16, 2), [1, 0, 2]), 8)
+
+
+def masked(b, length, mask):
+    x = b.linear(b.input([4, 1, length, 2]), 2)
+    b.linear(b.attention(x, x, x, b.input(mask)), 8)
+
+
+@odd
+def mask_as_long_as_the_batch(b):
+    masked(b, 4, [4, 4])
+
+
+@odd
+def large_mask(b):
+    masked(b, 16, [16, 16])
+
+
+@odd
+def large_broadcast_mask(b):
+    masked(b, 16, [1, 1, 16, 16])
+
+
+@odd
+def stacked_cache(b):
+    x = b.linear(b.input([4, 1, 3, 2]), 2)
+    past = (b.squeeze(part, [0]) for part in b.split(b.input([2, 4, 1, 8, 2]), [1, 1]))
+    b.linear(b.attention(x, *(b.concat(part, x, axis=2) for part in past)), 8)

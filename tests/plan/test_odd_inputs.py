@@ -142,3 +142,24 @@ def test_mfu_counts_only_the_gradients_that_are_computed(trainable):
     record = plan(b.build(), "a100:1", microbatch=8192).plan
     flops = 2 * 8192**3 * (1 + trainable)
     assert record["throughput"]["mfu"] == pytest.approx(flops / record["step_seconds"] / record["machine"]["flops"])
+
+
+@pytest.mark.parametrize("name", ["mask_as_long_as_the_batch", "large_mask", "large_broadcast_mask", "stacked_cache"])
+def test_a_mask_or_a_cache_is_not_taken_for_the_batch(name):
+    found = plan(ODD[name](), "a100:2", data=2, microbatch=1)
+    assert found.plan["workload"]["batch"] == 4
+    assert found.tensors[found.outputs[0]].type.parallel.shard == (2, 1, 1, 1)
+
+
+def test_an_operator_that_needs_the_whole_batch_does_not_make_the_sequence_the_batch():
+    b = ffcli.GraphBuilder()
+    b.linear(b.reverse(b.linear(b.input([4, 6, 2]), 2), 0), 2)
+    assert plan(b.build(), "a100:1").plan["workload"]["batch"] == 4
+
+
+@pytest.mark.parametrize("other", [[16, 2], [16, 4]])
+def test_one_sample_stays_one_beside_an_input_as_long_as_its_sequence(other):
+    b = ffcli.GraphBuilder()
+    x = b.add(b.input([1, 1, 16, 2]), b.linear(b.input(other), 2))
+    b.attention(x, x, x)
+    assert plan(b.build(), "a100:1").plan["workload"]["batch"] == 1

@@ -99,7 +99,9 @@ def _mind_batch(source: Source, plan: Graph) -> None:
     """The planner sees only numbers, so it may take another size for the batch than the one that is named so."""
     named = source.dims.get("batch", source.dims.get("batch_size"))
     if plan.plan and named not in (None, taken := plan.plan["workload"]["batch"]):
-        warnings.warn(f"the plan's batch is {taken}, not {named}: it is read from the largest input's shape", Notice, 1)
+        warnings.warn(
+            f"the plan's batch is {taken}, not {named}: the planner finds it from the shapes alone", Notice, 1
+        )
 
 
 def _explain(table: object) -> None:

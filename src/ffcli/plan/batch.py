@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ffcli.errors import Error, within
@@ -11,6 +11,9 @@ from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import integer_shape
 from ffcli.ops.source import Input
 from ffcli.parallel.splits import Split, Splits
+
+#: How many inputs are tried for the batch, along each axis.
+_MAX_TRIED = 8
 
 
 @dataclass(frozen=True)
@@ -29,42 +32,87 @@ class Batch:
 
 
 def trace_batch(graph: Graph, splits: Mapping[str, Splits]) -> Batch:
-    """The batch is the first size of the largest input that is read, or its second in a sequence-first model.
+    """The batch is the first size of the largest input that is read, if the model's products divide along it.
 
-    Such a model has a product, as in a recurrent layer or attention, that cannot be split along the first size.
+    They do not where that input is a mask, a stacked cache or a sequence-first tensor. Then the batch is the first
+    size of another input, or else a second size, along which they do.
     """
     read = {name for node in graph.nodes for name in node.operands}
     sources = (node.outputs[0] for node in graph.nodes if isinstance(node.op, Input))
-    inputs = {tensor.name: integer_shape(tensor.shape) for tensor in sources if tensor.name in read}
-    largest = max((shape for shape in inputs.values() if shape), key=math.prod, default=(1,))
-    if not largest[0]:
+    inputs = {t.name: shape for t in sources if t.name in read and (shape := integer_shape(t.shape))}
+    size = max(inputs.values(), key=math.prod, default=(1,))[0]
+    if not size:
         raise Error("the batch is empty, so there is nothing to plan", hint="an input's first size is the batch")
-    first = _follow(graph, splits, inputs, largest[0], (0,))
-    if len(largest) < 2 or not largest[1] or not any(_multiplies(graph, node) for node in first.gathering):
-        return first
-    second = _follow(graph, splits, inputs, largest[1], (1, 0))
-    pooling = (node for node in graph.nodes if (split := second.splits.get(node.name)) and "sum" in split.outputs)
-    return first if any(_multiplies(graph, node) for node in (*second.gathering, *pooling)) else second
+    usual = _follow(graph, splits, size, {name: 0 for name, shape in inputs.items() if shape[0] == size > 1})
+    products = _Products(graph, splits)
+    if products.divide_along(usual):
+        return usual
+    largest = sorted(inputs, key=lambda name: (-math.prod(inputs[name]), name))
+    mixing = products.among(usual.gathering)
+    for axis in (0, 1) if mixing else (0,):
+        for name in [name for name in largest if axis < len(inputs[name]) and inputs[name][axis] > 1][:_MAX_TRIED]:
+            if products.divide_along(other := _follow(graph, splits, inputs[name][axis], {name: axis})):
+                return other
+    if any(_runs_along_a_sequence(graph, node) for node in mixing) and any(1 in s[:2] for s in inputs.values()):
+        return _follow(graph, splits, 1, {})  # one sample, which leaves no trace to follow
+    return usual
 
 
-def _multiplies(graph: Graph, node: Node) -> bool:
+def _runs_along_a_sequence(graph: Graph, product: Node) -> bool:
+    """Whether it is attention or a recurrent layer, with a rule that would let it split a batch."""
+    return product.op.family != "matrix" and product.op.factors(*graph.operand_types(product)) is not None
+
+
+class _Products:
+    """The nodes that multiply something which comes of an input."""
+
+    def __init__(self, graph: Graph, splits: Mapping[str, Splits]) -> None:
+        self._macs: dict[str, int] = {}
+        self._later: set[str] = set()  # the tensors that come of those nodes
+        fed = {node.outputs[0].name for node in graph.nodes if isinstance(node.op, Input)}
+        macs: dict[int, int] = {}  # nodes that are alike share their splits
+        for node in graph.nodes:
+            if fed.isdisjoint(node.operands):
+                continue
+            fed.update(tensor.name for tensor in node.outputs)
+            if (kind := id(splits[node.name])) not in macs:
+                macs[kind] = macs_of(graph, node)
+            if macs[kind]:
+                self._macs[node.name] = macs[kind]
+            if macs[kind] or not self._later.isdisjoint(node.operands):
+                self._later.update(tensor.name for tensor in node.outputs)
+
+    def among(self, nodes: Iterable[Node]) -> list[Node]:
+        return [node for node in nodes if node.name in self._macs]
+
+    def divide_along(self, batch: Batch) -> bool:
+        """Whether samples stay apart. A hundredth of the work may be for all of them, as rotary angles are."""
+        if any(node.outputs[0].name in self._later for node in batch.gathering):
+            return False
+        shares = ((batch.splits.get(name), macs) for name, macs in self._macs.items())
+        undivided = sum(macs for split, macs in shares if split is None or "sum" in split.outputs)
+        return 100 * undivided <= sum(self._macs.values())
+
+
+def macs_of(graph: Graph, node: Node) -> int:
     with within(str(node)):
-        return bool(node.op.macs(node.outputs[0].shape, *(tensor.shape for tensor in graph.operand_types(node))))
+        macs = node.op.macs(node.outputs[0].shape, *(tensor.shape for tensor in graph.operand_types(node)))
+    assert isinstance(macs, int)  # a program has no symbols
+    return macs
 
 
-def _follow(
-    graph: Graph,
-    splits: Mapping[str, Splits],
-    inputs: Mapping[str, Sequence[int] | None],
-    size: int,
-    places: Sequence[int],
-) -> Batch:
-    """An input has the samples in the first of `places` at which its shape has `size`."""
-    axes: dict[str, int] = {}
-    for name, shape in inputs.items():
-        for place in places:
-            if shape and place < len(shape) and shape[place] == size > 1:
-                axes.setdefault(name, place)
+def _follow(graph: Graph, splits: Mapping[str, Splits], size: int, start: Mapping[str, int]) -> Batch:
+    """From the inputs in `start`, each along its axis, and from any others that turn out to line up with them."""
+    batch, wanted = _sweep(graph, splits, size, start)
+    others = {x: axis for x, axis in wanted.items() if x not in start and isinstance(graph.producers[x].op, Input)}
+    return _sweep(graph, splits, size, {**start, **others})[0] if others else batch
+
+
+def _sweep(
+    graph: Graph, splits: Mapping[str, Splits], size: int, start: Mapping[str, int]
+) -> tuple[Batch, dict[str, int]]:
+    """Forward and then back. The second result has the axis along which readers want each tensor."""
+    axes = dict(start)
     chosen: dict[str, Split] = {}
     gathering: list[Node] = []
     lost: set[str] = set()  # tensors that have the samples, but not along a known dimension
@@ -95,7 +143,7 @@ def _follow(
             gathering += [node] * bool(known)
             lost.update(tensor.name for tensor in node.outputs)
 
-    # What is made from no input, such as a mask, has the batch too if its reader lines it up with one.
+    # Any other tensor, such as a mask, has the batch too if its reader lines it up with one.
     wanted: dict[str, int] = {}
     for node in reversed(tasks):
         asked = {index: wanted[t.name] for index, t in enumerate(node.outputs) if t.name in wanted}
@@ -106,4 +154,4 @@ def _follow(
         if node.name in chosen:
             roles = zip(node.operands, chosen[node.name].inputs, strict=True)
             wanted.update((name, role) for name, role in roles if isinstance(role, int))
-    return Batch(size, chosen, axes, tuple(gathering), frozenset({*axes, *wanted, *lost}))
+    return Batch(size, chosen, axes, tuple(gathering), frozenset({*axes, *wanted, *lost})), wanted

@@ -11,15 +11,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ffcli.builder.binding import require_bound
-from ffcli.errors import Error, within
-from ffcli.ir.dtype import BITS, is_float
+from ffcli.errors import Error
+from ffcli.ir.dtype import BITS, CONTAINERS, is_float
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import OPERATORS, Op
 from ffcli.ir.tensor import MAX_SIZE, integer_shape
 from ffcli.ops.source import Weight
 from ffcli.parallel.collectives import Placement
 from ffcli.parallel.splits import Split, Splits, splits_of
-from ffcli.plan.batch import trace_batch
+from ffcli.plan.batch import macs_of, trace_batch
 from ffcli.plan.blocks import block_bounds, series_cuts
 from ffcli.text import quote
 
@@ -180,9 +180,7 @@ class Program:
             # To need a view of a weight, such as its transpose, is to need the weight.
             viewed = node.op.view and operands[0].weight and any(tensor.name in needed for tensor in node.outputs)
             if (key := (id(ways), operands, outputs, batch, viewed)) not in kinds:
-                with within(str(node)):
-                    macs = node.op.macs(outputs[0].shape, *(operand.shape for operand in operands))
-                assert isinstance(macs, int)
+                macs = macs_of(self.graph, node)
                 saved = _saved(node.op, ways, operands) if any(output.learns for output in outputs) else ()
                 kinds[key] = Task(node.op, operands, outputs, ways, batch, macs, (0,) if viewed else saved)
             tasks.append(kinds[key])
@@ -208,6 +206,9 @@ def _saved(op: Op, splits: Splits, operands: tuple[Data, ...]) -> tuple[int, ...
 def _require_shapes(graph: Graph) -> None:
     for node in graph.nodes:
         for tensor in node.outputs:
+            if tensor.type.dtype in CONTAINERS:
+                cause = f"only tensors can be planned for, but {quote(tensor.name)} is an ONNX {tensor.type.dtype}"
+                raise Error(cause).within(str(node))
             if tensor.type.shape is None or tensor.type.dtype is None:
                 cause = f"planning needs every shape and type, but those of {quote(tensor.name)} are unknown"
                 raise Error(cause, hint="`ffcli infer-shapes` says why").within(str(node))
