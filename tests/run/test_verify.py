@@ -211,3 +211,10 @@ def test_options_go_to_whichever_model_has_the_name(cli):
         refusal = cli("verify", "-", "--against", "llama", *SET, flag, item, stdin=text)
         assert refusal.code == 1
         assert f"did you mean {words}" in refusal.err
+
+
+def test_copies_of_a_constant_are_computed_with_in_its_own_type():
+    b = GraphBuilder(mesh={"data": 2})
+    scale = b.exp(b.replicate(b.constant(value=[0.6, 1.7]), 2, mesh_axes=["data"]))
+    assert scale.type.value == tuple(np.exp(np.float32([0.6, 1.7])).tolist())
+    assert verify(b.build(scale)).ok

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from ffcli.errors import Error, LeaveOut
 from ffcli.ir.graph import Mesh, TaskAxis
 from ffcli.ir.op import Op, WeightSpec
-from ffcli.ir.ratio import to_ratio
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import MAX_RANK, MAX_SIZE, OMITTED, Parallel, TensorType, spell_shape
 from ffcli.ir.values import fold
@@ -61,13 +60,9 @@ def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) 
 
 
 def _in_pieces(tensor: TensorType, parallel: Parallel | None) -> TensorType:
-    """A tensor keeps its values while each piece has them all, since sizes and scales are read from them.
-
-    Floats are kept only if they are short binary fractions, which are the same in whatever precision pieces are run.
-    """
+    """A tensor keeps its values while each piece has them all, since sizes and scales are read from them."""
     whole = parallel is None or parallel.pieces == parallel.copy
-    exact = all(not isinstance(x, float) or to_ratio(x) for x in tensor.value or ())
-    return tensor._replace(parallel=parallel, value=tensor.value if whole and exact else None)
+    return tensor._replace(parallel=parallel, value=tensor.value if whole else None)
 
 
 def check_arity(op: Op, inputs: Sequence[str]) -> None:

@@ -20,7 +20,7 @@ from ffcli.ops.parallel import ParallelOp
 from ffcli.run.compare import FLOAT64_TOLERANCE, RESIDUE, Comparison, compare, tolerance
 from ffcli.run.placement import Index, Misplaced, Pieces, Place, assemble, devices, fetch, places, position, scatter
 from ffcli.run.values import generator
-from ffcli.run.whole import Step, compute
+from ffcli.run.whole import Step, compute, is_folded
 from ffcli.text import quote
 
 
@@ -41,7 +41,7 @@ def check_pieces(graph: Graph, step: Step, seed: int) -> Iterator[Comparison]:
         for name, tensor, array in zip(node.operands, ins, step.operands, strict=True)
     ]
     name, allowed, residue = node.outputs[0].name, FLOAT64_TOLERANCE, RESIDUE
-    if node.op.family == "foreign":  # it computes in its own types, not in float64
+    if node.op.family == "foreign" or is_folded(node):  # it computes in its own types, not in float64
         allowed = residue = max(allowed, *(tolerance(tensor.dtype) for tensor in (*ins, *outs)))
     try:
         if isinstance(node.op, ParallelOp):

@@ -69,8 +69,7 @@ class Run:
         if is_supplied(node.op):
             return [widened(self.values[first.name], first.type.dtype)]
         types = [tensor.type for tensor in node.outputs]
-        if operands and all(t.value is not None and not is_symbolic(t.value) for t in types):
-            # Sizes were derived from these, as computed in their own types.
+        if is_folded(node):
             return [widened(to_array(t), t.dtype) for t in types]
         read = [
             Region.whole(array.shape if isinstance(array, np.ndarray) else (), t.dtype or "")
@@ -98,6 +97,12 @@ class Run:
 def is_supplied(op: Op) -> bool:
     """Whether a graph has no values for this operator's output."""
     return isinstance(op, Input | Weight) or (isinstance(op, Constant) and op.value is None)
+
+
+def is_folded(node: Node) -> bool:
+    """Whether inference computed the results, in their own types. Sizes were derived from those, so they stand."""
+    values = (tensor.type.value for tensor in node.outputs)
+    return bool(node.operands) and all(value is not None and not is_symbolic(value) for value in values)
 
 
 def compute(op: Op, at: Piece, operands: Sequence[Array]) -> list[Array]:

@@ -152,9 +152,15 @@ def test_a_scale_that_binary_cannot_hold_still_gives_a_formula():
     assert shape(exact(proto, *SIZES, {"b": 1, "n": 35, "m": 99}), "y") == ["b", 4, "(3*n)//5", "m//3"]
 
 
-def test_a_resize_to_computed_sizes_is_planned_along_the_batch_and_keeps_its_numbers(cli):
-    text = f"({IMAGE}) => () {{ l = Shape<end=2>(x)  s = Concat<axis=0>(l, t)  h = Resize(x, , , s)  y = Conv(h, w) }}"
-    proto = model(text.replace("=> ()", "=> (float[b,4,5,7] y)"), t=[5, 7], w=(4, 4, 1, 1))
+@pytest.mark.parametrize(
+    ("resizing", "t"),
+    [
+        ("l = Shape<end=2>(x)  s = Concat<axis=0>(l, t)  h = Resize(x, , , s)", [5, 7]),
+        ("h = Resize(x, , t)", floats(1, 1, 1.7, 2.4)),
+    ],
+)
+def test_a_resize_is_planned_along_the_batch_and_keeps_its_numbers(cli, resizing, t):
+    proto = model(f"({IMAGE}) => (float[b,4,5,7] y) {{ {resizing}  y = Conv(h, w) }}", t=t, w=(4, 4, 1, 1))
     flags = ["--machine", "a100:2", "--pin", "data=2", "--dim", "b=4", "--dim", "n=3", "--dim", "m=3"]
     plan = cli("parallelize", "-", *flags, stdin=proto.SerializeToString()).json
     (resize,) = (node for node in plan["nodes"] if node["op"] == "onnx")

@@ -57,8 +57,6 @@ def resize_factors(n: Call) -> Factors | None:
     axes = _resized_axes(n)
     same = [n.shape()[axis] for axis in axes] if _by_sizes(n) else [1] * len(axes)
     asked = n.elements(3) if _by_sizes(n) else _scales(n)
-    if any(isinstance(scale, float) and ratio.to_ratio(scale) is None for scale in asked):
-        return None  # copies of such a tensor would not carry its values
     x = words(n.rank(), [axis for axis, a, b in zip(axes, same, asked, strict=True) if a != b])
     return Factors(spec([x, *(["_"] * len(tensor.shape or ()) for tensor in n.operands[1:])], [x]), linear=[[0]])
 
