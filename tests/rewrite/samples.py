@@ -7,6 +7,11 @@ from ffcli.rewrite.decompose import decompose_ops
 INF = math.inf
 
 
+def item(b, x, position, *sizes, **attributes):
+    parts = b.onnx(x, *sizes, type="SplitToSequence", opset=18, attributes={"axis": -1, **attributes})
+    return b.onnx(parts, number(b, position, "int64"), type="SequenceAt", opset=18)
+
+
 def number(b, value, dtype="float32"):
     return b.constant(value=value, dtype=dtype)
 
@@ -131,6 +136,12 @@ SAMPLES = {
         )
     ],
     "drop-unused-masks": [lambda b, x: b.onnx(x, type="Dropout", opset=10, outputs=[0, 1])[0]],
+    "slice-sequences": [
+        lambda b, x: item(b, x, 1, number(b, 3, "int64")),
+        lambda b, x: item(b, x, -1, number(b, 3, "int64")),
+        lambda b, x: item(b, x, 1, b.constant(value=[2, 6], dtype="int64")),
+        lambda b, x: item(b, x, -2, keepdims=0),
+    ],
     "inline-scalars": [
         lambda b, x: [getattr(b, name)(b.abs(x), number(b, 2.5)) for name in ("add", "sub", "mul", "div", "pow")]
     ],

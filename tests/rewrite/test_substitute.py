@@ -2,6 +2,7 @@ import pytest
 
 from ffcli.errors import Error
 from ffcli.rewrite.catalogue import Catalogue
+from ffcli.rewrite.decompose import decompose_ops
 from ffcli.rewrite.rules.parallelizing import Division
 from ffcli.rewrite.substitute import apply_rules, find_sites, substitute
 from tests.rewrite.graphs import check_same, graph, ops
@@ -131,3 +132,9 @@ def test_operators_within_a_stored_run_merge():
 def test_a_reduction_does_not_move_past_what_is_not_linear():
     model = graph(lambda b, x: b.relu(b.reduction(b.linear(b.repartition(x, 0, 2), 3), 2)), x=[4])
     assert substitute(model, ["move-parallel-down"]) == model
+
+
+def test_one_name_may_stand_for_a_list_of_rules_or_operators():
+    model = graph(lambda b, x: b.gelu(b.identity(x)), x=[3])
+    assert ops(substitute(model, "cleanup")) == ["gelu"]
+    assert decompose_ops(model, only="gelu") == decompose_ops(model, only=["gelu"]) != model

@@ -96,7 +96,9 @@ class Space:
         if pins.tensor and pins.tensor > 1 and (sliceable := self.slices_layers(pins.tensor)) and not any(sliceable):
             node, task = next(pair for pair in zip(program.nodes, program.tasks, strict=True) if is_layer(pair[1]))
             shape = list(next(operand for operand in task.operands if operand.weight).shape)
-            return Error(f"tensor={pins.tensor} divides no layer's weight: that of {node} is {shape}")
+            fixed = not any(slices_weight(task, split) for split in task.splits.allowed.values())
+            why = f"{node} has no rule for slicing its own" if fixed else f"that of {node} is {shape}"
+            return Error(f"tensor={pins.tensor} divides no layer's weight: {why}")
         interleave = pins.interleave or 1
         if (stages := (pins.pipeline or min(interleave, 2)) * interleave) > len(program.nodes):
             need = f"{stages} stages are needed for {pins.spell('pipeline', 'interleave')}"

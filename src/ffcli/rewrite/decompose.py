@@ -19,7 +19,7 @@ def decompose_ops(graph: Graph, only: Iterable[str] = (), keep: Iterable[str] = 
 
     A node that cannot be decomposed, such as one whose shape is unknown, is left with a `Notice`.
     """
-    chosen, kept = ([find_operator(name).name for name in names] for names in (only, keep))
+    chosen, kept = _operators(only), _operators(keep)
     for name in chosen:
         if name not in DECOMPOSITIONS:
             hint = f"these can be: {listing(sorted(DECOMPOSITIONS), 40)}"
@@ -37,3 +37,7 @@ def decompose_ops(graph: Graph, only: Iterable[str] = (), keep: Iterable[str] = 
     for (name, reason), nodes in left.items():
         warnings.warn(f"{name} is left whole in {listing(nodes, 3)}: {reason}", Notice, 2)
     return result
+
+
+def _operators(names: Iterable[str]) -> list[str]:
+    return [find_operator(name).name for name in ([names] if isinstance(names, str) else names)]

@@ -24,9 +24,9 @@ class Outcome(NamedTuple):
     reason: str | None
 
 
-def substitute(graph: Graph, rules: Sequence[str], at: str | None = None) -> Graph:
+def substitute(graph: Graph, rules: str | Sequence[str], at: str | None = None) -> Graph:
     """Apply built-in rules, by name or by group: until none applies, or at the one match that holds the node `at`."""
-    return apply_rules(graph, Catalogue().select(rules), at).graph
+    return apply_rules(graph, Catalogue().select([rules] if isinstance(rules, str) else rules), at).graph
 
 
 def find_sites(graph: Graph, rules: Sequence[Rule], at: str | None = None) -> list[Site]:

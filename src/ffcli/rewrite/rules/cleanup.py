@@ -68,6 +68,18 @@ def _without_mask(b: Builder, x: Value, y: Value, attributes: Mapping[str, Any])
     return {y: b.dropout(x, rate=attributes.get("ratio", 0.5), seed=attributes.get("seed", 0))}
 
 
+def _item_as_slice(b: Builder, x: Value, parts: Value, at: Value, attributes: Mapping[str, Any]) -> Replacement:
+    items, position = parts.type.contents and parts.type.contents.items, (at.type.value or [None])[0]
+    if not items or not isinstance(position, int):
+        return None
+    axis, item = attributes.get("axis", 0), items[position]
+    if len(item.dims) < x.rank:
+        start = position % len(items)
+        return b.squeeze(b.slice(x, axes=[axis], starts=[start], ends=[start + 1]), axes=[axis])
+    start = sum(earlier.dims[axis] for earlier in items[:position])
+    return b.slice(x, axes=[axis], starts=[start], ends=[start + item.dims[axis]])
+
+
 FOLD = Rule(
     "fold-constants",
     f"Replace what follows from constants and sizes by a constant of at most {MAX_ELEMENTS:,} elements.",
@@ -135,4 +147,14 @@ DROP_MASKS = Rule(
     where="mask.uses == 0",
 )
 
-RULES = [FOLD, *DROP_NO_OPS, DROP_MASKS, *INLINE_SCALARS, *MERGE_TRANSPOSES, MERGE_RESHAPES]
+SLICE_SEQUENCES = Rule(
+    "slice-sequences",
+    "Turn a fixed item of an ONNX SplitToSequence into a slice.",
+    [
+        "parts = onnx(x, *_, domain='', type='SplitToSequence', attributes=attributes)",
+        "onnx(parts, at, domain='', type='SequenceAt')",
+    ],
+    _item_as_slice,
+)
+
+RULES = [FOLD, *DROP_NO_OPS, DROP_MASKS, SLICE_SEQUENCES, *INLINE_SCALARS, *MERGE_TRANSPOSES, MERGE_RESHAPES]
