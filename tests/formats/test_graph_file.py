@@ -129,3 +129,11 @@ def test_batch_norm1d_needs_no_length(cli):
 def test_what_pytorch_must_be_told_of_the_input_is_to_be_left_out(cli):
     refused = cli("infer-shapes", "-", stdin=layer_on([4, 8], "linear", in_features=8, out_features=2))
     assert 'unknown attribute "in_features"\n  hint: leave it out' in refused.err
+
+
+@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
+def test_an_onnx_node_has_the_rank_checks_of_its_equivalent(cli, kind):
+    graph = layer_on([], "onnx", type=kind, opset=22)
+    graph["nodes"][1]["inputs"].append("w")
+    graph["nodes"].append({"name": "w", "op": "weight", "attrs": {"shape": [1, 2, 3, 3]}})
+    assert "dimensions" in cli("infer-shapes", "-", stdin=graph).err

@@ -40,6 +40,9 @@ def infer(n: Call) -> Sequence[TensorType]:
     """The types of the node's outputs."""
     if op := equivalent_of(n):
         operands = op.operands_among(n.operands)
+        shapes = [tensor.shape for tensor in operands[: len(op.operands)]]
+        if op.weight_names() and None not in shapes:
+            op.weights(*shapes)  # a shape rule counts on the checks that come with deriving its weights
         return fold(op, operands, op.infer(n.sizes, operands))
     rule = shape_rule.by_kind.get(n.kind)
     result = rule and _apply(rule, n)
