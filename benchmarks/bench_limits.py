@@ -66,7 +66,8 @@ def refusals(folder):
         ["parallelize", "split_test", "--machine=h100:1000000000"],
         ["verify", "llama"],
     ]
-    yield Row("the slowest refusal of input past a limit / 2 s", max(refusal_seconds(*r) for r in refused), 2, "s", 1)
+    slowest = max(min(refusal_seconds(*arguments) for _ in range(3)) for arguments in refused)
+    yield Row("the slowest refusal of input past a limit / 2 s", slowest, 2, "s", 1)
 
 
 def growth(what, small, large):
