@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from ffcli.ir.arrays import Values
 from ffcli.ir.dim import symbols
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.op import Op
@@ -73,6 +74,8 @@ class Graph:
     mesh: Mesh = ()
     #: The planner's record, which only the planner interprets.
     plan: FrozenMap | None = None
+    #: What the model's file stores for its weights, large constants and inputs' defaults. Graph files hold none.
+    values: Values = field(default_factory=Values, compare=False)
 
     def __repr__(self) -> str:
         return f"<Graph {quote(self.name)} of {len(self.nodes)} nodes>"
