@@ -9,12 +9,14 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from ffcli.errors import Error
 from ffcli.ir.arrays import Values
 from ffcli.ir.dim import symbols
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.op import Op
 from ffcli.ir.sizes import Constraint
-from ffcli.ir.tensor import OMITTED, Role, Tensor, TensorType
+from ffcli.ir.tensor import OMITTED, Role, Tensor, TensorType, spell_shape
+from ffcli.lazy import Array
 from ffcli.text import quote
 
 MAX_NODES = 1_000_000
@@ -117,6 +119,17 @@ class Graph:
     def operand_types(self, node: Node) -> list[TensorType]:
         """The types of a node's operands, with `OMITTED` for each that is left out."""
         return [self.tensors[name].type if name else OMITTED for name in node.operands]
+
+    def value_of(self, name: str) -> Array:
+        """`values[name]`, held to the shape of the tensor of that name, since it may be from another file."""
+        array, shape = self.values[name], self.tensors[name].type.shape
+        if shape is None:
+            return array
+        sizes = zip(shape, array.shape, strict=False)
+        if len(shape) != array.ndim or any(isinstance(ours, int) and ours != stored for ours, stored in sizes):
+            cause = f"{quote(name)} is {spell_shape(shape)}, but its stored value is {spell_shape(array.shape)}"
+            raise Error(cause, hint="values go by name; are they this model's, with the same --set?")
+        return array
 
     def edges(self) -> Iterator[tuple[Node, Node]]:
         """Producer and consumer, once for each input of each node."""
