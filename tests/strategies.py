@@ -1,10 +1,14 @@
 """Hypothesis strategies for dimensions, shapes, operators with operands that fit them, layouts and whole graphs.
 
 An operator needs no entry here if its operands broadcast and its attributes can be drawn from their types.
+Other entries are here, or under `ENTRIES` in a file of `tests/ops/entries`.
 """
 
 import itertools
 import math
+from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, get_args, get_origin
 
 from hypothesis import strategies as st
@@ -18,8 +22,8 @@ from ffcli.ir.op import OPERATORS, make_op
 from ffcli.ops.parallel import ParallelOp, parallel_op
 from ffcli.ops.pointwise import Pointwise
 
-#: `onnx` stands for the operators of another specification, and is tested against that one's runtime.
-NAMES = [name for name in OPERATORS if name != "onnx"]
+#: A foreign operator stands for those of another specification, and is tested against that one's runtime.
+NAMES = [name for name, kind in OPERATORS.items() if kind.family != "foreign"]
 #: Those that have operands, and run on them piece by piece.
 COMPUTING = [name for name in NAMES if OPERATORS[name].operands and not issubclass(OPERATORS[name], ParallelOp)]
 
@@ -268,14 +272,23 @@ _ENTRIES = {
 }
 
 
+@cache
+def _entries():
+    files = sorted(Path(__file__).parent.glob("ops/entries/*.py"))
+    found = dict(_ENTRIES)
+    for file in files:
+        found |= import_module(f"tests.ops.entries.{file.stem}").ENTRIES
+    return found
+
+
 @st.composite
 def layers(draw, name):
     """The named operator with attributes, and operands that it accepts."""
     kind = OPERATORS[name]
-    given, operands = _ENTRIES.get(name, _any)(draw, kind)
+    given, operands = _entries().get(name, _any)(draw, kind)
     typed = [each if len(each) == 2 and isinstance(each[1], str) else (each, "float32") for each in operands]
     op = make_op(name, _attributes(draw, kind, typed[0][0] if typed else (), given))
-    if name in _ENTRIES:
+    if name in _entries():
         return Layer(op, typed)
     # An operator with no entry may need more dimensions than were drawn.
     wider = [Layer(op, [((2,) * more + shape, dtype) for shape, dtype in typed]) for more in range(5)]

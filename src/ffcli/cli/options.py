@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -20,6 +21,7 @@ from ffcli.ir.tensor import MAX_SIZE
 from ffcli.text import quote
 
 _MODEL = "Model"
+_SUFFIXES = {"k": 1 << 10, "m": 1 << 20}
 
 
 def pairs(items: list[str] | None, flag: str) -> dict[str, str]:
@@ -35,8 +37,29 @@ def check_standard_input(source: Source, flag: str, *files: str | None) -> None:
         raise typer.BadParameter("only one file can be standard input", param_hint=flag)
 
 
+def parse_count(text: str) -> int:
+    """A count as typed on a command line: `4096`, `4*1024`, or `4k`, where k is 1,024 and m is 1,048,576."""
+    count = _size(text, symbolic=False)
+    assert isinstance(count, int)
+    return count
+
+
+def _with_suffix(text: str) -> int | None:
+    """The value of `8k` or `0.5M`, and None for other text."""
+    found = re.fullmatch(r"(\d{1,20})(?:\.(\d{1,20}))?\s*([km])", text.strip(), re.IGNORECASE)
+    if not found:
+        return None
+    whole, fraction, suffix = found.groups(default="")
+    count, rest = divmod(int(whole + fraction) * _SUFFIXES[suffix.lower()], 10 ** len(fraction))
+    if rest:
+        raise Error(f"{quote(text)} is not a whole number", hint="k is 1,024 and m is 1,048,576")
+    return int(count)
+
+
 def _size(text: str, *, symbolic: bool) -> Dim:
-    size = to_dim(text)
+    size: Dim | None = _with_suffix(text)
+    if size is None:
+        size = to_dim(text)
     if not (0 <= size <= MAX_SIZE if isinstance(size, int) else symbolic):
         raise Error(f"expected a size from 0 to 2^63 - 1, found {quote(text)}")
     return size
@@ -62,7 +85,9 @@ def _source(
     ] = None,
     dims: Annotated[
         list[str] | None,
-        typer.Option("--dim", metavar="NAME=VALUE", help="Give a symbolic size a value.", rich_help_panel=_MODEL),
+        typer.Option(
+            "--dim", metavar="NAME=VALUE", help="Give a symbolic size a value; 8k is 8,192.", rich_help_panel=_MODEL
+        ),
     ] = None,
     input_shapes: Annotated[
         list[str] | None,

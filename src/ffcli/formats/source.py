@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -86,8 +86,10 @@ class Source:
             )
         if self.syntax == "onnx":
             from ffcli.formats.onnx.reader import read_onnx
+            from ffcli.formats.onnx.values import onnx_values
 
-            return read_onnx(self.data, input_shapes=input_shapes, strict=self.strict)
+            graph = read_onnx(self.data, input_shapes=input_shapes, strict=self.strict)
+            return replace(graph, values=onnx_values(self.data, None if self.model == "-" else Path(self.model)))
         if keys & {"raw_graph", "computation_graph"}:
             from ffcli.formats.v1.reader import read_v1
 
