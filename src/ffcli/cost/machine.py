@@ -150,11 +150,8 @@ def read_machine(document: Any) -> Machine:
     if not isinstance(document, dict):
         raise Error(f"expected an object that describes a machine, found {quote(document, 40)}")
     fields = {key: value for key, value in document.items() if key not in ("format", "version")}
-    if "preset" in fields:
-        machine = Machine.parse(_over_preset(fields))
-    else:
-        machine = _with_derived_keys(fields)
-    if machine.devices > 1 and machine.domain_size > 1 and machine.intra_node is None:
+    machine = Machine.parse(_over_preset(fields)) if "preset" in fields else _with_derived_keys(fields)
+    if machine.domain_size > 1 and machine.intra_node is None:
         raise Error('key "intra_node" is missing', hint="several devices in a node need a link between them")
     if machine.devices > machine.domain_size and machine.inter_node is None:
         raise Error('key "inter_node" is missing', hint="several nodes need a link between them")
