@@ -78,6 +78,8 @@ class Graph:
     plan: FrozenMap | None = None
     #: What the model's file stores for its weights, large constants and inputs' defaults. Graph files hold none.
     values: Values = field(default_factory=Values, compare=False)
+    #: What the model's ONNX file says of itself, such as its opset and its authors' notes.
+    metadata: FrozenMap = field(default_factory=FrozenMap, compare=False)
 
     def __repr__(self) -> str:
         return f"<Graph {quote(self.name)} of {len(self.nodes)} nodes>"

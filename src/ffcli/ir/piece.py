@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ffcli.errors import Error
 from ffcli.ir.tensor import TensorType, integer_shape, spell_shape
+from ffcli.lazy import Array, np
 
 
 class Region(NamedTuple):
@@ -51,6 +52,8 @@ class Piece(NamedTuple):
 
     operands: Sequence[Region]
     outputs: Sequence[Region]
+    #: Makes the node's generator, in the same state for each of its tasks. With None, dropout is the identity.
+    random: Callable[[], np.random.Generator] | None = None
 
     @classmethod
     def whole(cls, operands: Sequence[TensorType], outputs: Sequence[TensorType]) -> Piece:
@@ -59,3 +62,15 @@ class Piece(NamedTuple):
     @property
     def output(self) -> Region:
         return self.outputs[0]
+
+    def kept(self, rate: float, region: Region) -> Array:
+        """A region of dropout's mask, which is drawn for the whole tensor so that all its pieces agree."""
+        if self.random is None or not rate:
+            return np.ones(region.size, bool)
+        return self.random().random(region.logical, np.float32)[region.box] >= rate
+
+    def dropout(self, x: Array, rate: float, region: Region) -> Array:
+        """Dropout on a NumPy array, which is that region of its tensor."""
+        if self.random is None or not rate:
+            return x
+        return np.where(self.kept(rate, region), x, 0) / (1 - rate if rate < 1 else 1)

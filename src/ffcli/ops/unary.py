@@ -31,7 +31,7 @@ class WithScalar(Pointwise):
 
 
 def _erf(x: Array) -> Array:
-    return np.vectorize(math.erf, otypes=[float])(x)
+    return np.fromiter(map(math.erf, np.ravel(x).tolist()), float, np.size(x)).reshape(np.shape(x))
 
 
 def _sigmoid(x: Array) -> Array:
@@ -192,7 +192,7 @@ class Cast(Pointwise):
 
 
 class Dropout(Pointwise):
-    """Zeroes elements at random in training. The references are the identity."""
+    """Zeroes elements at random in training, and scales the rest by 1 / (1 - rate)."""
 
     name = "dropout"
     settled = 2
@@ -203,9 +203,10 @@ class Dropout(Pointwise):
     seed: Integer = 0
 
     def numpy(self, at: Piece, x: Array) -> Array:
-        return x
+        return at.dropout(x, self.rate, at.output)
 
-    pytorch = numpy
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return x
 
 
 class NanToNum(Pointwise):

@@ -9,18 +9,20 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ffcli.errors import CannotRun
+from ffcli.ir.arrays import Values
 from ffcli.ir.dtype import BITS, is_float, is_integer
 from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import integer_shape, spell_shape
 from ffcli.lazy import Array
 from ffcli.ops.source import Input
 from ffcli.run.uses import Kind, Use, uses
-from ffcli.run.whole import is_supplied, widened
+from ffcli.run.whole import is_supplied, narrowed, widened
 from ffcli.text import quote
 
 
@@ -29,6 +31,17 @@ class _Recipe(NamedTuple):
     dtype: str
     is_input: bool
     use: Use
+
+
+def drawn_values(graph: Graph, seed: int = 0) -> Values:
+    """The numbers that `verify` draws for the graph's weights and unkept constants, each in its own type."""
+    drawn = SeededValues(graph, seed=seed)
+
+    def read(name: str) -> Array:
+        return narrowed(drawn[name], graph.tensors[name].dtype)
+
+    stored = [name for name in drawn if not isinstance(graph.producers[name].op, Input)]
+    return Values(lambda: {name: partial(read, name) for name in stored})
 
 
 class SeededValues(Mapping[str, Array]):
