@@ -1,71 +1,50 @@
-from ffcli import GraphBuilder
-from ffcli.analysis.repeats import Scope, outline, relative, scope_tree
-from ffcli.analysis.stored import in_reading_order
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ffcli.analysis.repeats import Listing, Read, Repeat, periodic_runs
+
+sequences = st.lists(st.integers(0, 2), max_size=40)
 
 
-def stack(widths, label=str):
-    b = GraphBuilder()
-    x = b.input([2, 4])
-    for index, width in enumerate(widths):
-        with b.scope("layers", label(index)):
-            x = b.linear(b.linear(x, width), 4)
-    return b.build()
+@given(sequences)
+def test_a_run_repeats_at_least_twice_and_cannot_be_made_longer(tokens):
+    for start, stop, period in periodic_runs(tokens):
+        assert stop - start >= 2 * period
+        assert tokens[start : stop - period] == tokens[start + period : stop]
+        assert start == 0 or tokens[start - 1] != tokens[start - 1 + period]
+        assert stop == len(tokens) or tokens[stop] != tokens[stop - period]
 
 
-def runs(graph, likeness=lambda node: node.op):
-    lines = outline(scope_tree(in_reading_order(graph)), likeness)
-    return [(line.label, [s.label for s in line.repeats]) for line in lines if isinstance(line.member, Scope)]
+@given(sequences, st.integers(2, 6))
+def test_a_planted_repeat_is_found_whatever_repeats_inside_its_block(inner, count):
+    block = [*inner, 7]
+    assert Repeat(1, 1 + count * len(block), len(block)) in list(periodic_runs([8, *block * count, 9]))
 
 
-def test_a_run_ends_at_a_block_that_differs():
-    assert runs(stack([8, 8, 8, 9, 8, 8])) == [("layers", []), ("0", ["1", "2"]), ("3", []), ("4", ["5"])]
+def test_the_multiples_of_a_period_are_not_runs_of_their_own():
+    assert list(periodic_runs([1, 2, 3] * 5000)) == [Repeat(0, 15000, 3)]
 
 
-def test_a_run_does_not_jump_over_another_scope():
-    assert runs(stack([8, 8, 8], ["norm_1", "attn", "norm_2"].__getitem__))[1] == ("norm_1", [])
+def listing(kinds, *sources):
+    return Listing(kinds, [[Read(source) for source in each] for each in sources])
 
 
-def test_nothing_is_folded_without_a_likeness():
-    assert runs(stack([8, 8]), None) == [("layers", []), ("0", []), ("1", [])]
+def test_a_chain_of_like_blocks_is_one_repeat():
+    assert listing("xababab", [], [0], [1, 0], [2], [3, 2], [4], [5, 4]).repeats() == [Repeat(1, 7, 2)]
 
 
-def test_labels_may_differ_only_in_their_numbers():
-    assert runs(stack([8, 8], lambda i: f"block_{i}"))[1:] == [("block_0", ["block_1"])]
-    assert runs(stack([8, 8], ["query", "key"].__getitem__))[1:] == [("query", []), ("key", [])]
+def test_blocks_may_all_read_one_tensor_from_outside():
+    assert listing("mxaaaa", [], [], [1, 0], [2, 0], [3, 0], [4, 0]).repeats() == [Repeat(2, 6, 1)]
 
 
-def test_a_scope_that_holds_only_another_shares_its_line():
-    assert runs(stack([8])) == [("layers.0", [])]
+def test_a_chain_ends_where_its_blocks_start_to_read_one_tensor():
+    assert listing("xaaaaa", [], [0], [1], [2], [2], [2]).repeats(longest_period=1)[0] == Repeat(1, 4, 1)
 
 
-def test_blocks_with_the_same_nodes_wired_differently_are_not_repeats():
-    b = GraphBuilder()
-    x = b.input([4])
-    for index in range(2):
-        with b.scope(index):
-            y = b.relu(x)
-            x = b.sub(x, y) if index else b.sub(y, x)
-    assert runs(b.build()) == [("0", []), ("1", [])]
+def test_no_edge_skips_a_block_of_a_repeat():
+    two_back = listing("xyaaaaaa", [], [], *([i + 1, i] for i in range(6)))
+    assert two_back.repeats() == [Repeat(2, 8, 2)]
 
 
-def test_weights_listed_first_and_without_scopes_do_not_hide_repeats():
-    b = GraphBuilder()
-    weights = [b.transpose(b.weight([4, 4])) for _ in range(3)]
-    x = b.input([2, 4])
-    for index, weight in enumerate(weights):
-        with b.scope(index):
-            x = b.matmul(x, weight)
-    assert runs(b.build()) == [("0", ["1", "2"])]
-
-
-def test_scopes_may_nest_deeper_than_python_recurses():
-    b = GraphBuilder()
-    with b.scope(*["a"] * 5000):
-        b.input([1], name="x")
-    assert runs(b.build()) == [(".".join(["a"] * 5000), [])]
-
-
-def test_a_relative_name_drops_the_scopes_that_it_shares():
-    assert relative("layers.1.mlp.up", ("layers", "1", "attn")) == "mlp.up"
-    assert relative("layers.10.up", ("layers", "1")) == "10.up"
-    assert relative("/encoder/layer.0/Add", ("encoder", "layer", "0")) == "Add"
+def test_widths_count_the_tensors_that_cross():
+    assert listing("xabc", [], [0], [1], [2, 0]).widths == [0, 1, 2, 2, 0]
