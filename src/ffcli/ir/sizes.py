@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
-from typing import Literal, NamedTuple
 
 from ffcli.errors import Error
 from ffcli.ir import dim
+from ffcli.ir.constraints import Constraint as Constraint
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.tensor import Shape
 
@@ -18,30 +18,6 @@ MAX_EVIDENCE = 12
 MAX_RULED_OUT = 16
 #: A size that is past any window or padding.
 LARGE = 1 << 16
-
-
-class Constraint(NamedTuple):
-    """`left == right`, `left >= right`, or `left % right == 0`."""
-
-    left: Dim
-    relation: Literal["==", ">=", "%"]
-    right: Dim
-
-    def __str__(self) -> str:
-        if self.relation == "%":
-            return f"{dim.spell_remainder(self.left, self.right)} == 0"
-        return f"{self.left} {self.relation} {self.right}"
-
-    @property
-    def holds(self) -> bool | None:
-        if self.relation == ">=":
-            return dim.at_most(self.right, self.left)
-        if self.relation == "%":
-            return self.right != 0 and dim.equal(self.left % self.right, 0)
-        return dim.equal(self.left, self.right)
-
-    def substitute(self, values: Mapping[str, Dim]) -> Constraint:
-        return Constraint(dim.substitute(self.left, values), self.relation, dim.substitute(self.right, values))
 
 
 class Sizes:
@@ -135,6 +111,13 @@ class Sizes:
         self._taken.add(name)
         self.fresh_symbols.append(name)
         return dim.symbol(name)
+
+    def assume(self, condition: Constraint) -> None:
+        """Record a condition as it is written, as when it comes from a file or from the graph being rewritten."""
+        self.constraints[condition] = None
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        return broadcast(*shapes)
 
     def require(self, constraint: Constraint, cause: str, hint: str | None = None) -> None:
         if (holds := constraint.holds) is False:
