@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
@@ -35,7 +36,8 @@ def bind(graph: Graph, values: Mapping[str, Dim]) -> Graph:
     if len(known) > len(values):
         assumed, assembler.sizes.constraints = assembler.sizes.constraints, {}
         _require(assumed, known, assembler.sizes)
-    return assembler.finish(graph.name, graph.outputs, graph.plan)
+    built = assembler.finish(graph.name, graph.outputs)
+    return replace(graph, nodes=built.nodes, constraints=built.constraints)
 
 
 def _require(constraints: Iterable[Constraint], values: Mapping[str, Dim], sizes: Sizes) -> None:

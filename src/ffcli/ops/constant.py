@@ -13,12 +13,12 @@ from ffcli.ir.dim import Dim, Expr, at_most
 from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.dtype import BITS, is_float, is_integer, numpy_dtype
 from ffcli.ir.fields import DType, Record, Size, checked, plain, to_real
+from ffcli.ir.op import Op
 from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import MAX_RANK, Element, TensorType, integer_shape, spell_shape
 from ffcli.ir.values import is_small, typed
 from ffcli.lazy import Array, np, torch
-from ffcli.ops.source import Source
 from ffcli.text import counted, quote
 
 
@@ -80,11 +80,14 @@ class _ConstantType(Record):
     dtype: DType = "float32"
 
 
-class Constant(Source):
+class Constant(Op):
     """A fixed tensor. `value` is a number or nested lists, and may hold formulas; a large one has none."""
 
     name = "constant"
     aliases = ("const",)
+    family = "source"
+    operands = ()
+    saves = "nothing"
     foldable = False
 
     shape: tuple[Size, ...] = ()

@@ -15,6 +15,7 @@ from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Contents, Shape, TensorType
 from ffcli.lazy import Array, np, torch
+from ffcli.ops.constant import Constant
 
 
 class Source(Op):
@@ -44,13 +45,20 @@ class Input(Source):
     dtype: DType = "float32"
     #: What a sequence or an optional holds.
     holds: Held | None = None
+    #: What it is when the caller gives nothing. It settles no size, since the caller may give something else.
+    default: Constant | None = None
+    #: What an imported file calls each size, where that is not the size's own text. `--dim` takes these names too.
+    size_names: tuple[str | None, ...] | None = None
 
     def infer(self, sizes: Sizes, operands: Sequence[TensorType]) -> Sequence[TensorType]:
         contents = None if self.holds is None else Contents(self.holds.shape, self.holds.dtype)
         return [TensorType(self.shape, self.dtype, contents=contents)]
 
     def attrs(self) -> dict[str, Any]:
-        return {"shape": None} | super().attrs()
+        attrs = {"shape": None} | super().attrs()
+        if self.default is not None:
+            attrs["default"] = self.default.attrs()
+        return attrs
 
 
 class Weight(Source):
@@ -69,6 +77,8 @@ class Weight(Source):
     statistic: bool = False
     #: How many numbers it holds, where several are packed into each element.
     packed: Size | None = None
+    #: The bytes that a quantized checkpoint holds it in, with its scales and zero points. It computes in `dtype`.
+    stored_bytes: Size | None = None
 
     @property
     def parameters(self) -> Dim:

@@ -72,6 +72,7 @@ def group_norm(n: Call) -> Op | None:
     return GroupNorm(num_groups=n["num_groups"], eps=_eps(n)) if per_channel else None
 
 
+@shape_rule("ms.GatedRMSNorm ms.BranchwiseRMSNorm")
 @shape_rule("GroupNormalization MeanVarianceNormalization LRN Softmax LogSoftmax ms.QLinearSoftmax ms.BiasSoftmax")
 def unchanged(n: Call) -> TensorType:
     return n.like(n.operand(0).shape)
