@@ -202,6 +202,7 @@ SAMPLES = {
     "decompose-linspace": [lambda b, x: b.linspace(-1, 3, x.shape[1])],
     "decompose-fake_quantize_per_tensor_affine": [lambda b, x: b.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15)],
     "decompose-gelu": [lambda b, x: [b.gelu(x), b.gelu(x, "tanh")]],
+    "decompose-onnx-norms": [lambda b, x: b.onnx(x, type="LpNormalization", opset=13)],
     "decompose-silu": [lambda b, x: b.silu(x)],
     "decompose-softmax": [lambda b, x: b.softmax(x, 1)],
     "decompose-log_softmax": [lambda b, x: b.log_softmax(x, 0)],

@@ -10,6 +10,7 @@ from ffcli.ir.op import find_operator
 from ffcli.rewrite.rule import Rule
 from ffcli.rewrite.rules import algebra, attention, cleanup, recognition, redistribution
 from ffcli.rewrite.rules.decompositions import DECOMPOSITIONS
+from ffcli.rewrite.rules.onnx_norms import ONNX_NORMS
 from ffcli.rewrite.rules.parallelizing import DIVISIBLE, FIRST_FIT, FORMS, Division, parallelizing
 from ffcli.text import quote
 
@@ -49,7 +50,7 @@ class Catalogue:
             "": [algebra.SPLIT_LINEAR],
             "recognize": RECOGNITION,
             "cleanup": cleanup.RULES,
-            "decompose": list(DECOMPOSITIONS.values()),
+            "decompose": [*DECOMPOSITIONS.values(), ONNX_NORMS],
             "redistribute": redistribution.RULES,
             "parallelize": [parallelizing(*form, None, division) for form in FORMS],
         }

@@ -164,7 +164,7 @@ class Draft(Assembler):
     def result(self) -> Graph:
         """The graph as it stands. It has no plan, since a plan prices the graph that it was made for."""
         self.nodes = {node.name: node for node in self.in_order()}
-        return self.finish(self.graph.name, self.graph.outputs)
+        return replace(self.finish(self.graph.name, self.graph.outputs), values=self.graph.values)
 
     def _link(self, node: Node, step: int) -> None:
         self.nodes[node.name] = node

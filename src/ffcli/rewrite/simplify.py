@@ -13,12 +13,17 @@ from ffcli.rewrite.rules import cleanup
 
 def simplify(graph: Graph) -> Graph:
     """Fold shape arithmetic and constants, and drop no-ops and dead nodes. Inputs, outputs and constraints stay."""
+    return tidy(graph)
+
+
+def tidy(graph: Graph) -> Graph:
+    """Fold shape arithmetic and constants, and drop no-ops and dead nodes. Every layer stays, so it trains the same."""
     draft = Draft(graph)
-    tidy(draft)
+    clean(draft)
     return draft.result()
 
 
-def tidy(draft: Draft) -> None:
+def clean(draft: Draft) -> None:
     _drop_settled_inputs(draft)
     draft.collect(list(draft.nodes))
     Engine(draft, cleanup.RULES).run()

@@ -12,7 +12,7 @@ from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.engine import Engine, Site
 from ffcli.rewrite.rule import Rule
 from ffcli.rewrite.rules import cleanup
-from ffcli.rewrite.simplify import tidy
+from ffcli.rewrite.simplify import clean
 from ffcli.text import listing, quote
 
 
@@ -65,7 +65,7 @@ def _recognizes(rules: Sequence[Rule]) -> bool:
 def _draft(graph: Graph, rules: Sequence[Rule]) -> Draft:
     draft = Draft(graph)
     if _recognizes(rules):
-        tidy(draft)
+        clean(draft)
     return draft
 
 

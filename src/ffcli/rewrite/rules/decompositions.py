@@ -42,7 +42,7 @@ def decomposes(*names: str) -> Callable[[F], F]:
     return declare
 
 
-def _widened(x: Value) -> Value:
+def widened(x: Value) -> Value:
     """PyTorch works on narrow floats in single precision, where squares and sums do not overflow."""
     return x.cast("float32") if is_float(x.dtype) and (BITS[x.dtype] or 0) < 32 else x
 
@@ -86,14 +86,14 @@ def _fake_quantize(b: Builder, op: FakeQuantize, x: Value) -> Value:
     # PyTorch multiplies by a single-precision reciprocal, which decides the ties; it sends NaN to the floor.
     scale = np.float32(op.scale)
     low, high = op.quant_min - op.zero_point, op.quant_max - op.zero_point
-    steps = b.round(_widened(x) * float(np.float32(1) / scale))
+    steps = b.round(widened(x) * float(np.float32(1) / scale))
     return b.where(b.isnan(steps), low, b.clip(steps, min=low, max=high)) * float(scale)
 
 
 @decomposes("gelu")
 def _gelu(b: Builder, op: Gelu, x: Value) -> Value:
     """x/2 * (1 + erf(x / sqrt(2))), or the same through tanh."""
-    x = _widened(x)
+    x = widened(x)
     if op.approximate == "tanh":
         return x * 0.5 * (1 + b.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return x * 0.5 * (1 + b.erf(x / math.sqrt(2)))
@@ -108,7 +108,7 @@ def _silu(b: Builder, op: object, x: Value) -> Value:
 @decomposes("softmax", "log_softmax")
 def _softmax(b: Builder, op: Softmax, x: Value) -> Value:
     """Take the maximum away, and then exp(x) / sum(exp(x)) or its logarithm."""
-    x = _widened(x)
+    x = widened(x)
     shifted = x - x.reduce("max", [op.axis])
     powers = b.exp(shifted)
     total = powers.reduce("sum", [op.axis])
@@ -122,16 +122,16 @@ def _linear(b: Builder, op: Linear, x: Value, weight: Value, bias: Value | None 
     return _activated(b, y + bias if bias else y, op.activation)
 
 
-def _standardized(b: Builder, x: Value, axes: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
+def standardized(b: Builder, x: Value, axes: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
     """The result, the mean, and the reciprocal of the standard deviation."""
-    x = _widened(x)
+    x = widened(x)
     mean = x.reduce("mean", axes)
     centered = x - mean
     rstd = b.rsqrt((centered * centered).reduce("mean", axes) + eps)
     return centered * rstd, mean, rstd
 
 
-def _affine(y: Value, axes: Sequence[int], weight: Value | None = None, bias: Value | None = None) -> Value:
+def affine(y: Value, axes: Sequence[int], weight: Value | None = None, bias: Value | None = None) -> Value:
     y = y * weight.cast(y.dtype).along(axes, y) if weight else y
     return y + bias.cast(y.dtype).along(axes, y) if bias else y
 
@@ -139,32 +139,32 @@ def _affine(y: Value, axes: Sequence[int], weight: Value | None = None, bias: Va
 @decomposes("layer_norm")
 def _layer_norm(b: Builder, op: LayerNorm, x: Value, *weights: Value) -> Value:
     """(x - mean) * rsqrt(variance + eps) * weight + bias"""
-    return _affine(_standardized(b, x, op.axes, op.eps)[0], op.axes, *weights)
+    return affine(standardized(b, x, op.axes, op.eps)[0], op.axes, *weights)
 
 
 @decomposes("rms_norm")
 def _rms_norm(b: Builder, op: RmsNorm, x: Value, *weights: Value) -> Value:
     """x * rsqrt(mean(x * x) + eps) * weight"""
-    x = _widened(x)
-    return _affine(x * b.rsqrt((x * x).reduce("mean", op.axes) + op.eps), axis_indices(op.axes, x.rank), *weights)
+    x = widened(x)
+    return affine(x * b.rsqrt((x * x).reduce("mean", op.axes) + op.eps), axis_indices(op.axes, x.rank), *weights)
 
 
 @decomposes("batch_norm")
 def _batch_norm(b: Builder, op: BatchNorm, x: Value, *weights: Value) -> Value:
     """Standardize each channel, by the batch's statistics or by the running ones."""
     if op.statistics == "batch":
-        y = _standardized(b, x, [0, *range(2, x.rank)], op.eps)[0]
+        y = standardized(b, x, [0, *range(2, x.rank)], op.eps)[0]
     else:
-        y = _widened(x)
+        y = widened(x)
         mean, variance = (weight.cast(y.dtype).along([1], y) for weight in weights[-2:])
         y = (y - mean) * b.rsqrt(variance + op.eps)
-    return _activated(b, _affine(y, [1], *weights[: 2 * op.affine]), op.activation)
+    return _activated(b, affine(y, [1], *weights[: 2 * op.affine]), op.activation)
 
 
 @decomposes("instance_norm")
 def _instance_norm(b: Builder, op: InstanceNorm, x: Value, *weights: Value) -> Value:
     """Standardize each channel of each sample."""
-    return _affine(_standardized(b, x, range(2, x.rank), op.eps)[0], [1], *weights)
+    return affine(standardized(b, x, range(2, x.rank), op.eps)[0], [1], *weights)
 
 
 @decomposes("group_norm", "native_group_norm")
@@ -172,14 +172,14 @@ def _group_norm(b: Builder, op: GroupNorm, x: Value, *weights: Value) -> tuple[V
     """Standardize each group of channels of each sample."""
     batch, channels, *space = x.shape
     grouped = x.reshape(batch, op.num_groups, channels // op.num_groups, *space)
-    y, mean, rstd = _standardized(b, grouped, range(2, grouped.rank), op.eps)
-    return _affine(y.reshape(*x.shape), [1], *weights), *(s.reshape(batch, op.num_groups) for s in (mean, rstd))
+    y, mean, rstd = standardized(b, grouped, range(2, grouped.rank), op.eps)
+    return affine(y.reshape(*x.shape), [1], *weights), *(s.reshape(batch, op.num_groups) for s in (mean, rstd))
 
 
 @decomposes("attention")
 def _attention(b: Builder, op: Attention, query: Value, key: Value, value: Value, mask: Value | None = None) -> Value:
     """softmax(query @ transpose(key) * scale + mask) @ value, with zeros for a query that sees no key."""
-    query, key, value = (_repeated(_widened(x), query.shape[-3]) for x in (query, key, value))
+    query, key, value = (_repeated(widened(x), query.shape[-3]) for x in (query, key, value))
     scores = query @ key.swap() * _scale(b, op, query)
     shape = scores.shape
     if mask:
