@@ -23,7 +23,8 @@ from ffcli.ops.parallel import ParallelOp, parallel_op
 from ffcli.ops.pointwise import Pointwise
 
 #: A foreign operator stands for those of another specification, and is tested against that one's runtime.
-NAMES = [name for name, kind in OPERATORS.items() if kind.family != "foreign"]
+#: The shape that `nonzero` gives depends on data, so it has tests of its own.
+NAMES = [name for name, kind in OPERATORS.items() if kind.family != "foreign" and name != "nonzero"]
 #: Those that have operands, and run on them piece by piece.
 COMPUTING = [name for name in NAMES if OPERATORS[name].operands and not issubclass(OPERATORS[name], ParallelOp)]
 
@@ -45,6 +46,10 @@ dims = st.recursive(
 def shapes(least=0, most=3, of=sizes):
     """Higher ranks come first, since even a property's first example should have something to split."""
     return st.sampled_from(range(most, least - 1, -1)).flatmap(lambda rank: st.tuples(*[of] * rank))
+
+
+class Fixed(int):
+    """A size that an operator needs to be an integer, so that no test makes a symbol of it."""
 
 
 class Layer(NamedTuple):

@@ -39,8 +39,12 @@ def reference_shapes(graph):
     return [array.shape for array in compute(node.op, at, [values[name] for name in node.operands])]
 
 
-def test_only_onnx_has_no_strategy():
-    assert set(OPERATORS) - set(strategies.NAMES) == {"onnx"}
+def as_symbol(size):
+    return size if size <= 1 or isinstance(size, strategies.Fixed) else symbol(f"n{size}")
+
+
+def test_only_foreign_operators_and_nonzero_have_no_strategy():
+    assert set(OPERATORS) - set(strategies.NAMES) == {"onnx", "torch", "nonzero"}
 
 
 @pytest.mark.parametrize("name", strategies.NAMES)
@@ -54,7 +58,7 @@ def test_an_operator_reads_back_and_its_rule_gives_its_references_shapes(name, d
     assert_reads_back(graph)
 
     # Each size but 1 becomes a symbol, which is then given that size again.
-    operands = [(tuple(symbol(f"n{n}") if n > 1 else n for n in shape), dtype) for shape, dtype in layer.operands]
+    operands = [(tuple(map(as_symbol, shape)), dtype) for shape, dtype in layer.operands]
     symbolic = layer._replace(operands=operands).graph()
     values = {name: int(name[1:]) for name in symbolic.symbols}
     assert [tuple(substitute(size, values) for size in t.shape) for t in symbolic.nodes[-1].outputs] == shapes

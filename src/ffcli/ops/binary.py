@@ -8,6 +8,7 @@ from typing import Any
 
 from ffcli.errors import Error
 from ffcli.ir import ratio
+from ffcli.ir.dtype import is_integer
 from ffcli.ir.op import same_dtype
 from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
@@ -25,6 +26,16 @@ class Binary(Pointwise):
 class Comparison(Binary):
     predicate = True
     saves = "nothing"
+
+
+class Bitwise(Binary):
+    saves = "nothing"
+
+    def infer_dtype(self, *dtypes: str) -> str:
+        dtype = same_dtype(*dtypes)
+        if dtype != "bool" and not is_integer(dtype):
+            raise Error(f"it needs integers or truth values, but is given {dtype}")
+        return dtype
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -61,6 +72,10 @@ row(Binary, "max", "The larger one.", lambda a, b: np.maximum(a, b), lambda a, b
     aliases=("maximum",), **on_numbers(Sizes.maximum))
 row(Binary, "min", "The smaller one.", lambda a, b: np.minimum(a, b), lambda a, b: a.minimum(b),
     aliases=("minimum",), **on_numbers(Sizes.minimum))
+row(Binary, "atan2", "The angle of the point (right, left).", lambda a, b: np.arctan2(a, b), lambda a, b: a.atan2(b))
+row(Bitwise, "bitwise_and", "left & right", python.and_, python.and_)
+row(Bitwise, "bitwise_or", "left | right", python.or_, python.or_)
+row(Bitwise, "bitwise_xor", "left ^ right", python.xor, python.xor)
 row(Comparison, "equal", "left == right", python.eq, python.eq, aliases=("eq",), **on_numbers(on_sizes.equal))
 row(Comparison, "less", "left < right", python.lt, python.lt, aliases=("lt",), **on_numbers(on_sizes.less))
 row(Comparison, "less_equal", "left <= right", python.le, python.le, aliases=("le",),

@@ -8,7 +8,7 @@ from ffcli.errors import Error
 from ffcli.ir.dim import at_most
 from ffcli.ir.dtype import is_float, is_integer
 from ffcli.ir.factors import Factors, spec, words
-from ffcli.ir.fields import ANY_CASE, DType, Integer, Width
+from ffcli.ir.fields import ANY_CASE, DType, Integer, Natural, Width
 from ffcli.ir.initializer import Normal
 from ffcli.ir.op import Op, WeightSpec, need_rank
 from ffcli.ir.piece import Piece, Region
@@ -25,7 +25,8 @@ class Lookup(Op):
         raise NotImplementedError
 
 
-def _need_indices(dtype: str) -> None:
+def need_indices(dtype: str) -> None:
+    """Refuse a type that indices cannot have."""
     if not is_integer(dtype):
         raise Error(f"the indices must be integers, but are {dtype}", hint='give them the dtype "int64"')
 
@@ -73,7 +74,7 @@ class Embedding(Lookup):
         return (*(indices[:-1] if self.aggregation else indices), self.embedding_dim)
 
     def infer_dtype(self, indices: str, table: str) -> str:
-        _need_indices(indices)
+        need_indices(indices)
         return table
 
     def factors(self, indices: TensorType, table: TensorType) -> Factors:
@@ -106,7 +107,7 @@ class _AlongAxis(Lookup):
         return 1, 0, axis_index(self.axis, len(shapes[0]))
 
     def infer_dtype(self, x: str, indices: str) -> str:
-        _need_indices(indices)
+        need_indices(indices)
         return x
 
 
@@ -172,3 +173,88 @@ class Gather(_AlongAxis):
     def pytorch(self, at: Piece, x: Array, indices: Array) -> Array:
         picks, held = _local(torch, indices, at.operands[0], self.axis)
         return _only(torch, held, x.gather(self.axis, picks))
+
+
+def coordinates_in(indices: Shape, available: int) -> int:
+    """How many axes each row of `indices` gives a position along."""
+    need_rank(indices, 1, "the indices")
+    count = indices[-1]
+    if not isinstance(count, int) or not 1 <= count <= available:
+        raise Error(f"the indices' last axis must have from 1 to {available} coordinates, but has {count}")
+    return count
+
+
+def shortest_axis(x: Shape, axes: range) -> int:
+    """Of some axes that are indexed together, the one whose positions are in range for all."""
+    return min(axes, key=lambda axis: size if isinstance(size := x[axis], int) else 0)
+
+
+class GatherNd(Lookup):
+    """`input[i, j, ...]` for each row `(i, j, ...)` along the last axis of the indices, as in ONNX's GatherND."""
+
+    name = "gather_nd"
+    family = "movement"
+    operands = ("input", "indices")
+
+    #: How many leading axes the input and the indices share. The coordinates are along the axes after those.
+    batch_axes: Natural = 0
+
+    def indexed(self, x: Shape, indices: Shape) -> range:
+        """The input's axes that the coordinates run along."""
+        need_rank(x, self.batch_axes + 1)
+        need_rank(indices, self.batch_axes + 1, "the indices")
+        return range(self.batch_axes, self.batch_axes + coordinates_in(indices, len(x) - self.batch_axes))
+
+    def indexing(self, *shapes: Shape) -> tuple[int, int, int]:
+        return 1, 0, shortest_axis(shapes[0], self.indexed(*shapes))
+
+    def infer_shape(self, sizes: Sizes, x: Shape, indices: Shape) -> Shape:
+        indexed = self.indexed(x, indices)
+        for axis in range(self.batch_axes):
+            cause = f"the input has size {x[axis]} along axis {axis}, but the indices have {indices[axis]}"
+            sizes.equal(x[axis], indices[axis], cause)
+        return (*indices[:-1], *x[indexed.stop :])
+
+    def infer_dtype(self, x: str, indices: str) -> str:
+        need_indices(indices)
+        return x
+
+    def factors(self, x: TensorType, indices: TensorType) -> Factors:
+        indexed = self.indexed(x.dims, indices.dims)
+        table = words(len(x.dims), indexed)
+        picks = table[: self.batch_axes] + [f"i{axis}" for axis in range(self.batch_axes, len(indices.dims) - 1)]
+        return Factors(spec([table, [*picks, "_"]], [picks + table[indexed.stop :]]), linear=[[0]])
+
+    def numpy(self, at: Piece, x: Array, indices: Array) -> Array:
+        return x[self._positions(np, indices)]
+
+    def pytorch(self, at: Piece, x: Array, indices: Array) -> Array:
+        return x[self._positions(torch, indices.long())]
+
+    def _positions(self, library: Any, indices: Array) -> tuple[Array, ...]:
+        batch = [
+            library.arange(indices.shape[axis]).reshape(-1, *[1] * (indices.ndim - axis - 2))
+            for axis in range(self.batch_axes)
+        ]
+        return (*batch, *library.moveaxis(indices, -1, 0))
+
+
+class Nonzero(Op):
+    """The position of each element that is not zero, as a row of coordinates. Their number is a fresh symbol."""
+
+    name = "nonzero"
+    family = "movement"
+    saves = "nothing"
+    foldable = False
+
+    def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
+        return (sizes.fresh(), len(x))
+
+    def infer_dtype(self, x: str) -> str:
+        return "int64"
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return np.argwhere(x)
+
+    def pytorch(self, at: Piece, x: Array) -> Array:
+        return x.nonzero()

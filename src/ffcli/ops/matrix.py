@@ -1,19 +1,20 @@
-"""Matrix products."""
+"""Matrix products, and their inverse for a triangular matrix."""
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from ffcli.errors import LeaveOut
+from ffcli.errors import Error, LeaveOut
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors
 from ffcli.ir.fields import ANY_CASE, Activation, NonNegative, Record, Width
 from ffcli.ir.initializer import bias_default, layer_default
-from ffcli.ir.op import Op, WeightSpec, need_rank
+from ffcli.ir.op import Op, WeightSpec, need_rank, same_dtype
 from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes, broadcast
 from ffcli.ir.tensor import Shape, TensorType
-from ffcli.lazy import Array, F
+from ffcli.lazy import Array, F, np, torch
+from ffcli.ops.indexing import need_indices
 from ffcli.ops.unary import activate
 
 
@@ -89,3 +90,80 @@ class Matmul(Op):
         return a @ b
 
     pytorch = numpy
+
+
+class GroupedMatmul(Op):
+    """Multiplies each run of rows by its own matrix: rows `ends[g - 1]` to `ends[g]` by `right[g]`.
+
+    Rows past the last end give zeros.
+    """
+
+    name = "grouped_matmul"
+    aliases = ("grouped_mm",)
+    family = "matrix"
+    operands = ("left", "right", "ends")
+
+    def infer_shape(self, sizes: Sizes, left: Shape, right: Shape, ends: Shape) -> Shape:
+        if (len(left), len(right), len(ends)) != (2, 3, 1):
+            raise Error("expected operands of the shapes [rows, k], [groups, k, n] and [groups]")
+        sizes.equal(left[1], right[1], f"the left operand has {left[1]} columns but the right has {right[1]} rows")
+        sizes.equal(right[0], ends[0], f"there are {right[0]} matrices but {ends[0]} ends")
+        return (left[0], right[2])
+
+    def infer_dtype(self, left: str, right: str, ends: str) -> str:
+        need_indices(ends)
+        return same_dtype(left, right)
+
+    def factors(self, *operands: TensorType) -> Factors:
+        return Factors("m k, g k n, _ -> m n", linear=[[0], [1]])
+
+    def macs(self, y: Shape, left: Shape, *others: Shape) -> Dim:
+        return product(y) * left[1]
+
+    def numpy(self, at: Piece, left: Array, right: Array, ends: Array) -> Array:
+        return self._multiply(np, at, left, right, ends)
+
+    def pytorch(self, at: Piece, left: Array, right: Array, ends: Array) -> Array:
+        return self._multiply(torch, at, left, right, ends)
+
+    @staticmethod
+    def _multiply(library: Any, at: Piece, left: Array, right: Array, ends: Array) -> Array:
+        groups = (library.arange(*at.output.span(0))[:, None] >= ends).sum(1)
+        y = library.zeros(at.output.size, dtype=left.dtype)
+        for group, matrix in enumerate(right, at.operands[1].start[0]):
+            y[groups == group] = left[groups == group] @ matrix
+        return y
+
+
+class SolveTriangular(Op):
+    """The `x` for which `matrix @ x` is `right`. Only one triangle of the matrix is read."""
+
+    name = "solve_triangular"
+    family = "reduction"
+    operands = ("matrix", "right")
+
+    upper: bool = False
+    #: Take the diagonal to be all ones, whatever is stored there.
+    unit_diagonal: bool = False
+
+    def infer_shape(self, sizes: Sizes, matrix: Shape, right: Shape) -> Shape:
+        need_rank(matrix, 2, "the matrix")
+        need_rank(right, 2, "the right operand")
+        sizes.equal(matrix[-2], matrix[-1], f"the matrix has {matrix[-2]} rows but {matrix[-1]} columns")
+        sizes.equal(matrix[-1], right[-2], f"the matrix has {matrix[-1]} rows but the right operand has {right[-2]}")
+        return (*broadcast(matrix[:-2], right[:-2]), *right[-2:])
+
+    def factors(self, *operands: TensorType) -> Factors:
+        return Factors("... _ _, ... _ n -> ... _ n", linear=[[1]])
+
+    def numpy(self, at: Piece, matrix: Array, right: Array) -> Array:
+        x = np.zeros(at.output.size, right.dtype)
+        rows = range(matrix.shape[-1])
+        for row in reversed(rows) if self.upper else rows:
+            solved = slice(row + 1, None) if self.upper else slice(row)
+            rest = right[..., row, :] - (matrix[..., row, solved, None] * x[..., solved, :]).sum(-2)
+            x[..., row, :] = rest if self.unit_diagonal else rest / matrix[..., row, row, None]
+        return x
+
+    def pytorch(self, at: Piece, matrix: Array, right: Array) -> Array:
+        return torch.linalg.solve_triangular(matrix, right, upper=self.upper, unitriangular=self.unit_diagonal)

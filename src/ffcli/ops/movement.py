@@ -147,12 +147,8 @@ class Split(Movement):
         return tuple(x.split(self.sizes, self.axis))
 
 
-class Slice(Movement):
-    """`x[start:end:step]` along each of `axes`, as in Python. A null start or end is left open."""
-
-    name = "slice"
-    settled = 4
-    view = True
+class Slicing(Movement):
+    """An operator on `x[start:end:step]` along each of `axes`."""
 
     axes: Axes
     starts: Annotated[tuple[Offset | None, ...], ONE_OR_MORE]
@@ -171,16 +167,32 @@ class Slice(Movement):
         steps = self.steps or (1,) * len(self.axes)
         return dict(zip(axis_indices(self.axes, rank), zip(self.starts, self.ends, steps, strict=True), strict=True))
 
-    def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
+    def sliced(self, sizes: Sizes, x: Shape) -> Shape:
+        """The shape of the slice."""
         ranges = self.ranges(len(x))
         return tuple(slice_length(sizes, n, *ranges[axis]) if axis in ranges else n for axis, n in enumerate(x))
 
-    def factors(self, x: TensorType) -> Factors:
-        return _along(x, self.axes)
+    def index(self, rank: int) -> tuple[Any, ...]:
+        """The slice, as NumPy takes it."""
+        ranges = self.ranges(rank)
+        return (..., *(slice(*ranges.get(axis, (None,))) for axis in range(rank)))
+
+    def factors(self, *operands: TensorType) -> Factors:
+        return _along(operands[0], self.axes, operands=len(operands))
+
+
+class Slice(Slicing):
+    """`x[start:end:step]` along each of `axes`, as in Python. A null start or end is left open."""
+
+    name = "slice"
+    settled = 4
+    view = True
+
+    def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
+        return self.sliced(sizes, x)
 
     def numpy(self, at: Piece, x: Array) -> Array:
-        ranges = self.ranges(x.ndim)
-        return x[..., *(slice(*ranges.get(axis, (None,))) for axis in range(x.ndim))]
+        return x[self.index(x.ndim)]
 
     def pytorch(self, at: Piece, x: Array) -> Array:
         for axis, bounds in self.ranges(x.ndim).items():

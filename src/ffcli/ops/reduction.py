@@ -10,7 +10,7 @@ from ffcli.ir.dim import Dim, Expr, maximum, minimum
 from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.fields import Axes, Integer, Size
-from ffcli.ir.op import Op
+from ffcli.ir.op import Op, Saves
 from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, axis_index, axis_indices, with_size
@@ -195,7 +195,7 @@ class Cumsum(Op):
     name = "cumsum"
     family = "reduction"
     settled = 1
-    saves = "nothing"
+    saves: ClassVar[Saves] = "nothing"
 
     axis: Integer
 
@@ -210,6 +210,59 @@ class Cumsum(Op):
         return x.cumsum(self.axis)
 
     pytorch = numpy
+
+
+class Cumprod(Cumsum):
+    """Running products along an axis."""
+
+    name = "cumprod"
+    saves: ClassVar[Saves] = "operands"
+
+    def factors(self, x: TensorType) -> Factors:
+        return Factors(super().factors(x).spec)
+
+    def numpy(self, at: Piece, x: Array) -> Array:
+        return x.cumprod(self.axis)
+
+    pytorch = numpy
+
+
+def _ranking(x: Array, axis: int, descending: bool) -> Array:
+    """The indices that sort `x`, with equal elements in their first order."""
+    keys = x if not descending else ~x if x.dtype.kind in "iub" else -x
+    return np.argsort(keys, axis, stable=True)
+
+
+class Sort(Op):
+    """The elements in order along an axis, and the index that each had. Equal ones keep their order."""
+
+    name = "sort"
+    family = "reduction"
+    saves = "output"
+
+    axis: Integer = -1
+    descending: bool = False
+
+    @property
+    def output_count(self) -> int:
+        return 2
+
+    def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
+        axis_index(self.axis, len(x))
+        return x
+
+    def infer_dtype(self, x: str) -> list[str]:
+        return [x, "int64"]
+
+    def factors(self, x: TensorType) -> Factors:
+        return Factors(aligned(len(x.dims), [axis_index(self.axis, len(x.dims))], outputs=2))
+
+    def numpy(self, at: Piece, x: Array) -> tuple[Array, Array]:
+        indices = _ranking(x, self.axis, self.descending)
+        return np.take_along_axis(x, indices, self.axis), indices
+
+    def pytorch(self, at: Piece, x: Array) -> tuple[Array, ...]:
+        return tuple(x.sort(dim=self.axis, descending=self.descending, stable=True))
 
 
 class TopK(Op):
@@ -242,8 +295,7 @@ class TopK(Op):
         return Factors(aligned(len(x.dims), [axis_index(self.axis, len(x.dims))], outputs=2))
 
     def numpy(self, at: Piece, x: Array) -> tuple[Array, Array]:
-        keys = x if not self.largest else ~x if x.dtype.kind in "iub" else -x
-        indices = np.argsort(keys, self.axis, stable=True).take(np.arange(at.output.size[self.axis]), self.axis)
+        indices = _ranking(x, self.axis, self.largest).take(np.arange(at.output.size[self.axis]), self.axis)
         return np.take_along_axis(x, indices, self.axis), indices
 
     def pytorch(self, at: Piece, x: Array) -> tuple[Array, ...]:
