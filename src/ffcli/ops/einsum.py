@@ -14,7 +14,7 @@ from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors, spec
 from ffcli.ir.op import Op
 from ffcli.ir.piece import Piece
-from ffcli.ir.sizes import Sizes, broadcast
+from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, np, torch
 from ffcli.text import counted, quote
@@ -67,7 +67,7 @@ class Einsum(Op):
 
     def infer_shape(self, sizes: Sizes, *shapes: Shape) -> Shape:
         operands, result = self.subscripts(list(map(len, shapes)))
-        extents = _extents(operands, shapes)
+        extents = _extents(sizes, operands, shapes)
         for term, shape in zip(operands, shapes, strict=True):
             for letter, size in zip(term, shape, strict=True):
                 first = shape[term.index(letter)]
@@ -83,7 +83,7 @@ class Einsum(Op):
     def macs(self, y: Shape, *shapes: Shape) -> Dim:
         """A pair of operands with no subscript to sum over is an elementwise product, which is not counted."""
         terms, result = self.subscripts(list(map(len, shapes)))
-        extents = _extents(terms, shapes)
+        extents = _extents(Sizes(), terms, shapes)
         varying = [
             {letter for letter, size in zip(term, shape, strict=True) if size != 1}
             for term, shape in zip(terms, shapes, strict=True)
@@ -109,13 +109,13 @@ class Einsum(Op):
         return f"{','.join(terms)}->{result}"
 
 
-def _extents(terms: Sequence[str], shapes: Sequence[Shape]) -> dict[str, Dim]:
+def _extents(sizes: Sizes, terms: Sequence[str], shapes: Sequence[Shape]) -> dict[str, Dim]:
     """The size of each subscript. A size of 1 is broadcast."""
     extents: dict[str, Dim] = {}
     for term, shape in zip(terms, shapes, strict=True):
         for letter, size in zip(term, shape, strict=True):
             try:
-                (extents[letter],) = broadcast((extents.get(letter, 1),), (size,))
+                (extents[letter],) = sizes.broadcast((extents.get(letter, 1),), (size,))
             except Error:
                 raise Error(f"the subscript {letter} has the sizes {extents[letter]} and {size}") from None
     return extents

@@ -11,7 +11,7 @@ from ffcli.ir.fields import ANY_CASE, Activation, NonNegative, Record, Width
 from ffcli.ir.initializer import bias_default, layer_default
 from ffcli.ir.op import Op, WeightSpec, need_rank, same_dtype
 from ffcli.ir.piece import Piece
-from ffcli.ir.sizes import Sizes, broadcast
+from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, F, np, torch
 from ffcli.ops.indexing import need_indices
@@ -77,7 +77,7 @@ class Matmul(Op):
         need_rank(b, 1, "the right operand")
         rows = b[-2:][0]
         sizes.equal(a[-1], rows, f"the left operand has {a[-1]} columns but the right has {rows} rows")
-        return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
+        return (*sizes.broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
 
     def factors(self, a: TensorType, b: TensorType) -> Factors:
         m, n = "m" * (len(a.dims) > 1), "n" * (len(b.dims) > 1)
@@ -151,7 +151,7 @@ class SolveTriangular(Op):
         need_rank(right, 2, "the right operand")
         sizes.equal(matrix[-2], matrix[-1], f"the matrix has {matrix[-2]} rows but {matrix[-1]} columns")
         sizes.equal(matrix[-1], right[-2], f"the matrix has {matrix[-1]} rows but the right operand has {right[-2]}")
-        return (*broadcast(matrix[:-2], right[:-2]), *right[-2:])
+        return (*sizes.broadcast(matrix[:-2], right[:-2]), *right[-2:])
 
     def factors(self, *operands: TensorType) -> Factors:
         return Factors("... _ _, ... _ n -> ... _ n", linear=[[1]])

@@ -14,7 +14,7 @@ from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.fields import ANY_CASE, ONE_OR_MORE, Axes, Count, Integer, Offset, Scalar, Size
 from ffcli.ir.op import Op, need_rank
 from ffcli.ir.piece import Piece
-from ffcli.ir.sizes import Sizes, broadcast
+from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, axis_index, axis_indices, spell_shape, with_size
 from ffcli.lazy import Array, np, torch
 from ffcli.ops.window import per_axis
@@ -75,7 +75,7 @@ class Broadcast(Movement):
     shape: tuple[Size, ...]
 
     def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
-        return broadcast(x, self.shape)
+        return sizes.broadcast(x, self.shape)
 
     def factors(self, x: TensorType) -> Factors:
         return Factors("... -> ...", linear=[[0]])

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors
 from ffcli.ir.op import Op, same_dtype
-from ffcli.ir.sizes import Sizes, broadcast
+from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Element, Shape, TensorType
 from ffcli.ir.values import fold, is_small, is_symbolic, to_array, typed
 from ffcli.lazy import Array, np
@@ -50,7 +50,7 @@ class Pointwise(Op):
         return None if rule is None or None in row else rule(sizes, *row)
 
     def infer_shape(self, sizes: Sizes, *shapes: Shape) -> Shape:
-        return broadcast(*shapes)
+        return sizes.broadcast(*shapes)
 
     def infer_dtype(self, *dtypes: str) -> str:
         dtype = same_dtype(*dtypes)
