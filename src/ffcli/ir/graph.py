@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from ffcli.errors import Error
 from ffcli.ir.arrays import Values
+from ffcli.ir.constraints import Condition
 from ffcli.ir.dim import symbols
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.op import Op
-from ffcli.ir.sizes import Constraint
 from ffcli.ir.tensor import OMITTED, Role, Tensor, TensorType, spell_shape
 from ffcli.lazy import Array
 from ffcli.text import quote
@@ -55,6 +55,8 @@ class Node:
     scope: tuple[str, ...] = ()
     mapping: tuple[TaskAxis, ...] = ()
     stage: int = 0
+    #: Why its outputs are unknown, where inference was told to keep going past a fault.
+    error: str | None = None
 
     @property
     def operands(self) -> Sequence[str]:
@@ -72,7 +74,7 @@ class Graph:
     name: str
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
-    constraints: tuple[Constraint, ...] = ()
+    constraints: tuple[Condition, ...] = ()
     mesh: Mesh = ()
     #: The planner's record, which only the planner interprets.
     plan: FrozenMap | None = None
@@ -115,8 +117,8 @@ class Graph:
         """The symbols that have no value yet, in alphabetical order."""
         in_shapes = symbols(size for tensor in self.tensors.values() for size in tensor.type.shape or ())
         in_attrs = (op.symbols() for op in {id(node.op): node.op for node in self.nodes}.values())
-        in_constraints = symbols(side for constraint in self.constraints for side in constraint)
-        return tuple(sorted(in_shapes.union(in_constraints, *in_attrs)))
+        in_constraints = (constraint.symbols for constraint in self.constraints)
+        return tuple(sorted(in_shapes.union(*in_constraints, *in_attrs)))
 
     def operand_types(self, node: Node) -> list[TensorType]:
         """The types of a node's operands, with `OMITTED` for each that is left out."""

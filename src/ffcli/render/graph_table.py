@@ -9,7 +9,7 @@ from itertools import groupby
 from rich.console import Group, RenderableType
 
 from ffcli.analysis.breakdown import operator_name
-from ffcli.analysis.repeats import Line, Scope, outline, relative, scope_tree
+from ffcli.analysis.scopes import Line, Scope, outline, relative, scope_tree
 from ffcli.analysis.stored import in_reading_order
 from ffcli.ir.graph import Graph, Node, TaskAxis, mesh_size
 from ffcli.ir.tensor import Parallel, Role, Tensor
@@ -46,7 +46,7 @@ def _facts(graph: Graph, usual: str | None) -> Iterator[tuple[str, str]]:
         "outputs": listing(graph.outputs),
         "dtype": f"{usual}{', where no other is shown' * marked}" if usual else "",
         "symbols": listing(graph.symbols, 40),
-        "constraints": ", ".join(map(str, graph.constraints)),
+        "constraints": "; ".join(map(str, graph.constraints)),
         "mesh": " x ".join(f"{axis.name} {axis.size}" for axis in graph.mesh)
         + f" = {mesh_size(graph.mesh):,} devices" * bool(graph.mesh),
         "unknown shapes": listing((tensor.name for tensor in tensors if tensor.type.lacks_shape), 6),

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ffcli.builder.binding import bind
 from ffcli.errors import CannotRun, Error
+from ffcli.ir.constraints import Constraint
 from ffcli.ir.dim import Dim, Expr, symbol, symbols, terms
 from ffcli.ir.graph import Graph, Node
-from ffcli.ir.sizes import Constraint
 from ffcli.ops.attention import Attention
 from ffcli.ops.pointwise import Pointwise
 from ffcli.run.values import is_mask_name
@@ -32,7 +32,7 @@ def bind_all(graphs: Sequence[Graph]) -> tuple[list[Graph], dict[str, int]]:
     names = sorted({name for free in own for name in free})
     if not names:
         return list(graphs), {}
-    stated = [constraint for graph in graphs for constraint in graph.constraints]
+    stated = [constraint.options[0] for graph in graphs for constraint in graph.constraints]
     matched = list(_same_sources(graphs))
     nonempty = [Constraint(size, ">=", 1) for graph in graphs for size in _formulas(graph)]
     aligned = [constraint for graph in graphs for node in graph.nodes for constraint in _broadcasts(graph, node)]
