@@ -41,7 +41,7 @@ def test_every_row_names_an_operator_and_its_attributes():
     ("reduce_mean", [[2, 3]], {}, "reduce", {"op_type": "REDUCE_MEAN", "axes": [axis(0), axis(1)]}),
     ("argmax", [[2, 3]], {"keepdims": True}, "reduce", {"op_type": "REDUCE_ARGMAX", "axes": [axis(1)]}),
     ("transpose", [[2, 3, 4]], {"perm": [2, 0, 1]}, "transpose",
-     {"permutation": [[axis(0), axis(2)], [axis(1), axis(0)], [axis(2), axis(1)]]}),
+     {"permutation": [[axis(0), axis(1)], [axis(1), axis(2)], [axis(2), axis(0)]]}),
     ("broadcast", [[2, 1]], {"shape": [3]}, "broadcast",
      {"target_dims": {"__type": "TensorDims", "ff_ordered": [2, 3]}}),
     ("reshape", [[2, 3]], {"shape": [-1]}, "reshape", {"__type": "ReshapeAttrs"}),

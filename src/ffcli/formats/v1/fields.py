@@ -126,16 +126,22 @@ def _read_flat(value: Json) -> Json:
     return {"start_axis": start, "end_axis": end if end == start else end - 1}  # V1's end is exclusive
 
 
+def inverse_permutation(permutation: Sequence[int]) -> tuple[int, ...]:
+    """The permutation that undoes the given one."""
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
 def _write_permutation(site: Site) -> list[list[Json]]:
-    return [[write_axis(place), write_axis(source)] for place, source in enumerate(site.op.order(site.rank))]
+    """Each pair is an axis of the input and the axis of the result that it moves to: NumPy's order, inverted."""
+    return [list(map(write_axis, move)) for move in enumerate(inverse_permutation(site.op.order(site.rank)))]
 
 
-def _read_permutation(value: Any) -> list[int]:
-    """Each pair is an axis of the result, and the axis of the input that it comes from."""
-    pairs = sorted(each(pair(read_axis, read_axis))(value))
-    if [place for place, _ in pairs] != list(range(len(pairs))):
-        raise Error(f"expected one pair for each axis from 0 to {len(pairs) - 1}")
-    return [source for _, source in pairs]
+def _read_permutation(value: Any) -> tuple[int, ...]:
+    moves = sorted(each(pair(read_axis, read_axis))(value))
+    sources, targets = [source for source, _ in moves], [target for _, target in moves]
+    if not sources == sorted(targets) == list(range(len(moves))):
+        raise Error(f"expected each axis from 0 to {len(moves) - 1} once on either side of the pairs")
+    return inverse_permutation(targets)
 
 
 def _write_regularizer(ours: Any) -> Json:

@@ -31,6 +31,9 @@ from ffcli.ir.op import Op, make_op
 
 #: The `type` of a node that V1 cannot say.
 OWN = "ffcli"
+#: What a default build of FlexFlow holds.
+MAX_AXES = 5
+MAX_NAME_BYTES = 128
 
 
 class Form(NamedTuple):
@@ -100,7 +103,8 @@ _NORM_SLOTS = ("INPUT", "GAMMA", "BETA")
 
 # fmt: off
 FORMS: dict[str, Form] = {
-    "input": Form("input", "InputAttrs", [f.SOURCE]),
+    # The annex has an input's default, and a size that is bound has no more use for its name.
+    "input": Form("input", "InputAttrs", [f.SOURCE, only_if(lambda site: True, "default", "size_names")]),
     "weight": Form("weight", "WeightAttrs", [f.SOURCE, f.INITIALIZER]),
     "linear": Form("linear", "LinearAttrs", [
         same("out_features", key="out_channels"), same("use_bias"), f.ACTIVATION, f.REGULARIZER,
@@ -144,7 +148,7 @@ FORMS: dict[str, Form] = {
     ], outputs=("OUTPUT", "INDEX")),
     "concat": Form("concat", "ConcatAttrs", [
         axis("axis"), derived("num_inputs", lambda site: len(site.operands)),
-        only_if(lambda site: len(site.operands) <= 8),
+        only_if(lambda site: 2 <= len(site.operands) <= 8),
     ], inputs=()),
     "split": Form("split", "SplitAttrs", [
         axis("axis"), same("sizes", key="splits"), only_if(lambda site: len(site.outputs) <= 6),
@@ -177,13 +181,25 @@ def native_layer(site: Site, inputs: int) -> Layer | None:
     try:
         for tensor in (*site.operands, *site.outputs):
             need(tensor.dtype in DATA_TYPES and tensor.shape is not None and 0 not in tensor.shape)
+            need(len(tensor.dims) <= MAX_AXES and _fits_32_bits(tensor.dims))
         for name, declared in type(op).model_fields.items():
             need(name in carried or getattr(op, name) == declared.default)
         for field in form.fields:
             value |= field.write(site)
+        need(_fits_32_bits(value))
     except Unsayable:
         return None
     return Layer(form.type, value, *_slots(form, op, inputs))
+
+
+def _fits_32_bits(value: object) -> bool:
+    """Whether FlexFlow, which reads sizes and seeds as `int`, can read every integer in a JSON value."""
+    if isinstance(value, dict):
+        # A constant initializer's number has a type of its own.
+        return value.get("__type") == "DataTypeValue" or all(map(_fits_32_bits, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_fits_32_bits, value))
+    return not isinstance(value, int) or -(2**31) <= value < 2**31
 
 
 def own_layer(op: Op, inputs: int) -> Layer:

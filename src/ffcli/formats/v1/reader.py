@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ffcli.errors import Error, LeaveOut, within
+from ffcli.errors import Error, LeaveOut, Notice, within
 from ffcli.formats.v1 import annex
 from ffcli.formats.v1.annex import Annex, NodeAnnex
+from ffcli.formats.v1.fields import inverse_permutation
 from ffcli.formats.v1.operators import OWN, Layer, read_layer
 from ffcli.formats.v1.values import CREATE_GRAD, as_is, each, integer, member, pair, read_shape, word
 from ffcli.formats.v1.weights import from_flexflow
+from ffcli.ir.dim import Dim
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_NODES, Graph, MeshAxis, Node
 from ffcli.ir.names import Names
-from ffcli.ir.op import Op
+from ffcli.ir.op import Op, make_op
 from ffcli.ir.order import topological_order
 from ffcli.ir.tensor import UNKNOWN, Tensor
 from ffcli.ops.parallel import ParallelOp
 from ffcli.ops.source import Weight
-from ffcli.text import listing, quote
+from ffcli.text import counted, listing, quote
 
 #: A name that is made up grows along a chain of parallel operators, up to this length.
 MAX_MADE_NAME = 200
@@ -42,10 +45,14 @@ class Entry(NamedTuple):
 
 
 def read_v1(document: Any) -> Graph:
+    """The graph of a V1 file, whether FlexFlow, this ffcli or ffcli 1.0 wrote it."""
     document = document.get("computation_graph", document)
     entries = _entries(member(document, "raw_graph", as_is))
     with within(annex.KEY):
-        extra = Annex.parse(document.get(annex.KEY, {}))
+        extra = annex.read_annex(document)
+    if _shapes_show_inverted_transposes(entries) if extra is None else extra.version == 1:
+        entries = {number: _with_transpose_inverted(entry) for number, entry in entries.items()}
+    extra = extra or Annex()
     numbers = list(entries)
     places = {number: place for place, number in enumerate(numbers)}
     needs = [[places[port.node] for port in entry.inputs if port] for entry in entries.values()]
@@ -54,10 +61,11 @@ def read_v1(document: Any) -> Graph:
 
     nodes = _nodes(entries, extra)
     mesh = tuple(MeshAxis(*axis) for axis in extra.mesh)
-    stated = Graph(extra.name, nodes, extra.outputs, (), mesh, None if extra.plan is None else FrozenMap(extra.plan))
+    plan = None if extra.plan is None else FrozenMap(extra.plan)
+    stated = Graph(extra.name, nodes, extra.outputs or (), (), mesh, plan)
     native = {node.name for node, entry in zip(nodes, entries.values(), strict=True) if entry.layer.type != OWN}
     try:
-        return from_flexflow(stated, native)
+        return from_flexflow(stated, native, lists_outputs=extra.outputs is not None)
     except Error as error:
         error.hint = None if isinstance(error.hint, LeaveOut) else error.hint
         raise
@@ -85,7 +93,45 @@ def _entries(raw: Any) -> dict[int, Entry]:
             if not labels[number]:
                 raise Error("it has no entry in node_labels")
             entries[number] = _entry(labels[number]["label"], inputs[number], outputs[number])
+    if mapped := sum(label["label"].get("mapping") is not None for label in labels.values()):
+        warnings.warn(
+            f'the "mapping" of {counted(mapped, "node")} to devices is left out: a graph holds which pieces share a '
+            "device, which follows from their degrees, but not which device that is",
+            Notice,
+            3,
+        )
     return entries
+
+
+def _shapes_show_inverted_transposes(entries: Mapping[int, Entry]) -> bool:
+    """Whether ffcli 1.0 wrote this file: some transpose has the stated type only when inverted, and none only as is.
+
+    One program wrote the whole file, so the answer also holds for transposes whose own sizes cannot tell.
+    """
+    only_inverted = False
+    for entry in entries.values():
+        if entry.layer.type == "transpose" and (port := entry.inputs[0]):
+            before = _axes(entries[port.node].outputs[port.slot])
+            (after,) = map(_axes, entry.outputs.values())
+            perm = vars(entry.op)["perm"]
+            if len(before) == len(perm):
+                upright = after == [before[axis] for axis in perm]
+                inverted = after == [before[axis] for axis in inverse_permutation(perm)]
+                if upright and not inverted:
+                    return False
+                only_inverted |= inverted and not upright
+    return only_inverted
+
+
+def _axes(tensor: Tensor) -> list[tuple[Dim, int]]:
+    """The size and the number of slices of each axis."""
+    return list(zip(tensor.type.shape or (), tensor.type.degrees.shard, strict=False))
+
+
+def _with_transpose_inverted(entry: Entry) -> Entry:
+    if entry.layer.type != "transpose":
+        return entry
+    return entry._replace(op=make_op("transpose", {"perm": inverse_permutation(vars(entry.op)["perm"])}))
 
 
 def _output(value: Any) -> Port:
@@ -167,8 +213,8 @@ def _nodes(entries: Mapping[int, Entry], extra: Annex) -> tuple[Node, ...]:
         for index, (slot, tensor) in enumerate(entry.outputs.items()):
             tensors[Port(number, slot)] = listed[index]
             outputs.append(Tensor(listed[index], tensor.type, tensor.create_grad, index in fields.declared))
-        placed = fields.mesh_axes and isinstance(entry.op, ParallelOp)
-        op = entry.op.model_copy(update={"mesh_axes": fields.mesh_axes}) if placed else entry.op
+        with within(f"{annex.KEY}: node {number}"):
+            op = fields.complete(entry.op)
         inputs = tuple(tensors[port] for port in entry.inputs)
         nodes.append(Node(name, op, inputs, tuple(outputs), fields.scope, stage=fields.stage))
     return tuple(nodes)

@@ -65,7 +65,7 @@ def to_flexflow(graph: Graph, native: Collection[str]) -> tuple[Graph, set[str]]
     return replace(graph, nodes=tuple(nodes)), kept
 
 
-def from_flexflow(graph: Graph, native: Collection[str]) -> Graph:
+def from_flexflow(graph: Graph, native: Collection[str], *, lists_outputs: bool) -> Graph:
     """Assemble the graph that a file states, with its weights in either form."""
     found = _stored(graph, native).items()
     stored = {name: entry for name, entry in found if entry.wanted == Spread.of(graph.tensors[name].type)}
@@ -81,7 +81,7 @@ def from_flexflow(graph: Graph, native: Collection[str]) -> Graph:
             inputs = [renamed.get(name, name) for name in node.inputs]
             stated = [Stated.of(tensor)._replace(parallel=tensor.type.parallel) for tensor in node.outputs]
             assembler.add(node.name, node.op, inputs, stated, scope=node.scope, stage=node.stage)
-    return assembler.finish(graph.name, graph.outputs or None, graph.plan)
+    return assembler.finish(graph.name, graph.outputs if lists_outputs else None, graph.plan)
 
 
 def _departures(graph: Graph, native: Collection[str]) -> Iterator[tuple[Node, str, Spread]]:

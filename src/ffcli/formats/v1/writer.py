@@ -11,8 +11,9 @@ from ffcli.analysis.structure import decompose
 from ffcli.builder.binding import require_bound
 from ffcli.errors import Notice
 from ffcli.formats.json_layout import Verbatim, indented_json
+from ffcli.formats.v1 import annex
 from ffcli.formats.v1.fields import Site
-from ffcli.formats.v1.operators import Layer, native_layer, own_layer
+from ffcli.formats.v1.operators import MAX_AXES, MAX_NAME_BYTES, Layer, native_layer, own_layer
 from ffcli.formats.v1.values import CREATE_GRAD, Json, tagged, variant, write_parallel_shape, write_shape
 from ffcli.formats.v1.weights import to_flexflow
 from ffcli.ir.graph import Graph, Node
@@ -31,16 +32,28 @@ def to_v1(graph: Graph, *, sp_decomposition: bool = False) -> str:
     )
     own = [node for node in graph.nodes if node.name not in layers]
     document = _computation_graph(graph, layers | {node.name: own_layer(node.op, len(node.inputs)) for node in own})
-    if own or graph.mesh:
-        from ffcli.formats.v1 import annex
-
+    if own or annex.needs_annex(graph):
         document[annex.KEY] = annex.write_annex(graph)
     if own:
-        count = f"{counted(len(own), 'node')} ({listing(sorted({node.op.name for node in own}), 6)})"
-        warnings.warn(f'FlexFlow cannot load {count} that V1 has no form for, written as "type": "ffcli"', Notice, 2)
+        warnings.warn(_what_flexflow_cannot_load(graph, own), Notice, 2)
     if sp_decomposition:
         document = tagged("JsonSPModelExport", computation_graph=document, sp_decomposition=_tree(graph))
     return indented_json(document)
+
+
+def _what_flexflow_cannot_load(graph: Graph, own: list[Node]) -> str:
+    count = f"{counted(len(own), 'node')} ({listing(sorted({node.op.name for node in own}), 6)})"
+    message = f'FlexFlow cannot load {count} that V1 has no form for, written as "type": "ffcli"'
+    # An operator that V1 has would be a puzzle in that list, without the limit that it passes.
+    if any(len(tensor.type.shape or ()) > MAX_AXES for tensor in graph.tensors.values()):
+        message += f"; it holds {MAX_AXES} axes in a tensor"
+    if any(map(_has_long_name, own)):
+        message += f"; it holds {MAX_NAME_BYTES} bytes in a name"
+    return message
+
+
+def _has_long_name(node: Node) -> bool:
+    return len(node.name.encode("utf-8", "surrogatepass")) > MAX_NAME_BYTES
 
 
 def _native_layers(graph: Graph, nodes: Iterable[Node]) -> dict[str, Layer]:
@@ -52,7 +65,7 @@ def _native_layers(graph: Graph, nodes: Iterable[Node]) -> dict[str, Layer]:
         key = (id(node.op), len(node.inputs), *operands, *outputs)
         if key not in known:
             known[key] = native_layer(Site(node.op, operands, outputs), len(node.inputs))
-        if layer := known[key]:
+        if (layer := known[key]) and not _has_long_name(node):
             layers[node.name] = layer
     return layers
 
