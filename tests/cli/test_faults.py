@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -154,3 +155,56 @@ def test_the_name_of_a_folder_does_not_become_a_file(cli, tmp_path, ending):
 @pytest.mark.parametrize("arguments", [["\ud800.json"], ["split_test", "-o", "\ud800.json"]])
 def test_a_path_that_the_locale_cannot_spell_is_named(cli, arguments):
     assert "cannot be spelt in this locale's encoding" in cli("export-json", *arguments).err
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("arguments", [["export-json", "transformer"], ["--help"]])
+def test_a_write_that_is_cut_short_is_an_error(tmp_path, arguments, unbuffered):
+    import resource
+
+    with (tmp_path / "cut").open("wb") as file:
+        done = subprocess.run(
+            [*FFCLI, *arguments],
+            stdout=file,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered, "PYTHONDONTWRITEBYTECODE": "1"},
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)),
+        )
+    assert done.returncode == 1
+    assert b"file too large" in done.stderr
+
+
+def test_a_pipe_that_does_not_block_gets_the_whole_result(cli):
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    arguments = ["export-model-arch", "transformer"]
+    with subprocess.Popen([*FFCLI, *arguments], stdout=writer, env=os.environ | {"PYTHONUNBUFFERED": "1"}) as process:
+        os.close(writer)
+        with os.fdopen(reader, "rb") as pipe:
+            received = pipe.read()
+    assert (process.returncode, received) == (0, cli(*arguments).data)
+
+
+@pytest.mark.parametrize("number", ["SIGKILL", "SIGHUP", "SIGTERM"])
+def test_a_killed_export_takes_its_layout_process_with_it(tmp_path, number):
+    # The stand-in for Graphviz and its own child hold a pipe open for as long as either lives.
+    os.mkfifo(alive := tmp_path / "alive")
+    (tmp_path / "dot").write_text(f"#!/bin/sh\n/bin/sleep 30 > '{alive}'\necho outlived > '{tmp_path}/outlived'\n")
+    (tmp_path / "dot").chmod(0o755)
+    with subprocess.Popen(
+        [*FFCLI, "export-svg", "split_test"],
+        env=os.environ | {"PATH": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    ) as process, alive.open("rb") as pipe:
+        process.send_signal(getattr(signal, number))
+        assert select.select([pipe], [], [], 20)[0]
+        assert pipe.read() == b""
+    assert not (tmp_path / "outlived").exists()
+
+
+@pytest.mark.parametrize("extension", ["pdf", "SVG", "png", "gv", "html", "onnx"])
+def test_another_formats_extension_is_refused_with_its_command(cli, tmp_path, extension):
+    result = cli("export-json", "split_test", "-o", tmp_path / f"out.{extension}")
+    assert result.code == 1
+    assert f"ffcli export-{extension.lower().replace('gv', 'dot')}" in result.err
+    assert list(tmp_path.iterdir()) == []

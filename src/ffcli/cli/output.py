@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import select
 import shutil
 import sys
 from collections.abc import Callable
@@ -21,6 +23,7 @@ _MAKERS = {
     "dot": "export-dot",
     "svg": "export-svg",
     "png": "export-png",
+    "pdf": "export-pdf",
     "html": "export-html",
     "onnx": "export-onnx",
 }
@@ -96,12 +99,20 @@ def write(result: str | bytes, path: Path | None) -> None:
         raise Error(f"{path or 'standard output'}: cannot write: {cause_of(error)}") from None
 
 
-def stand_in_for_closed_streams() -> None:
-    """Python has None for each. Messages are then dropped, and a result fails as any other write does."""
+def prepare_streams() -> None:
+    """Make standard output a stream that takes all that is written to it or fails, however the program was started."""
+    # Python has None for a closed stream. Messages are then dropped, and a result fails as any other write does.
     if sys.stdout is None:
         sys.stdout = os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
     if sys.stderr is None:
         sys.stderr = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
+    # Under PYTHONUNBUFFERED a write is one system call, which may take only a part. A buffer goes on with the rest.
+    if isinstance(getattr(sys.stdout, "buffer", None), io.FileIO):
+        encoding, errors = sys.stdout.encoding, sys.stdout.errors
+        sys.stdout = os.fdopen(sys.stdout.fileno(), "w", encoding=encoding, errors=errors, closefd=False)
+
+
+stand_in_for_closed_streams = prepare_streams
 
 
 def abandon_stdout() -> None:
@@ -110,12 +121,19 @@ def abandon_stdout() -> None:
 
 
 def _write_stream(data: bytes) -> None:
-    try:
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
-    except OSError:
-        abandon_stdout()
-        raise
+    rest = memoryview(data)
+    while True:
+        try:
+            rest = rest[sys.stdout.buffer.write(rest) :]
+            if not rest:
+                sys.stdout.buffer.flush()
+                return
+        except BlockingIOError as full:  # the program that made the pipe set it not to block
+            rest = rest[full.characters_written :]
+            select.select([], [sys.stdout], [])
+        except OSError:
+            abandon_stdout()
+            raise
 
 
 def _replace(path: Path, data: bytes) -> None:

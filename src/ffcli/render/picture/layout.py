@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from ffcli.errors import Error
@@ -27,6 +30,21 @@ sys.stdout.buffer.write(graph.draw(format=sys.argv[1][2:], prog="dot"))
 _ADVICE = "fold the picture: leave out --expand, lower --depth, or choose one scope with --focus"
 
 
+@contextmanager
+def _mortal_process_group() -> Iterator[int | None]:
+    """A process group that is killed when the block ends or this process dies, even by SIGKILL.
+
+    Its leader is a shell that waits on a pipe from this process, which the system closes however the process ends.
+    """
+    if os.name != "posix":
+        yield None
+        return
+    watcher = ["/bin/sh", "-c", "read -r line; kill -s KILL 0"]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(watcher, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0) as leader:
+        yield leader.pid
+
+
 class Graphviz:
     """Layouts that share one time limit."""
 
@@ -35,7 +53,7 @@ class Graphviz:
             raise Error(f"the time limit must be more than 0 and at most {MAX_SECONDS:g} seconds, found {seconds:g}")
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
 
-    def lay_out(self, dot: str, kind: Literal["svg", "png", "json0"]) -> bytes:
+    def lay_out(self, dot: str, kind: Literal["svg", "png", "pdf", "json0"]) -> bytes:
         """Old versions of Graphviz fail on some graphs with clusters, so the bundled one gets a turn after them."""
         flags = [f"-T{kind}", *(_PNG_FLAGS if kind == "png" else ())]
         bundled = [sys.executable, "-P", "-c", _BUNDLED]
@@ -52,7 +70,10 @@ class Graphviz:
     def _run(self, command: list[str], dot: str) -> bytes:
         left = self._deadline - time.monotonic()
         try:
-            return subprocess.run(command, input=dot.encode(), capture_output=True, timeout=left, check=True).stdout
+            with _mortal_process_group() as group:
+                return subprocess.run(
+                    command, input=dot.encode(), capture_output=True, timeout=left, check=True, process_group=group
+                ).stdout
         except subprocess.TimeoutExpired:
             cause = f"the layout was stopped at its time limit of {self._seconds:g} s"
             raise Error(cause, hint=f"{_ADVICE}; or raise --time-limit, or use export-html") from None
