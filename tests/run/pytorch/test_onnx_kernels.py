@@ -42,7 +42,7 @@ CASES = [
 ]
 
 
-def run(path, kind, arrays, attributes):
+def run(path, kind, arrays, attributes, opset=23):
     """What the module and onnxruntime make of one operator, whose first operand needs a gradient."""
     names = [f"x{index}" if array.size else "" for index, array in enumerate(arrays)]
     held = {name: array for name, array in zip(names[1:], arrays[1:], strict=True) if name}
@@ -53,7 +53,7 @@ def run(path, kind, arrays, attributes):
         [helper.make_tensor_value_info("y", 1, None)],
         [numpy_helper.from_array(array, name) for name, array in held.items()],
     )
-    save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11), path)
+    save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=11), path)
     model = ffcli.load(path)
     module = PlanModule(model, values={node.name: held[node.name] for node in model.nodes if node.op.name == "weight"})
     found = module(torch.tensor(arrays[0], requires_grad=True))
@@ -63,6 +63,29 @@ def run(path, kind, arrays, attributes):
 @pytest.mark.parametrize(("kind", "arrays", "attributes"), CASES, ids=[case[0] for case in CASES])
 def test_a_kernel_agrees_with_onnxruntime_and_has_a_gradient(tmp_path, kind, arrays, attributes):
     found, expected = run(tmp_path / "m.onnx", kind, arrays, attributes)
+    assert found.requires_grad
+    np.testing.assert_allclose(found.detach(), expected, rtol=1e-4, atol=1e-5)
+
+
+def scaled(*scales):
+    return [reals(2, 3, 4, 6), np.array([1, 1, *scales], np.float32)]
+
+
+OLD_CASES = [
+    ("Softmax", [reals(2, 3, 4)], {}, 11),
+    ("LogSoftmax", [reals(2, 3, 4, 2)], {"axis": 2}, 9),
+    ("Hardmax", [reals(2, 3, 4)], {}, 11),
+    ("Hardmax", [reals(2, 3, 4)], {}, 13),
+    ("Upsample", [reals(2, 3, 4, 6)], {"scales": [1.0, 1.0, 2.0, 1.5]}, 7),
+    ("Upsample", scaled(2, 2.5), {"mode": "linear"}, 9),
+    ("Resize", scaled(0.6, 1.7), {}, 10),
+    ("Resize", scaled(0.6, 1.7), {"mode": "linear"}, 10),
+]
+
+
+@pytest.mark.parametrize(("kind", "arrays", "attributes", "opset"), OLD_CASES, ids=[case[0] for case in OLD_CASES])
+def test_an_operator_has_the_meaning_of_its_opset(tmp_path, kind, arrays, attributes, opset):
+    found, expected = run(tmp_path / "m.onnx", kind, arrays, attributes, opset)
     assert found.requires_grad
     np.testing.assert_allclose(found.detach(), expected, rtol=1e-4, atol=1e-5)
 

@@ -35,13 +35,42 @@ def _lrn(n: Call, at: Piece, x: Tensor) -> Tensor:
     return F.local_response_norm(x.flip(1), n["size"], *constants).flip(1)
 
 
+def _softmax(n: Call, at: Piece, x: Tensor) -> Tensor:
+    """Softmax, LogSoftmax and Hardmax. Before opset 13 they run over all the dimensions from `axis` on."""
+    if n.opset < 13:
+        rows, axis = x.flatten(n.get("axis", 1)), -1
+    else:
+        rows, axis = x, n.get("axis", -1)
+    if n.kind == "Hardmax":
+        y = (0 * rows.sign()).scatter(axis, rows.argmax(axis, keepdim=True), 1)  # its gradient is zero
+    else:
+        y = rows.softmax(axis) if n.kind == "Softmax" else rows.log_softmax(axis)
+    return y.reshape(x.shape)
+
+
+def _upsample(n: Call, at: Piece, x: Tensor, scales: Tensor | None = None) -> Tensor:
+    """Upsample, and Resize in opset 10. Output position i reads the input at i / scale."""
+    for axis, scale in enumerate(n["scales"] if scales is None else scales.tolist()):
+        last = x.shape[axis] - 1
+        source = (torch.arange(at.output.size[axis], dtype=torch.float32) / scale).clamp(max=last)
+        if n.get("mode", "nearest") == "nearest":
+            x = x.index_select(axis, (source.ceil() if scale < 1 else source.floor()).long())
+        else:
+            below = source.floor().long()
+            fraction = (source - below).to(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis))
+            x = x.index_select(axis, below).lerp(x.index_select(axis, (below + 1).clamp(max=last)), fraction)
+    return x
+
+
 def _resize(n: Call, at: Piece, x: Tensor, *rest: Tensor | None) -> Tensor:
     """Only the settings that `interpolate` has, which are those that PyTorch exports."""
+    if n.opset < 11:
+        return _upsample(n, at, x, *rest)
     mode, size = n.get("mode", "nearest"), at.output.size
     grid = n.get("coordinate_transformation_mode", "half_pixel")
     scales = rest[1].tolist() if len(rest) > 1 and rest[1] is not None else ()
     exact = all(scale * old == new for scale, old, new in zip(scales, x.shape, size, strict=False))
-    unusual = any(n.get(name) for name in ("antialias", "exclude_outside", "axes")) or n.opset < 11
+    unusual = any(n.get(name) for name in ("antialias", "exclude_outside", "axes"))
     if exact and not unusual and 3 <= x.ndim <= 5 and size[:2] == x.shape[:2]:
         if (mode, grid, n.get("nearest_mode")) == ("nearest", "asymmetric", "floor"):
             return F.interpolate(x, size[2:], mode="nearest")
@@ -70,8 +99,12 @@ def _tile(n: Call, at: Piece, x: Tensor, repeats: Tensor) -> Tensor:
 _KERNELS: dict[str, Callable[..., Tensor]] = {
     "Einsum": _einsum,
     "GatherND": _gather_nd,
+    "Hardmax": _softmax,
+    "LogSoftmax": _softmax,
     "LRN": _lrn,
     "Resize": _resize,
     "RotaryEmbedding": _rotary,
+    "Softmax": _softmax,
     "Tile": _tile,
+    "Upsample": _upsample,
 }
