@@ -82,6 +82,8 @@ class Graph:
     values: Values = field(default_factory=Values, compare=False)
     #: What the model's ONNX file says of itself, such as its opset and its authors' notes.
     metadata: FrozenMap = field(default_factory=FrozenMap, compare=False)
+    #: For each input, the symbol that each of its sizes was before `bind` gave it a value, or None.
+    axis_names: FrozenMap = field(default_factory=FrozenMap, compare=False)
 
     def __repr__(self) -> str:
         return f"<Graph {quote(self.name)} of {len(self.nodes)} nodes>"

@@ -121,7 +121,7 @@ def compute(op: Op, at: Piece, operands: Sequence[Array]) -> list[Array]:
 
 
 def working_dtype(dtype: str) -> Any:
-    return np.dtype(np.float64) if is_float(dtype) else numpy_dtype(dtype)
+    return numpy_dtype("float64" if is_float(dtype) else "complex128" if dtype == "complex64" else dtype)
 
 
 def widened(array: Array, dtype: str | None) -> Array:
@@ -130,4 +130,4 @@ def widened(array: Array, dtype: str | None) -> Array:
 
 def narrowed(array: Array, dtype: str | None) -> Array:
     with np.errstate(over="ignore"):
-        return array.astype(numpy_dtype(dtype)) if is_float(dtype) else array
+        return array.astype(numpy_dtype(dtype)) if dtype and (is_float(dtype) or dtype == "complex64") else array
