@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import operator
-from functools import reduce
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ffcli.rewrite.formula import Builder, Value
@@ -12,62 +11,83 @@ from ffcli.rewrite.rule import Replacement, cases
 from ffcli.rewrite.rules.cleanup import RESHAPE
 
 #: The most scalings and masks that may stand between the first product and the softmax.
-MAX_STEPS = 6
+MAX_STEPS = 12
 #: A score that is added to a number below this leaves no trace, so adding it is the same as overwriting with it.
 _ABSORBING = -1e30
 
 
-class _Mask(NamedTuple):
-    """A term that is added to the scores: `tensor` times `factor`, or else `factor` where `tensor` is `hides`."""
+class _Step(NamedTuple):
+    """A node between the first product and the softmax. Its operand at `place` is the scores."""
 
-    tensor: Value
-    factor: float
-    hides: bool | None = None
-
-    def added(self, b: Builder, dtype: str) -> Value:
-        if self.hides is None:
-            return self.tensor if self.factor == 1 else self.tensor * self.factor
-        hidden = b.number(self.factor, dtype)
-        return b.where(self.tensor, hidden, 0) if self.hides else b.where(self.tensor, 0, hidden)
+    result: Value
+    place: int
 
 
 class _Scores(NamedTuple):
     product: Value
-    scale: float = 1.0
-    masks: tuple[_Mask, ...] = ()
+    #: What the product is multiplied by on its way to the softmax.
+    scale: float
+    steps: tuple[_Step, ...] = ()
 
 
 def _operands(x: Value) -> list[Value]:
     return [x.builder.value(name) for name in x.node.operands]
 
 
+def _factor(x: Value) -> float | None:
+    """What the node that makes `x` multiplies its operand by, if that is all it does."""
+    if x.op not in ("scalar_mul", "scalar_div") or not (value := vars(x.node.op)["value"]):
+        return None
+    return float(value if x.op == "scalar_mul" else 1 / value)
+
+
 def _unscaled(x: Value) -> tuple[Value, float]:
     scale = 1.0
-    while x.op in ("scalar_mul", "scalar_div") and (factor := vars(x.node.op)["value"]):
-        x, scale = _operands(x)[0], scale * factor if x.op == "scalar_mul" else scale / factor
+    while factor := _factor(x):
+        x, scale = _operands(x)[0], scale * factor
     return x, scale
 
 
-def _read_scores(x: Value, outer: float = 1.0, steps: int = MAX_STEPS) -> _Scores | None:
-    """Walk back from the softmax to the product. `outer` is what `x` is multiplied by on the way there."""
-    x, scale = _unscaled(x)
-    scale *= outer
+def _read_scores(x: Value, scale: float = 1.0, steps: int = MAX_STEPS) -> _Scores | None:
+    """Walk back from the softmax to the product. `scale` is what `x` is multiplied by on the way there."""
     if x.op == "matmul":
         return _Scores(x, scale)
-    ways: list[tuple[Value, _Mask]] = []
-    if x.op == "add":
-        left, right = _operands(x)
-        ways = [(left, _Mask(right, scale)), (right, _Mask(left, scale))]
+    operands = _operands(x)
+    places: list[int] = []
+    if factor := _factor(x):
+        places, scale = [0], scale * factor
+    elif x.op == "add":
+        places = [0, 1]
     elif x.op == "where":
-        condition, left, right = _operands(x)
-        for scores, fill, hides in ((left, right, False), (right, left, True)):
-            match fill.type.value:
-                case [float() as number] if number * scale < _ABSORBING:
-                    ways.append((scores, _Mask(condition, number * scale, hides)))
-    for scores, mask in ways if steps else ():
-        if scores.uses == 1 and (found := _read_scores(scores, scale, steps - 1)):
-            return found._replace(masks=(*found.masks, mask))
+        places = [place for place, fill in ((1, 2), (2, 1)) if _absorbs(operands[fill], scale)]
+    for place in places if steps else ():
+        if operands[place].uses == 1 and (found := _read_scores(operands[place], scale, steps - 1)):
+            return found._replace(steps=(*found.steps, _Step(x, place)))
     return None
+
+
+def _absorbs(fill: Value, scale: float) -> bool:
+    match fill.type.value:
+        case [float() as number]:
+            return number * scale < _ABSORBING
+    return False
+
+
+def _mask(b: Builder, steps: Sequence[_Step]) -> Value | None:
+    """What the steps add to the scaled product: the same steps, in the same order, on scores of zero.
+
+    A sum of one term for each step would not do. Where two steps hide one key, the second overwrites the first, so
+    that key weighs as much as one that is hidden once, and it matters to a query that sees no key at all.
+    """
+    mask = None
+    for result, place in steps:
+        operands: list[Value | None] = list(_operands(result))
+        if mask is None and result.op == "add":
+            mask = operands[1 - place]
+        elif mask is not None or result.op == "where":
+            operands[place] = mask or b.number(0, result.dtype)
+            (mask,) = b.apply(result.node.op, operands)
+    return mask
 
 
 def _attention(b: Builder, scores: Value, value: Value, rate: float | None) -> Replacement:
@@ -79,7 +99,7 @@ def _attention(b: Builder, scores: Value, value: Value, rate: float | None) -> R
         return None
     scale, features = found.scale * query_scale * key_scale, query.shape[-1]
     usual = isinstance(features, int) and math.isclose(scale * math.sqrt(features), 1, rel_tol=1e-6)
-    mask = reduce(operator.add, (mask.added(b, query.dtype) for mask in found.masks)) if found.masks else None
+    mask = _mask(b, found.steps)
     return b.attention(query, keys.swap(), value, mask, scale=None if usual else scale, dropout=rate or 0)
 
 
