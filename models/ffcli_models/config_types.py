@@ -17,6 +17,7 @@ def _not_a_flag(value: object) -> object:
 _NUMBER = BeforeValidator(_not_a_flag)
 
 Size = Annotated[int, Field(ge=1, le=MAX_SIZE), _NUMBER]
+Natural = Annotated[int, Field(ge=0, le=MAX_SIZE), _NUMBER]
 Sizes = Annotated[tuple[Size, ...], Field(max_length=MAX_LAYERS)]
 Layers = Annotated[int, Field(ge=0, le=MAX_LAYERS), _NUMBER]
 Seed = Annotated[int, Field(ge=-(2**31), lt=2**31), _NUMBER]

@@ -4,10 +4,19 @@ from typing import Self
 
 from pydantic import model_validator
 
-from ffcli import Graph, GraphBuilder, Tensor
+from ffcli import Graph, Tensor
 from ffcli_models.config_types import Probability
 from ffcli_models.hugging_face_config import Layers, Positions, Positive, TextConfig, Width, check_divides
-from ffcli_models.hugging_face_layers import Activation, activate, dropout, embed_tokens, heads, merge_heads, text_head
+from ffcli_models.hugging_face_layers import (
+    Activation,
+    Builder,
+    activate,
+    dropout,
+    embed_tokens,
+    heads,
+    merge_heads,
+    text_head,
+)
 
 
 class Config(TextConfig):
@@ -34,7 +43,7 @@ class Config(TextConfig):
 
 
 def build(config: Config) -> Graph:
-    b = GraphBuilder("gpt2")
+    b = Builder("gpt2", config.initializer_range)
     b.assume(f"seq <= {config.n_positions}")
     tokens, table = embed_tokens(b, "wte", config.vocab_size, config.n_embd, config.dtype)
     ids = b.arange("seq", name="position_ids")
@@ -47,14 +56,14 @@ def build(config: Config) -> Graph:
     return b.build(text_head(b, x, table, config, "classifier"))
 
 
-def block(b: GraphBuilder, x: Tensor, layer: int, config: Config) -> Tensor:
+def block(b: Builder, x: Tensor, layer: int, config: Config) -> Tensor:
     normed = b.layer_norm(x, eps=config.layer_norm_epsilon, name="ln_1")
     x = b.add(x, self_attention(b, normed, layer, config), name="attn_residual")
     normed = b.layer_norm(x, eps=config.layer_norm_epsilon, name="ln_2")
     return b.add(x, feed_forward(b, normed, config), name="mlp_residual")
 
 
-def self_attention(b: GraphBuilder, x: Tensor, layer: int, config: Config) -> Tensor:
+def self_attention(b: Builder, x: Tensor, layer: int, config: Config) -> Tensor:
     features = config.n_embd // config.n_head
     scale = None if config.scale_attn_weights else 1.0
     if config.scale_attn_by_inverse_layer_idx:
@@ -62,12 +71,17 @@ def self_attention(b: GraphBuilder, x: Tensor, layer: int, config: Config) -> Te
     with b.scope("attn"):
         q, k, v = (heads(b, x, role, config.n_head, features, use_bias=True) for role in "qkv")
         x = b.attention(q, k, v, causal=True, scale=scale, dropout=config.attn_pdrop, name="attention")
-        x = b.linear(merge_heads(b, x), config.n_embd, name="c_proj")
+        x = into_residual(b, merge_heads(b, x), config)
         return dropout(b, x, config.resid_pdrop, "resid_dropout")
 
 
-def feed_forward(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
+def feed_forward(b: Builder, x: Tensor, config: Config) -> Tensor:
     with b.scope("mlp"):
         x = b.linear(x, config.n_inner or 4 * config.n_embd, name="c_fc")
-        x = b.linear(activate(b, x, config.activation_function), config.n_embd, name="c_proj")
+        x = into_residual(b, activate(b, x, config.activation_function), config)
         return dropout(b, x, config.resid_pdrop)
+
+
+def into_residual(b: Builder, x: Tensor, config: Config) -> Tensor:
+    """The last projection of half a block. All are added up, so each starts smaller by the root of their number."""
+    return b.linear(x, config.n_embd, initializers={"weight": b.normal((2 * config.n_layer) ** -0.5)}, name="c_proj")

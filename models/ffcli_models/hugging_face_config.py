@@ -40,6 +40,8 @@ class TextConfig(ModelConfig):
     tie_word_embeddings: bool = False
     num_labels: Width = 2
     classifier_dropout: Probability = 0.1
+    #: The standard deviation of a fresh weight.
+    initializer_range: NonNegative = 0.02
 
 
 def check_divides(part: str, size: int, whole: str, total: int) -> None:

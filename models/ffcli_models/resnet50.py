@@ -49,8 +49,9 @@ def build(config: Config) -> Graph:
             halves = layer == 0 and (stage > 0 or config.downsample_in_first_stage)
             with b.scope("stages", stage, "layers", layer):
                 x = block(b, x, channels, 2 if halves else 1, config)
-    pooled = b.reduce_mean(x, axes=[2, 3], name="pooler")
-    return b.build(b.linear(pooled, config.num_labels, name="classifier")) if config.head else b.build(x, pooled)
+    if config.head is None:
+        return b.build(x, b.reduce_mean(x, axes=[2, 3], keepdims=True, name="pooler"))
+    return b.build(b.linear(b.reduce_mean(x, axes=[2, 3], name="pooler"), config.num_labels, name="classifier"))
 
 
 def block(b: GraphBuilder, x: Tensor, channels: int, stride: int, config: Config) -> Tensor:
@@ -64,7 +65,7 @@ def block(b: GraphBuilder, x: Tensor, channels: int, stride: int, config: Config
         with b.scope("layer", index):
             y = conv_norm(b, y, *step)
             if index < len(steps) - 1:
-                y = activate(b, y, config.hidden_act)
+                y = activate(b, y, "relu")  # as in transformers, `hidden_act` is for the ends of blocks
     if stride > 1 or x.shape != y.shape:
         with b.scope("shortcut"):
             x = conv_norm(b, x, channels, 1, stride)
@@ -72,5 +73,6 @@ def block(b: GraphBuilder, x: Tensor, channels: int, stride: int, config: Config
 
 
 def conv_norm(b: GraphBuilder, x: Tensor, channels: int, kernel: int, stride: int) -> Tensor:
-    x = b.conv(x, channels, kernel=kernel, stride=stride, padding=kernel // 2, use_bias=False, name="convolution")
+    start = {"weight": {"type": "kaiming_normal", "mode": "fan_out", "nonlinearity": "relu"}}
+    x = b.conv(x, channels, kernel, stride, padding=kernel // 2, use_bias=False, initializers=start, name="convolution")
     return b.batch_norm(x, name="normalization")

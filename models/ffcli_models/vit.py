@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
-from ffcli_models.config_types import Probability
+from ffcli import Graph, ModelConfig, Tensor
+from ffcli_models.config_types import NonNegative, Probability
 from ffcli_models.hugging_face_config import WORD, DType, Extent, Layers, Positive, Width, check_divides
-from ffcli_models.hugging_face_layers import Activation, activate, dropout, heads, merge_heads, token
+from ffcli_models.hugging_face_layers import Activation, Builder, activate, dropout, heads, merge_heads, token
 
 
 class Config(ModelConfig):
@@ -31,6 +31,7 @@ class Config(ModelConfig):
     pooler_output_size: Width | None = None
     pooler_act: Activation = "tanh"
     dtype: DType = "float32"
+    initializer_range: NonNegative = 0.02
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
@@ -46,7 +47,7 @@ class Config(ModelConfig):
 
 
 def build(config: Config) -> Graph:
-    b = GraphBuilder("vit")
+    b = Builder("vit", config.initializer_range)
     x = embed(b, b.input(["batch", config.num_channels, *config.image_size], config.dtype, name="pixel_values"), config)
     for layer in range(config.num_hidden_layers):
         with b.scope("layers", layer):
@@ -62,9 +63,9 @@ def build(config: Config) -> Graph:
     return b.build(x)
 
 
-def embed(b: GraphBuilder, image: Tensor, config: Config) -> Tensor:
+def embed(b: Builder, image: Tensor, config: Config) -> Tensor:
     """The class token and then the patches, each with its position added."""
-    features, normal = config.hidden_size, {"type": "normal", "std": 0.02}
+    features, normal = config.hidden_size, b.normal()
     with b.scope("embeddings"):
         with b.scope("patch_embeddings"):
             x = b.conv(image, features, kernel=config.patch_size, stride=config.patch_size, name="projection")
@@ -75,14 +76,14 @@ def embed(b: GraphBuilder, image: Tensor, config: Config) -> Tensor:
         return dropout(b, b.add(x, positions, name="positioned"), config.hidden_dropout_prob)
 
 
-def block(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
+def block(b: Builder, x: Tensor, config: Config) -> Tensor:
     normed = b.layer_norm(x, eps=config.layer_norm_eps, name="layernorm_before")
     x = b.add(x, self_attention(b, normed, config), name="attn_residual")
     normed = b.layer_norm(x, eps=config.layer_norm_eps, name="layernorm_after")
     return b.add(x, feed_forward(b, normed, config), name="mlp_residual")
 
 
-def self_attention(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
+def self_attention(b: Builder, x: Tensor, config: Config) -> Tensor:
     count = config.num_attention_heads
     features = config.head_dim or config.hidden_size // count
     with b.scope("attention"):
@@ -92,7 +93,7 @@ def self_attention(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
         return dropout(b, x, config.hidden_dropout_prob)
 
 
-def feed_forward(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
+def feed_forward(b: Builder, x: Tensor, config: Config) -> Tensor:
     with b.scope("mlp"):
         x = activate(b, b.linear(x, config.intermediate_size, name="fc1"), config.hidden_act)
         return dropout(b, b.linear(x, config.hidden_size, name="fc2"), config.hidden_dropout_prob)

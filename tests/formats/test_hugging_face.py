@@ -119,7 +119,6 @@ def test_a_file_as_people_type_it_reads_like_a_clean_one():
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ({"model_type": "mixtral"}, "mixtral"),
         ({"model_type": None, "architectures": ["T5Model"]}, "T5Model"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
         ({"architectures": [3]}, "architectures"),
@@ -127,7 +126,7 @@ def test_a_file_as_people_type_it_reads_like_a_clean_one():
         ({"add_cross_attention": True}, "add_cross_attention"),
         ({"is_causal": False}, "is_causal"),
         ({"pruned_heads": {"0": [1]}}, "pruned_heads"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"bits": "many"}}, "quantization_config"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "longrope", "long_factor": [1]}}, "longrope"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),

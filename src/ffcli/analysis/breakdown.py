@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from ffcli.analysis.repeats import Scope, outline, scope_tree
+from ffcli.analysis.scopes import Scope, outline, scope_tree
 from ffcli.analysis.summary import Amount, Counts, Summary
 from ffcli.ir.graph import Node
 from ffcli.ir.op import Op
@@ -60,7 +60,7 @@ def _by_scope(summary: Summary, nodes: list[Node], fold: bool) -> Iterator[Row]:
     def likeness(node: Node) -> tuple[str, Counts]:
         return node.op.name, summary.counts[node.name]
 
-    closed: set[Scope] = set()
+    closed: set[Scope[Node]] = set()
     for line in outline(scope_tree(nodes), likeness if fold else None):
         if isinstance(member := line.member, Node):
             if matters(member) and line.parent not in closed:
@@ -75,7 +75,7 @@ def _by_scope(summary: Summary, nodes: list[Node], fold: bool) -> Iterator[Row]:
             yield Row(".".join(member.path), summary.of(inside), None, len(inside), line.level, line.label, repeats)
 
 
-def _is_one_layer(summary: Summary, scope: Scope, layers: list[Node]) -> bool:
+def _is_one_layer(summary: Summary, scope: Scope[Node], layers: list[Node]) -> bool:
     """Whether rows inside would say nothing new: it has one such node, or just a product and its bias or norm."""
     if len(layers) != 2:
         return len(layers) < 2

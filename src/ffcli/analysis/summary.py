@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ffcli.analysis.measures import node_macs, tensor_bytes
 from ffcli.analysis.stored import owners, size_arithmetic
 from ffcli.errors import Error
-from ffcli.ir.dim import Dim, ceil_divide, product
-from ffcli.ir.dtype import BITS
+from ffcli.ir.dim import Dim
 from ffcli.ir.graph import Graph, Node
-from ffcli.ir.op import Op
-from ffcli.ir.tensor import Tensor, TensorType
+from ffcli.ir.tensor import Tensor
 from ffcli.ops.source import Input, Weight
-from ffcli.text import quote
 
 
 class Amount(NamedTuple):
@@ -74,7 +72,7 @@ def summarize(graph: Graph) -> Summary:
     explained: set[str] = set()
     for node in graph.nodes:
         if not isinstance(node.op, Weight):
-            macs = _attempt(node, "macs", gaps, _macs, graph, node)
+            macs = _attempt(node, "macs", gaps, node_macs, graph, node)
             made = Amount() if node.name in dataless else _activations(node, gaps, explained)
             shares[node.name].append(Counts(macs=macs, activation_bytes=made))
         elif not (node.op.statistic or _used_as_statistic(graph, node)):
@@ -104,35 +102,20 @@ def _attempt(node: Node, measure: str, gaps: list[Gap], count: Callable[..., Dim
 
 def _weight(node: Node, op: Weight, gaps: list[Gap]) -> Counts:
     count = Amount(op.parameters)
-    size = _attempt(node, "weight_bytes", gaps, _bytes, node.outputs)
+    size = _attempt(node, "weight_bytes", gaps, _stored_bytes, op, node.outputs[0])
     if op.trainable:
         return Counts(parameters=count, trainable_parameters=count, weight_bytes=size, trainable_weight_bytes=size)
     return Counts(parameters=count, frozen_parameters=count, weight_bytes=size, frozen_weight_bytes=size)
 
 
-def _macs(graph: Graph, node: Node) -> Dim:
-    if type(node.op).macs is Op.macs:
-        return 0
-    if node.op.family == "foreign":  # it may know that it has no products, whatever the shapes
-        output = node.outputs[0].type.shape if node.outputs else None
-        return node.op.macs(output, *(operand.shape for operand in graph.operand_types(node)))
-    shapes = [graph.tensors[name].shape for name in node.operands if name]
-    return node.op.macs(node.outputs[0].shape, *shapes)
+def _stored_bytes(op: Weight, tensor: Tensor) -> Dim:
+    if op.stored_bytes == "unknown":
+        raise Error("it is quantized by a method whose layout is not known")
+    return tensor_bytes(tensor) if op.stored_bytes is None else op.stored_bytes
 
 
 def _bytes(tensors: Sequence[Tensor]) -> Dim:
-    return sum(map(_tensor_bytes, tensors))
-
-
-def _tensor_bytes(tensor: Tensor) -> Dim:
-    if (held := tensor.type.contents) and held.length is not None and held.shape is not None and None not in held.shape:
-        stacked = (held.length, *(size for size in held.shape if size is not None))
-        tensor = Tensor(tensor.name, TensorType(stacked, held.dtype))
-    elif held and held.length == 0:
-        return 0
-    if tensor.type.dtype and BITS[tensor.dtype] is None:
-        raise Error(f"{quote(tensor.name)} has the type {tensor.dtype}, whose size is not fixed")
-    return ceil_divide(product(tensor.shape) * (BITS[tensor.dtype] or 0), 8)
+    return sum(map(tensor_bytes, tensors))
 
 
 def _activations(node: Node, gaps: list[Gap], explained: set[str]) -> Amount:

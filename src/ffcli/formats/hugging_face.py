@@ -7,23 +7,49 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ffcli.errors import Error, Notice
+from ffcli.errors import Error, Notice, within
 from ffcli.formats.builtin import build_model, built_in_models
 from ffcli.formats.hugging_face_families import FAMILIES, HARMLESS, NULLABLE, UNSUPPORTED, UNSUPPORTED_KINDS, Family
+from ffcli.formats.json_text import parse_json
 from ffcli.ir.graph import Graph
 from ffcli.text import listing, quote
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 
 
 def read_config(document: Mapping[str, Any], settings: Mapping[str, Any]) -> Graph:
     """The model that transformers would make of `document`, with `settings` in place of its keys."""
+    fields = dict(document)
+    quantization = fields.pop("quantization_config", None)
+    if "quantization_config" in settings:
+        quantization = _json_or_null(settings["quantization_config"])
+    graph = _built_in(fields, {key: value for key, value in settings.items() if key != "quantization_config"})
+    if quantization:
+        from ffcli.formats.hugging_face_quantization import quantized
+
+        return quantized(graph, quantization)
+    return graph
+
+
+def _json_or_null(value: object) -> object:
+    if _is_null(value):
+        return None
+    with within("quantization_config"):
+        return parse_json(value.encode()) if isinstance(value, str) else value
+
+
+def _built_in(document: Mapping[str, Any], settings: Mapping[str, Any]) -> Graph:
     family = _family(document)
     name, head = _head(document, family)
     keys = built_in_models()[family.model].load().Config.model_fields.keys() - {"head", *family.unread}
     given = _renamed(document, family) | _labels(document)
+    if "classifier_dropout" in keys and "hidden_dropout" in given:
+        rate = given.pop("hidden_dropout")
+        given["classifier_dropout"] = rate if given.get("classifier_dropout") is None else given["classifier_dropout"]
+    if "rope_local_base_freq" in keys:
+        given = _with_local_rope(given)
     if "rope_scaling" in keys:
-        given = _with_rope(given)
+        given = _with_rope(given, family)
     if not given.get("use_sliding_window", True) and _all_full(given.get("layer_types")):
         del given["layer_types"]  # it says nothing, and would stand in the way of setting the number of layers
     dropped = [key for key, value in settings.items() if key in given and key not in keys and _is_null(value)]
@@ -88,7 +114,21 @@ def _labels(document: Mapping[str, Any]) -> dict[str, Any]:
     return {"num_labels": len(labels)} if labels and document.get("num_labels") is None else {}
 
 
-def _with_rope(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _with_local_rope(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """With Gemma 3's `rope_parameters`, which has an entry for each type of layer, in transformers 4's keys."""
+    by_type = fields.get("rope_parameters")
+    if not isinstance(by_type, dict) or not by_type.keys() & {"full_attention", "sliding_attention"}:
+        return dict(fields)
+    result = {**fields, "rope_parameters": by_type.get("full_attention")}
+    local = by_type.get("sliding_attention") or {}
+    if not isinstance(local, dict) or local.get("rope_type", "default") != "default":
+        raise Error("rope_parameters: scaling in the layers that have a window is not supported")
+    if "rope_theta" in local:
+        result["rope_local_base_freq"] = local["rope_theta"]
+    return result
+
+
+def _with_rope(fields: Mapping[str, Any], family: Family) -> dict[str, Any]:
     """With `rope_parameters` (transformers 5) or `rope_scaling` (4) taken apart into the built-in's keys."""
     key = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
     if not isinstance(fields.get(key) or {}, dict):
@@ -99,12 +139,19 @@ def _with_rope(fields: Mapping[str, Any]) -> dict[str, Any]:
     if any(isinstance(value, dict) for value in rope.values()):
         raise Error(f"{key} differs by the type of layer, which is not supported")
     kind = str(rope.pop("rope_type", rope.pop("type", "default"))).strip().lower()
+    if family.model == "phi3" and kind in ("su", "yarn"):  # LongRoPE's earlier names
+        kind = "longrope"
     if kind not in _ROPE_TYPES:
         raise Error(f"{key}: the type {quote(kind)} is not supported", hint=f"expected one of {listing(_ROPE_TYPES)}")
-    if (original := result.pop("original_max_position_embeddings", None)) is not None:
+    original = result.pop("original_max_position_embeddings", None)
+    if original is None and family.model == "phi3":
+        original = 4096  # the default of its own key, which wins over the one in rope_parameters
+    if original is not None:
         rope["original_max_position_embeddings"] = original
     rope.pop("finetuned", None)  # some YaRN checkpoints note this; transformers does not read it
-    return result if kind == "default" else result | {"rope_scaling": rope | {"rope_type": kind}}
+    if fields.get(key):
+        result["rope_scaling"] = None if kind == "default" else rope | {"rope_type": kind}
+    return result
 
 
 def _all_full(layer_types: object) -> bool:
@@ -118,15 +165,16 @@ def _is_null(value: object) -> bool:
 def _check_the_rest(fields: Mapping[str, Any], family: Family) -> None:
     """Refuse the keys that ask for another architecture, and mention those that might."""
     ignored = []
+    fixed = {**UNSUPPORTED, **family.assumed}
     for key, value in fields.items():
-        if value is None or value == family.defaults.get(key) or HARMLESS.fullmatch(key):
+        if value is None or value == family.defaults.get(key) or key in family.harmless or HARMLESS.fullmatch(key):
             continue
-        if value != UNSUPPORTED[key] if key in UNSUPPORTED else value and UNSUPPORTED_KINDS.search(key):
+        if value != fixed[key] if key in fixed else value and UNSUPPORTED_KINDS.search(key):
             raise Error(
                 f"the key {quote(key)} is {quote(value, 60)}, which changes the architecture and is not supported",
                 hint=f"export the model to ONNX, or add --set {key}=null to read it without",
             )
-        if key not in UNSUPPORTED and value not in (False, [], {}):
+        if key not in fixed and value not in (False, [], {}):
             ignored.append(key)
     if ignored:
         text = f"ignoring {listing(map(quote, ignored))}, which transformers does not read for {family.prefix}"

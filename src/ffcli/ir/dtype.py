@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from ffcli.errors import Error, unknown
+from ffcli.ir.dim import Dim, ceil_divide
 from ffcli.lazy import np
 from ffcli.text import quote
 
@@ -56,6 +57,13 @@ def is_float(dtype: str | None) -> bool:
 
 def is_integer(dtype: str | None) -> bool:
     return dtype is not None and "int" in dtype
+
+
+def byte_count(elements: Dim, dtype: str) -> Dim:
+    """The bytes that so many elements take. Those narrower than a byte are packed."""
+    if (bits := BITS[dtype]) is None:
+        raise Error(f"the type {dtype} has no fixed size")
+    return ceil_divide(elements * bits, 8)
 
 
 @lru_cache

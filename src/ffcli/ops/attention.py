@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
 
 from pydantic import model_validator
 
@@ -12,14 +13,19 @@ from ffcli.errors import Error
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors
-from ffcli.ir.fields import Count, Finite, Positive, Probability
+from ffcli.ir.fields import Count, Finite, Natural, Positive, Probability
 from ffcli.ir.initializer import GlorotUniform, Zero
 from ffcli.ir.op import Op, WeightSpec, need_rank, same_dtype
-from ffcli.ir.piece import Piece
+from ffcli.ir.piece import Piece, Region
 from ffcli.ir.sizes import Sizes, broadcast
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, F, np, torch
 from ffcli.ops.norm import softmax
+
+T = TypeVar("T")
+
+#: The NumPy reference holds the scores of so many queries at a time.
+QUERIES_AT_ONCE = 256
 
 
 def _fractional(*dtypes: str) -> str:
@@ -46,7 +52,10 @@ class Attending(Op):
 
 
 class Attention(Attending):
-    """Scaled dot-product attention on `[..., heads, positions, features]`; key heads may be fewer."""
+    """Scaled dot-product attention on `[..., heads, positions, features]`; key heads may be fewer.
+
+    With `use_sinks`, the sinks are the fourth input and the mask is the fifth.
+    """
 
     name = "attention"
     aliases = ("scaled_dot_product_attention", "sdpa")
@@ -60,27 +69,52 @@ class Attention(Attending):
     dropout: Probability = 0.0
     #: Query i sees no key before i - window + 1.
     window: Count | None = None
+    #: Scaled scores become `softcap * tanh(score / softcap)`, before any mask.
+    softcap: Positive | None = None
+    #: Each head has a learned score for one more key, whose value is zero.
+    use_sinks: bool = False
 
-    def infer_shape(self, sizes: Sizes, query: Shape, key: Shape, value: Shape, mask: Shape = ()) -> Shape:
+    def weight_names(self) -> tuple[str, ...]:
+        return ("sinks",) if self.use_sinks else ()
+
+    def weights(self, query: Shape, key: Shape, value: Shape) -> list[WeightSpec]:
+        need_rank(query, 3, "the query")
+        return [WeightSpec("sinks", (query[-3],), Zero())] if self.use_sinks else []
+
+    def operand_name(self, index: int) -> str:
+        names = (*self.operands, *self.weight_names(), *self.optional)
+        return names[index] if index < len(names) else f"input {index}"
+
+    def sinks_and_mask(self, rest: Sequence[T]) -> tuple[T | None, T | None]:
+        """Which is which among the operands that follow the value."""
+        given: list[T | None] = [*rest, None, None]
+        return (given[0], given[1]) if self.use_sinks else (None, given[0])
+
+    def infer_shape(self, sizes: Sizes, query: Shape, key: Shape, value: Shape, *rest: Shape) -> Shape:
+        mask = self.sinks_and_mask(rest)[1] or ()
         self._positions(sizes, query, key, value, 3)
         sizes.equal(query[-1], key[-1], f"the query has {query[-1]} features but the key has {key[-1]}")
         sizes.equal(key[-3], value[-3], f"the key has {key[-3]} heads but the value has {value[-3]}")
         sizes.divide(query[-3], key[-3], f"{key[-3]} key heads do not divide {query[-3]} query heads")
-        rows = (*broadcast(query[:-3], key[:-3], value[:-3]), *query[-3:-1])
+        rows = (*sizes.broadcast(query[:-3], key[:-3], value[:-3]), *query[-3:-1])
         scores = (*rows, key[-2])
-        widened = broadcast(scores, mask)
+        widened = sizes.broadcast(scores, mask)
         if len(widened) > len(scores) or any(a == 1 != b for a, b in zip(scores, widened, strict=True)):
             raise Error("the mask is larger than the scores, which are [..., heads, queries, keys]")
         return (*rows, value[-1])
 
-    def infer_dtype(self, query: str, key: str, value: str, mask: str = "bool") -> str:
-        return _fractional(query, key, value, *[mask] * (mask != "bool"))
+    def infer_dtype(self, query: str, key: str, value: str, *rest: str) -> str:
+        mask = self.sinks_and_mask(rest)[1]
+        return _fractional(query, key, value, *(rest[:-1] if mask == "bool" else rest))
 
-    def factors(self, query: TensorType, key: TensorType, value: TensorType, *mask: TensorType) -> Factors:
-        rank = len(mask[0].shape or ()) if mask else 0
-        masked = " ".join(["...", "(k r)", "s", "_"][-rank:] if 0 < rank < 4 else ["... (k r) s _"] * (rank > 0))
-        spec = f"... (k r) s _, ... k _ _, ... k _ v, {masked} -> ... (k r) s v"
-        return Factors(spec, linear=[[2]], sizes={"k": key.dims[-3]})
+    def factors(self, query: TensorType, key: TensorType, value: TensorType, *rest: TensorType) -> Factors:
+        terms = ["... (k r) s _", "... k _ _", "... k _ v"]
+        if self.use_sinks:
+            terms.append("(k r)")
+        if (mask := self.sinks_and_mask(rest)[1]) is not None:
+            rank = len(mask.shape or ())
+            terms.append("... (k r) s _" if rank > 3 else " ".join(["(k r)", "s", "_"][3 - rank :]))
+        return Factors(f"{', '.join(terms)} -> ... (k r) s v", linear=[[2]], sizes={"k": key.dims[-3]})
 
     def scores(self, *shapes: Shape) -> tuple[Dim, Dim]:
         query, key, value = shapes[:3]
@@ -90,28 +124,70 @@ class Attention(Attending):
     def macs(self, y: Shape, *shapes: Shape) -> Dim:
         return product(self.scores(*shapes))
 
-    def numpy(self, at: Piece, query: Array, key: Array, value: Array, mask: Array = None) -> Array:
-        key, value = (np.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-        scale = query.shape[-1] ** -0.5 if self.scale is None else self.scale
-        scores = query @ key.swapaxes(-1, -2) * scale + self._bias(at, np, mask)
-        sees_nothing = np.isneginf(scores).all(-1, keepdims=True)
-        return np.where(sees_nothing, 0, softmax(scores)) @ value
+    def numpy(self, at: Piece, query: Array, key: Array, value: Array, *rest: Array) -> Array:
+        sinks, mask = self.sinks_and_mask(rest)
+        queries, first = query.shape[-2], at.output.start[-2]
+        # A dropout mask is drawn for all the scores at once.
+        step = max(queries, 1) if self.dropout and at.random else QUERIES_AT_ONCE
+        blocks = []
+        for start in range(0, max(queries, 1), step):
+            rows = (..., slice(start, start + step), slice(None))
+            part = mask if mask is None or mask.ndim < 2 or mask.shape[-2] == 1 else mask[rows]
+            weights = self._weights(np, first + start, query[rows], key, sinks, part)
+            weights = at.dropout(
+                np.broadcast_to(weights, (*at.output.size[:-2], *weights.shape[-2:])),
+                self.dropout,
+                _scored(at.output, key.shape[-2]),
+            )
+            blocks.append(weights @ _repeated(np, value, query.shape[-3]))
+        return np.concat(blocks, axis=-2)
 
-    def pytorch(self, at: Piece, query: Array, key: Array, value: Array, mask: Array = None) -> Array:
+    def pytorch(self, at: Piece, query: Array, key: Array, value: Array, *rest: Array) -> Array:
+        sinks, mask = self.sinks_and_mask(rest)
+        if self.softcap or self.use_sinks:  # PyTorch's kernel has neither
+            weights = self._weights(torch, at.output.start[-2], query, key, sinks, mask)
+            return weights.to(value.dtype) @ _repeated(torch, value, query.shape[-3])
         plain = mask is None and self.window is None and at.output.start[-2] == 0
-        bias = None if plain else self._bias(at, torch, mask).to(query.dtype)
+        bias = None if plain else self._bias(torch, at.output.start[-2], query, key, mask).to(query.dtype)
         query, key, value = (x.expand(*at.output.size[:-3], *x.shape[-3:]) for x in (query, key, value))
         return F.scaled_dot_product_attention(
             query, key, value, bias, is_causal=self.causal and plain, scale=self.scale, enable_gqa=True
         )
 
-    def _bias(self, at: Piece, library: Any, mask: Array) -> Array:
+    def _weights(self, library: Any, first: int, query: Array, key: Array, sinks: Array, mask: Array) -> Array:
+        """The softmax of the scores, for queries that start at position `first`. One that sees no key has zeros."""
+        scale = query.shape[-1] ** -0.5 if self.scale is None else self.scale
+        scores = query @ _repeated(library, key, query.shape[-3]).swapaxes(-1, -2) * scale
+        if self.softcap:
+            scores = library.tanh(scores / self.softcap) * self.softcap
+        scores = scores + self._bias(library, first, query, key, mask)
+        if sinks is not None:
+            column = library.broadcast_to(sinks[:, None, None], (*scores.shape[:-1], 1))
+            scores = library.concat([scores, column], axis=-1)
+        sees_nothing = library.isneginf(scores).all(-1)[..., None]
+        scores = library.where(sees_nothing, 0, scores)
+        weights = softmax(scores) if library is np else scores.softmax(-1)
+        return library.where(sees_nothing, 0, weights)[..., : key.shape[-2]]
+
+    def _bias(self, library: Any, first: int, query: Array, key: Array, mask: Array) -> Array:
         """What is added to the scores. Positions count in the whole sequence."""
-        distance = library.arange(*at.output.span(-2))[:, None] - library.arange(at.operands[1].size[-2])
+        distance = library.arange(first, first + query.shape[-2])[:, None] - library.arange(key.shape[-2])
         seen = (distance >= (0 if self.causal else -math.inf)) & (distance < (self.window or math.inf))
-        if mask is not None and at.operands[3].dtype == "bool":
+        if mask is not None and mask.dtype == library.bool:
             seen, mask = seen & mask, None
         return library.where(seen, 0.0 if mask is None else mask, -math.inf)
+
+
+def _repeated(library: Any, x: Array, heads: int) -> Array:
+    """Keys or values, with each head once for every query head in its group."""
+    if x.shape[-3] in (heads, 1):
+        return x
+    return (np.repeat if library is np else torch.repeat_interleave)(x, heads // x.shape[-3], -3)
+
+
+def _scored(output: Region, keys: int) -> Region:
+    """Where the scores for a region of `[..., heads, queries, features]` lie among all the scores."""
+    return Region((*output.logical[:-1], keys), (*output.start[:-1], 0), (*output.size[:-1], keys), output.dtype)
 
 
 class MultiHeadAttention(Attending):
@@ -167,7 +243,7 @@ class MultiHeadAttention(Attending):
 
     def infer_shape(self, sizes: Sizes, query: Shape, key: Shape, value: Shape, *weights: Shape) -> Shape:
         self._positions(sizes, query, key, value, 2)
-        return (*broadcast(query[:-2], key[:-2], value[:-2]), query[-2], self.embed_dim)
+        return (*sizes.broadcast(query[:-2], key[:-2], value[:-2]), query[-2], self.embed_dim)
 
     def infer_dtype(self, *dtypes: str) -> str:
         return _fractional(*dtypes)
@@ -186,7 +262,20 @@ class MultiHeadAttention(Attending):
         return shapes[3][1] * projecting + product(self.scores(*shapes))
 
     def numpy(self, at: Piece, *operands: Array) -> Array:
-        return self._attend(np, lambda q, k, v: softmax(q @ k.mT / math.sqrt(q.shape[-1])) @ v, *operands)
+        def with_heads(output: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
+            return (*output[:-2], weight[1], *output[-2:])
+
+        y, w = at.output, at.operands[3]
+        heads = Region(
+            with_heads(y.logical, w.logical), with_heads(y.start, w.start), with_heads(y.size, w.size), y.dtype
+        )
+
+        def attend(q: Array, k: Array, v: Array) -> Array:
+            scored = _scored(heads, k.shape[-2])
+            weights = np.broadcast_to(softmax(q @ k.mT / math.sqrt(q.shape[-1])), scored.size)
+            return at.dropout(weights, self.dropout, scored) @ v
+
+        return self._attend(np, attend, *operands)
 
     def pytorch(self, at: Piece, *operands: Array) -> Array:
         return self._attend(torch, F.scaled_dot_product_attention, *operands)
@@ -232,13 +321,18 @@ class RotaryEmbedding(Op):
     frequencies: tuple[Finite, ...] | None = None
     #: What the result is multiplied by.
     magnitude: Finite = 1.0
+    #: The pairs are features 2i and 2i + 1.
+    interleaved: bool = False
+    #: LongRoPE: the frequencies for a sequence of more than `short_positions`.
+    long_frequencies: tuple[Finite, ...] | None = None
+    short_positions: Natural = 0
 
     def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
         need_rank(x, 2)
         pairs = sizes.divide(x[-1], 2, f"the input has an odd number of features, {x[-1]}")
-        if self.frequencies is not None:
-            count = len(self.frequencies)
-            sizes.equal(pairs, count, f"there are {count} frequencies for {pairs} pairs of features")
+        for listed in (self.frequencies, self.long_frequencies):
+            if listed is not None:
+                sizes.equal(pairs, len(listed), f"there are {len(listed)} frequencies for {pairs} pairs of features")
         return x
 
     def infer_dtype(self, x: str) -> str:
@@ -255,14 +349,18 @@ class RotaryEmbedding(Op):
 
     def _waves(self, library: Any, at: Piece) -> tuple[Array, Array]:
         half, double = at.output.size[-1] // 2, library.float64
-        if self.frequencies:
+        if self.long_frequencies and at.output.logical[-2] > self.short_positions:
+            frequencies = library.asarray(self.long_frequencies, dtype=double)
+        elif self.frequencies:
             frequencies = library.asarray(self.frequencies, dtype=double)
         else:
             frequencies = self.theta ** -(library.arange(half, dtype=double) / max(half, 1))
         angles = library.outer(library.arange(*at.output.span(-2), dtype=double), frequencies)
         return self.magnitude * library.cos(angles), self.magnitude * library.sin(angles)
 
-    @staticmethod
-    def _rotate(library: Any, x: Array, cos: Array, sin: Array) -> Array:
+    def _rotate(self, library: Any, x: Array, cos: Array, sin: Array) -> Array:
+        if self.interleaved:
+            a, b = x[..., 0::2], x[..., 1::2]
+            return library.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(x.shape)
         a, b = _cut(x, [x.shape[-1] // 2] * 2)
         return library.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 
 from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.fields import ANY_CASE, Activation, Axes, Count, Integer, NonNegative, Probability
-from ffcli.ir.initializer import Constant
+from ffcli.ir.initializer import Constant, Zero
 from ffcli.ir.op import Op, WeightSpec, need_rank
 from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
@@ -104,14 +104,24 @@ class RmsNorm(_AcrossAxes):
     name = "rms_norm"
     aliases = ("rms_normalization",)
 
+    #: The scale is 1 + weight, as in Gemma.
+    zero_centered: bool = False
+
     def weight_names(self) -> Sequence[str]:
         return ("weight",) * self.affine
 
+    def weights(self, x: Shape) -> list[WeightSpec]:
+        specs = super().weights(x)
+        return [spec._replace(initializer=Zero()) for spec in specs] if self.zero_centered else specs
+
     def numpy(self, at: Piece, x: Array, *weights: Array) -> Array:
-        return self._affine(x / np.sqrt((x * x).mean(self.axes, keepdims=True) + self.eps), *weights)
+        return self._affine(x / np.sqrt((x * x).mean(self.axes, keepdims=True) + self.eps), *self._scales(weights))
 
     def pytorch(self, at: Piece, x: Array, *weights: Array) -> Array:
-        return self._on_last_axes(F.rms_norm, x, weights)
+        return self._on_last_axes(F.rms_norm, x, self._scales(weights))
+
+    def _scales(self, weights: Sequence[Array]) -> Sequence[Array]:
+        return [1 + weight for weight in weights] if self.zero_centered else weights
 
 
 class BatchNorm(_Norm):

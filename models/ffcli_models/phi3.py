@@ -1,0 +1,39 @@
+"""Phi-3 and Phi-4: Llama's blocks, with LongRoPE and partly turned heads; by default Phi-3-mini-4k."""
+
+from ffcli import Graph
+from ffcli_models.config_types import Probability
+from ffcli_models.decoder import Attention, Block, Decoder
+from ffcli_models.decoder_config import GroupedQueryConfig, Theta
+from ffcli_models.feed_forward import Mlp
+from ffcli_models.hugging_face_config import Positions, Width
+from ffcli_models.hugging_face_layers import Activation
+
+
+class Config(GroupedQueryConfig):
+    vocab_size: Width = 32064
+    hidden_size: Width = 3072
+    intermediate_size: Width = 8192
+    num_key_value_heads: Width | None = None
+    sliding_window: Positions | None = 2047
+    max_position_embeddings: Positions = 4096
+    rope_theta: Theta = 10000.0
+    hidden_act: Activation = "silu"
+    #: The share of a head's features that are turned.
+    partial_rotary_factor: Probability = 1.0
+    resid_pdrop: Probability = 0.0
+
+    @property
+    def rotary_features(self) -> int:
+        return int(self.head_features * self.partial_rotary_factor)
+
+
+def build(config: Config) -> Graph:
+    attention = Attention(
+        key_heads=config.key_heads,
+        head_features=config.head_features,
+        rotation=config.rotation(),
+        rotary_features=config.rotary_features,
+        window=config.sliding_window,
+    )
+    block = Block(attention, Mlp(config.intermediate_size, config.hidden_act))
+    return Decoder(config, residual_dropout=config.resid_pdrop).build("phi3", [block] * config.num_hidden_layers)
