@@ -44,6 +44,11 @@ def test_a_graph_that_loses_nothing_is_pure_v1(written):
     assert file.read() == graph
 
 
+def test_the_order_of_outputs_alone_needs_no_key(written):
+    file = written(graph_of(X, HIDDEN, TOP, SIDE, outputs=["side", "top"]))
+    assert "ffcli" not in file.document
+
+
 def test_an_input_keeps_its_default_and_flexflow_can_still_load_it(written):
     graph = graph_of(node("gain", "input", shape=[2], default={"value": [1.5, 2.0]}), node("y", "relu", "gain"))
     file = written(graph)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cache
 
 from ffcli import sp
@@ -31,6 +32,8 @@ def to_v1(graph: Graph, *, sp_decomposition: bool = False) -> str:
         graph, (node for node in graph.nodes if node.name in native or node.op.family == "parallel")
     )
     own = [node for node in graph.nodes if node.name not in layers]
+    if not own and annex.needs_annex(graph) and not annex.needs_annex(reordered := _with_outputs_last(graph)):
+        graph = reordered
     document = _computation_graph(graph, layers | {node.name: own_layer(node.op, len(node.inputs)) for node in own})
     if own or annex.needs_annex(graph):
         document[annex.KEY] = annex.write_annex(graph)
@@ -39,6 +42,16 @@ def to_v1(graph: Graph, *, sp_decomposition: bool = False) -> str:
     if sp_decomposition:
         document = tagged("JsonSPModelExport", computation_graph=document, sp_decomposition=_tree(graph))
     return indented_json(document)
+
+
+def _with_outputs_last(graph: Graph) -> Graph:
+    """The graph with the nodes that end it in the order of its outputs, which is how pure V1 can say that order."""
+    last = {}
+    for name in graph.outputs:
+        node = graph.producers[name]
+        if not any(graph.consumers[tensor.name] for tensor in node.outputs):
+            last[node.name] = node
+    return replace(graph, nodes=(*(node for node in graph.nodes if node.name not in last), *last.values()))
 
 
 def _what_flexflow_cannot_load(graph: Graph, own: list[Node]) -> str:
