@@ -11,7 +11,6 @@ import argparse
 import csv
 import json
 import os
-import random
 from collections import defaultdict
 from pathlib import Path
 from statistics import mean, median, quantiles
@@ -21,7 +20,6 @@ from ffcli.cost.curves import FITTED, CollectiveCurves, Curves
 from ffcli.cost.fitting import AttentionTiming, CollectiveTiming, MatmulTiming
 from ffcli.cost.machine import read_machine
 
-FOLDS = 4
 #: The devices whose switches can add: NVSwitch from its third generation on.
 ADDS_IN_THE_SWITCH = ("h100", "h200", "b200", "gb200")
 
@@ -67,13 +65,9 @@ def group_of(timing):
 
 
 def held_out_errors(machine, timings, fit, errors):
-    shuffled = random.Random(0).sample(timings, len(timings))
     found = defaultdict(list)
-    for fold in range(FOLDS):
-        left_out = shuffled[fold::FOLDS]
-        fitted = fit(machine, [timing for index, timing in enumerate(shuffled) if index % FOLDS != fold])
-        for timing, error in zip(left_out, errors(fitted, left_out), strict=True):
-            found[group_of(timing)].append(abs(error))
+    for timing, error in fitting.held_out_errors(machine, timings, fit, errors):
+        found[group_of(timing)].append(abs(error))
     return found
 
 

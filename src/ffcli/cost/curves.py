@@ -84,10 +84,14 @@ def preset_curves(name: str) -> Curves:
     """A preset's curves: its own where it was measured, and else those of the devices that it borrows from."""
     device = PRESETS[name]
     kernels = KernelCurves.parse(_fitted()["kernels"][device.kernels_from])
+    lender = PRESETS[device.kernels_from]
+    scale = 1.0
+    if device.best_matmul and lender.best_matmul:
+        scale = (device.best_matmul / device.flops) / (lender.best_matmul / lender.flops)
     scaled = {}
     for field in ("matmul", "matmul_8bit", "attention"):
         curve = getattr(kernels, field)
-        scaled[field] = curve.model_copy(update={"efficiency": curve.efficiency * device.relative_efficiency})
+        scaled[field] = curve.model_copy(update={"efficiency": min(curve.efficiency * scale, 1.0)})
     collectives = CollectiveCurves.parse(_fitted()["collectives"][device.collectives_from])
     return Curves(kernels=kernels.model_copy(update=scaled), collectives=collectives)
 

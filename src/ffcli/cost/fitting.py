@@ -8,6 +8,7 @@ the head size when all heads are alike.
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +20,7 @@ from ffcli.cost.machine import Machine
 from ffcli.cost.network import Network
 from ffcli.ir.fields import Record
 
+T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
 #: The relative error beyond which a row counts for less.
@@ -26,6 +28,8 @@ _USUAL_ERROR = 0.05
 #: Moving a number by a factor of e from its start costs as much as this relative error in one row.
 _PULL = 0.05
 _STEPS = 30
+_SETTLED = 1e-3
+_FOLDS = 4
 
 
 class MatmulTiming(NamedTuple):
@@ -108,6 +112,22 @@ def fit_collectives(machine: Machine, timings: Sequence[CollectiveTiming]) -> Ma
     return _fit(machine, "collectives", lambda candidate: collective_errors(candidate, timings))
 
 
+def held_out_errors(
+    machine: Machine,
+    timings: Sequence[T],
+    fit: Callable[[Machine, Sequence[T]], Machine],
+    errors: Callable[[Machine, Sequence[T]], list[float]],
+) -> list[tuple[T, float]]:
+    """Cross-validation: each timing, with its error under curves that were fitted on the other three quarters."""
+    shuffled = random.Random(0).sample(timings, len(timings))
+    found: list[tuple[T, float]] = []
+    for fold in range(_FOLDS):
+        left_out = shuffled[fold::_FOLDS]
+        fitted = fit(machine, [timing for index, timing in enumerate(shuffled) if index % _FOLDS != fold])
+        found += zip(left_out, errors(fitted, left_out), strict=True)
+    return found
+
+
 def _with_curves(machine: Machine, **parts: Record) -> Machine:
     curves: Curves = machine.resolved_curves.model_copy(update=parts)
     return machine.model_copy(update={"curves": curves})
@@ -128,19 +148,27 @@ def _fit(machine: Machine, part: str, errors: Callable[[Machine], list[float]], 
     def residuals(point: Any) -> Any:
         return np.log1p(errors(machine_at(point)))
 
+    def loss(point: Any) -> float:
+        misfit = 2 * _USUAL_ERROR * np.hypot(_USUAL_ERROR, residuals(point)).sum()
+        return float(misfit + ((_PULL * (point - start)) ** 2).sum())
+
     point, identity = start, np.eye(len(start))
     for _ in range(_STEPS):
         here = residuals(point)
-        slopes = np.stack([(residuals(point + 1e-5 * unit) - here) / 1e-5 for unit in identity], axis=1) * free
+        slopes = np.stack([(residuals(point + 1e-5 * unit) - here) / 1e-5 for unit in identity], axis=1)
         weights = (1 + (here / _USUAL_ERROR) ** 2) ** -0.25
         system = np.vstack([slopes * weights[:, None], _PULL * identity])
         target = np.concatenate([-here * weights, _PULL * (start - point)])
-        step = np.linalg.lstsq(system, target)[0] * free
-        # A long step would leave the region where the slopes hold.
-        moved = np.clip(point + np.clip(step, -0.7, 0.7), lowest, highest)
-        point, settled = moved, np.abs(moved - point).max() < 1e-3
-        if settled:
+        # A number that presses against its bound stays there, and the others make up for it.
+        moving = free & ~((point >= highest) & (system.T @ target > 0))
+        step = np.linalg.lstsq(system * moving, target)[0]
+        # The slopes hold only nearby, so a step is halved until it helps.
+        step, before = np.clip(step, -0.7, 0.7), loss(point)
+        while np.abs(step).max() > _SETTLED and loss(np.clip(point + step, lowest, highest)) >= before:
+            step /= 2
+        if np.abs(step).max() <= _SETTLED:
             break
+        point = np.clip(point + step, lowest, highest)
     return machine_at(point, digits=3)
 
 

@@ -19,8 +19,9 @@ from typing import NamedTuple
 from ffcli.cost.curves import MatmulCurve
 from ffcli.cost.machine import Machine
 
-#: The backward pass of flash attention has five products to the forward's two, at a little less efficiency.
-ATTENTION_BACKWARD = 2.5 / 0.85
+#: The backward pass of flash attention has five products to the forward's two, at 87% of its rate: 561 against 648
+#: TFLOP/s in Shah et al. 2024, *FlashAttention-3*, where cuDNN and FlashAttention-2 show the same ratio.
+ATTENTION_BACKWARD = 2.5 / 0.87
 #: The head size at which `AttentionCurve.efficiency` is stated.
 _USUAL_HEAD = 128
 
@@ -117,7 +118,9 @@ class Kernels:
         tile_overhead, idle_queries, softmax_features = self._attention_losses
         wide = dtype == "float32"
         arithmetic = flops / (self._attention_rate_32bit if wide else self._attention_rate)
-        arithmetic *= (1 + tile_overhead / keys) * (1 + idle_queries / (rows + idle_queries / 16))
+        arithmetic *= 1 + tile_overhead / keys
+        # Even a single block of queries keeps some of the device busy, taken as a sixteenth.
+        arithmetic *= 1 + idle_queries / (rows + idle_queries / 16)
         arithmetic *= (1 + softmax_features / head_size) / (1 + softmax_features / _USUAL_HEAD)
         # The queries, keys, values and outputs, each once. Heads that share keys find them in the cache.
         traffic = 2 * (rows + batch * keys) * head_size * (4 if wide else 2) / self._bandwidth

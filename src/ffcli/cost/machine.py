@@ -104,12 +104,13 @@ class Machine(Record):
 
 def find_preset(text: str) -> str:
     """The preset that `text` names, as in `H100`, `h100-80gb` or `NVIDIA A100-SXM4-40GB`."""
-    if name := _match_preset(text):
+    if name := match_preset(text):
         return name
     raise unknown("machine", text, PRESETS, hint="give PRESET:COUNT (see `ffcli list-machines`) or a JSON file")
 
 
-def _match_preset(text: str) -> str | None:
+def match_preset(text: str) -> str | None:
+    """The same, or None where `text` names no preset."""
     words = re.sub(r"nvidia|amd|geforce|instinct|blackwell|workstation|edition|[dh]gx|sxm\d?|hbm\de?", "", text.lower())
     stated_memory = re.search(r"[-_ ](\d{2,3}) ?(gi?b?)?(?=$|[-_ ])", words)
     names = {name.replace("-", ""): name for name in PRESETS} | SPELLINGS
@@ -130,9 +131,9 @@ def split_preset(text: str) -> tuple[str, str | None]:
     """The preset and the count, if there is one, in `h100:8`, `8xH100`, `H100x8` or `h100`."""
     given, _, count = text.partition(":")
     if not count.strip():
-        if before := re.fullmatch(r"\s*(\d+)\s*[x×*]\s*(.+)", given, re.IGNORECASE):  # noqa: RUF001
+        if before := re.fullmatch(r"\s*(\d+)\s*[x*\u00d7]\s*(.+)", given, re.IGNORECASE):
             count, given = before.groups()
-        elif not _match_preset(given) and (after := re.fullmatch(r"(.+)[x×*]\s*(\d+)\s*", given, re.IGNORECASE)):  # noqa: RUF001
+        elif not match_preset(given) and (after := re.fullmatch(r"(.+)[x*\u00d7]\s*(\d+)\s*", given, re.IGNORECASE)):
             given, count = after.groups()
     return find_preset(given.strip()), count.strip() or None
 
@@ -150,6 +151,10 @@ def read_machine(document: Any) -> Machine:
     if not isinstance(document, dict):
         raise Error(f"expected an object that describes a machine, found {quote(document, 40)}")
     fields = {key: value for key, value in document.items() if key not in ("format", "version")}
+    known = ["preset", *Machine.model_fields]
+    for key in fields:
+        if key not in known:
+            raise unknown("key", key, known)
     machine = Machine.parse(_over_preset(fields)) if "preset" in fields else _with_derived_keys(fields)
     if machine.domain_size > 1 and machine.intra_node is None:
         raise Error('key "intra_node" is missing', hint="several devices in a node need a link between them")
@@ -199,7 +204,7 @@ def _with_derived_keys(fields: dict[str, Any]) -> Machine:
     stated = Machine.parse(single | {"curves": "a100", "flops_8bit": None, "flops_32bit": 1} | fields)
     if "curves" in fields:
         like = stated.curves if isinstance(stated.curves, str) else _nearest_preset(stated)
-    elif named := _match_preset(stated.name):
+    elif named := match_preset(stated.name):
         like = named
     else:
         like = _nearest_preset(stated)

@@ -1,0 +1,33 @@
+"""Machines as JSON: one machine's file, and the list of presets."""
+
+from __future__ import annotations
+
+import json
+
+from ffcli.cost.devices import PRESETS
+from ffcli.cost.machine import VERSION, Machine, preset_machine
+from ffcli.formats.json_layout import layout_json
+
+
+def machine_json(machine: Machine) -> str:
+    """A complete machine file, with a key to a line, since people edit it."""
+    return json.dumps({"version": VERSION} | machine.model_dump(), indent=2, ensure_ascii=False) + "\n"
+
+
+def presets_json() -> str:
+    """Every preset as a machine of eight devices, with where its figures and its curves come from."""
+    entries = []
+    for name, device in PRESETS.items():
+        borrowed = {"kernels": device.kernels_from, "collectives": device.collectives_from}
+        entries.append(
+            {
+                "name": name,
+                "device": device.title,
+                "source": device.source,
+                "fitted_on": device.kernels_from,
+                "borrowed": {part: lender for part, lender in borrowed.items() if lender != name},
+                "assumed": device.assumed,
+                "machine": preset_machine(f"{name}:8").model_dump(),
+            }
+        )
+    return layout_json({"machines": entries})
