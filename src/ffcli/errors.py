@@ -40,6 +40,14 @@ class Error(Exception):
         return "\n  ".join(lines)
 
 
+class Mismatch(Error):
+    """Two sizes that do not go together. The assembler adds where each of them arose."""
+
+    def __init__(self, cause: str, sizes: Sequence[object] = (), *, hint: str | None = None) -> None:
+        super().__init__(cause, hint=hint)
+        self.sizes = sizes
+
+
 class CannotRun(Error):
     """A valid model that cannot be executed here."""
 

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from ffcli.builder.inference import Inference, check_arity, infer
 from ffcli.builder.stated import Stated, reconcile
 from ffcli.errors import Error, unknown
+from ffcli.ir.constraints import Condition
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_DEVICES, MAX_NODES, Graph, Mesh, Node, mesh_size
 from ffcli.ir.initializer import Initializer
 from ffcli.ir.names import Names
 from ffcli.ir.op import Op, WeightSpec, need_rank_of_alias
-from ffcli.ir.sizes import Constraint, Sizes
+from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Parallel, Tensor, TensorType, spell_shape
 from ffcli.ops.constant import Constant
 from ffcli.ops.parallel import ParallelOp
@@ -35,8 +36,12 @@ class Assembler:
         # Models repeat their layers, so most nodes have been inferred before.
         self._inferred: dict[tuple[object, ...], tuple[Op, Inference]] = {}
 
-    def assume(self, constraint: Constraint) -> None:
-        self.sizes.require(constraint, f"the constraint {quote(str(constraint))} cannot hold")
+    def assume(self, constraint: Condition) -> None:
+        """Take a constraint that a file or another graph states."""
+        if (holds := constraint.holds) is False:
+            raise Error(f"the constraint {quote(str(constraint))} cannot hold")
+        if holds is None:
+            self.sizes.assume(constraint)
 
     def add(
         self,
@@ -100,7 +105,7 @@ class Assembler:
         for output in outputs:
             if output not in self.tensors:
                 raise unknown("tensor", output, self.tensors).within("outputs")
-        return Graph(name, nodes, tuple(outputs), tuple(self.sizes.constraints), self.mesh, plan)
+        return Graph(name, nodes, tuple(outputs), self.sizes.summary(), self.mesh, plan)
 
     def _infer(self, op: Op, inputs: Sequence[str]) -> tuple[Op, Inference]:
         try:

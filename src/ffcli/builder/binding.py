@@ -8,9 +8,10 @@ from dataclasses import replace
 from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
 from ffcli.errors import Error, unknown
-from ffcli.ir.dim import Dim, Expr, substitute, symbols
+from ffcli.ir.constraints import Condition
+from ffcli.ir.dim import Dim, Expr, substitute
 from ffcli.ir.graph import Graph, Node
-from ffcli.ir.sizes import Constraint, Sizes
+from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Tensor
 from ffcli.text import listing, quote
 
@@ -40,9 +41,9 @@ def bind(graph: Graph, values: Mapping[str, Dim]) -> Graph:
     return replace(graph, nodes=built.nodes, constraints=built.constraints)
 
 
-def _require(constraints: Iterable[Constraint], values: Mapping[str, Dim], sizes: Sizes) -> None:
+def _require(constraints: Iterable[Condition], values: Mapping[str, Dim], sizes: Sizes) -> None:
     for constraint in constraints:
-        given = ", ".join(f"{name}={values[name]}" for name in sorted(symbols(constraint)) if name in values)
+        given = ", ".join(f"{name}={values[name]}" for name in sorted(constraint.symbols) if name in values)
         sizes.require(constraint.substitute(values), f"{given} breaks the constraint {quote(str(constraint))}")
 
 

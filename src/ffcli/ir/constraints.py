@@ -40,6 +40,12 @@ class Constraint(NamedTuple):
         return dim.symbols((self.left, self.right))
 
     @property
+    def is_bound(self) -> bool:
+        """Whether it only sets a symbol's least or greatest value."""
+        number, size = sorted((self.left, self.right), key=complexity)
+        return self.relation == ">=" and isinstance(number, int) and str(size) in self.symbols
+
+    @property
     def holds(self) -> bool | None:
         """True for all values of the symbols, False for none, or None if that is undecided."""
         if self.relation == ">=":
@@ -154,7 +160,7 @@ def solved(equation: Constraint) -> dict[str, Dim]:
         name = monomial[0].text
         rest = gap - coefficient * dim.symbol(name)
         value = dim.exact_quotient(-rest, coefficient)
-        if value is not None and name not in dim.symbols([rest]) and dim.at_most(0, value):
+        if value is not None and name not in dim.symbols([rest]):
             return {name: value}
     return {}
 

@@ -303,7 +303,7 @@ def _quotient(a: Dim, b: Dim) -> Expr:
 
 @lru_cache(maxsize=1 << 14)
 def _extreme(kind: Literal["min", "max"], dims: tuple[Dim, ...]) -> Dim:
-    kept = _unbeaten(kind, [arg for dim in dims for arg in _arguments(dim, kind)])
+    kept = _unbeaten(kind, [arg for dim in dims for arg in arguments(dim, kind)])
     # min(a + min(b, c), d) is min(a + b, a + c, d), which is the simpler if that leaves no more arguments.
     opened = [arg for dim in kept for arg in _distributed(dim, kind)]
     if len(opened) > len(kept) and len(opened := _unbeaten(kind, opened)) <= len(kept):
@@ -340,7 +340,8 @@ def _plain_multiple(dim: Dim) -> TypeGuard[Expr]:
     return isinstance(dim, Expr) and stride(dim) > 1 and not _constant(dim) and _plainly_nonnegative(dim)
 
 
-def _arguments(dim: Dim, kind: Kind) -> tuple[Dim, ...]:
+def arguments(dim: Dim, kind: Kind) -> tuple[Dim, ...]:
+    """The sizes that `dim` is the minimum or the maximum of, as `kind` says; or else `dim` alone."""
     match terms(dim):
         case [([atom], 1)] if atom.kind == kind:
             return atom.args

@@ -12,8 +12,8 @@ from keyword import iskeyword
 from numbers import Integral
 
 from ffcli.errors import Error
+from ffcli.ir.constraints import Condition, Constraint, any_of
 from ffcli.ir.dim import MAX_CHARACTERS, MAX_NESTING, MAX_TERMS, Dim, Expr, maximum, minimum, symbol
-from ffcli.ir.sizes import Constraint
 from ffcli.text import quote
 
 #: The most bits in a number within a formula.
@@ -47,15 +47,27 @@ def to_symbol_name(text: str) -> str:
     return unicodedata.normalize("NFKC", text)
 
 
-def to_constraint(text: str) -> Constraint:
+def to_constraint(text: str) -> Condition:
+    """A comparison of sizes, or several joined by `or`."""
     match _syntax(text):
+        case ast.BoolOp(ast.Or(), options):
+            if len(options) > MAX_NESTING:
+                raise Error(f"a constraint of {len(options):,} alternatives is past the limit of {MAX_NESTING}")
+            return any_of(_comparison(option, text) for option in options)
+        case node:
+            return _comparison(node, text)
+
+
+def _comparison(node: ast.expr, text: str) -> Constraint:
+    match node:
         case ast.Compare(ast.BinOp(left, ast.Mod(), right), [ast.Eq()], [ast.Constant(0)]):
             return Constraint(_dim(left, text), "%", _dim(right, text))
         case ast.Compare(left, [ast.Eq() | ast.GtE() as relation], [right]):
             return Constraint(_dim(left, text), "==" if isinstance(relation, ast.Eq) else ">=", _dim(right, text))
         case ast.Compare(left, [ast.LtE()], [right]):
             return Constraint(_dim(right, text), ">=", _dim(left, text))
-    raise Error(f"{quote(text)} is not a constraint", hint='write "a == b", "a >= b", "a <= b" or "a % b == 0"')
+    hint = 'write "a == b", "a >= b", "a <= b" or "a % b == 0", or join several such with "or"'
+    raise Error(f"{quote(text)} is not a constraint", hint=hint)
 
 
 @lru_cache(maxsize=1 << 12)

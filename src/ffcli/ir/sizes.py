@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import combinations, islice
 
-from ffcli.errors import Error
+from ffcli.errors import Error, Mismatch
 from ffcli.ir import dim
+from ffcli.ir.constraints import Condition, broadcastable, cancelled, complexity, equality, implies, simplest
 from ffcli.ir.constraints import Constraint as Constraint
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.tensor import Shape
@@ -16,6 +17,8 @@ from ffcli.ir.tensor import Shape
 MAX_EVIDENCE = 12
 #: How many values of a symbol one observation may rule out.
 MAX_RULED_OUT = 16
+#: How many of a symbol's constraints are asked whether they imply a new one.
+MAX_PREMISES = 32
 #: A size that is past any window or padding.
 LARGE = 1 << 16
 
@@ -24,7 +27,7 @@ class Sizes:
     """Answers a shape rule's demands: met, refused with the rule's `cause`, or noted as a constraint."""
 
     def __init__(self, stem: str = "u") -> None:
-        self.constraints: dict[Constraint, None] = {}
+        self.constraints: dict[Condition, None] = {}
         #: Symbols that stand for sizes which depend on data, in the order that they were made.
         self.fresh_symbols: list[str] = []
         #: Whether the model was written with `//`, and its exporter took the dividends not to be negative.
@@ -37,6 +40,8 @@ class Sizes:
         self._evidence: dict[frozenset[str], dict[Expr, None]] = {}
         # The least value that those leave each symbol.
         self._least: dict[str, int] = {}
+        # The constraints, each under the first of its symbols. A rewrite may have taken some back since.
+        self._by_symbol: dict[str, list[Condition]] = {}
 
     def scratch(self) -> Sizes:
         """A record for a part that may never run. It assumes nothing here, and its fresh symbols are its own."""
@@ -88,9 +93,10 @@ class Sizes:
         offset = sum(coefficient for monomial, coefficient in dim.terms(size) if not monomial)
         assumption = Constraint(size - offset, ">=", least - offset)
         raised = {name: dim.symbol(name) + start for name in dim.symbols([size])}
-        if assumption not in self.constraints and not dim.at_most(least, dim.substitute(size, raised)):
+        if not dim.at_most(least, dim.substitute(size, raised)) and not self.implies(assumption):
             return False
-        self.constraints[assumption] = None
+        if not self.implies(assumption):
+            self.assume(assumption)
         self.observe(size - least)
         return True
 
@@ -112,42 +118,133 @@ class Sizes:
         self.fresh_symbols.append(name)
         return dim.symbol(name)
 
-    def assume(self, condition: Constraint) -> None:
+    def assume(self, condition: Condition) -> None:
         """Record a condition as it is written, as when it comes from a file or from the graph being rewritten."""
-        self.constraints[condition] = None
+        if condition not in self.constraints:
+            self.constraints[condition] = None
+            self._by_symbol.setdefault(min(condition.symbols, default=""), []).append(condition)
 
-    def broadcast(self, *shapes: Shape) -> Shape:
-        return broadcast(*shapes)
-
-    def require(self, constraint: Constraint, cause: str, hint: str | None = None) -> None:
-        if (holds := constraint.holds) is False:
+    def require(self, condition: Condition, cause: str, hint: str | None = None) -> None:
+        """Refuse a condition that cannot hold, and record the simplest form of one that may."""
+        if not self._may_hold(condition):
             raise Error(cause, hint=hint)
-        if holds is None:
-            self.constraints[constraint] = None
+
+    def _may_hold(self, condition: Condition) -> bool:
+        if (holds := condition.holds) is not None:
+            return holds
+        if condition in self.constraints:
+            return True
+        for part in _on_one_symbol([simplest(condition)]):
+            if (holds := part.holds) is False:
+                return False
+            if holds is None and not self.implies(part):
+                self.assume(part)
+        return True
+
+    def implies(self, condition: Condition) -> bool:
+        """Whether a condition can be shown to follow from those on record."""
+        return condition in self.constraints or _follows(condition, list(self._premises(condition)))
+
+    def _premises(self, condition: Condition) -> Iterator[Condition]:
+        """The other constraints on record that have no symbol but this condition's."""
+        names = condition.symbols
+        for name in sorted(names):
+            for known in self._by_symbol.get(name, [])[-MAX_PREMISES:]:
+                if known != condition and known in self.constraints and known.symbols <= names:
+                    yield known
+
+    def summary(self) -> tuple[Condition, ...]:
+        """The constraints as a graph lists them: those on one symbol merged, and none that the others imply."""
+        groups: dict[object, list[Condition]] = {}
+        for condition in self.constraints:
+            mergeable = len(condition.symbols) == 1 and not _is_bound(condition)
+            groups.setdefault(condition.symbols if mergeable else condition, []).append(condition)
+        result = Sizes()
+        for group in groups.values():
+            merged = _on_one_symbol(group, self._least_value(group[0]))
+            for condition in merged if all(part.options for part in merged) else group:
+                result.assume(condition)
+        for condition in list(result.constraints)[::-1]:
+            if _follows(condition, list(result._premises(condition))):
+                del result.constraints[condition]
+        return tuple(result.constraints)
+
+    def _least_value(self, condition: Condition) -> int:
+        """The least that a condition's first symbol can be, by the sizes of tensors and by the bounds on record."""
+        name = min(condition.symbols, default="")
+        least = self._least.get(name, 0)
+        for known in self._premises(condition):
+            if isinstance(known, Constraint) and known.is_bound and isinstance(known.right, int):
+                least = max(least, known.right)
+        return least
 
     def equal(self, a: Dim, b: Dim, cause: str, hint: str | None = None) -> Dim:
         """Demand `a == b`, and return the simpler of the two."""
         if a == b:
             return a
-        simple, other = sorted(_cancelled(a, b), key=_complexity)
-        sides = (other, simple) if isinstance(simple, int) else (simple, other)
-        self.require(Constraint(sides[0], "==", sides[1]), cause, hint)
-        return min(a, b, key=_complexity)
+        if not self._may_hold(equality(a, b)):
+            raise Mismatch(cause, (a, b), hint=hint)
+        return min(a, b, key=complexity)
 
     def at_least(self, a: Dim, b: Dim, cause: str) -> None:
-        self.require(Constraint(a, ">=", b), cause)
+        """Demand `a >= b`."""
+        if not self._may_hold(Constraint(a, ">=", b)):
+            raise Mismatch(cause, (a, b))
 
     def divide(self, a: Dim, b: Dim, cause: str, hint: str | None = None) -> Dim:
         """Demand that `b` divides `a`, and return the quotient."""
         if (quotient := dim.exact_quotient(a, b)) is not None:
             return quotient
-        a, b = _cancelled(a, b)
-        self.require(Constraint(a, "%", b), cause, hint)
-        return a // b
+        dividend, divisor = cancelled(a, b)
+        if not self._may_hold(Constraint(dividend, "%", divisor)):
+            raise Mismatch(cause, (a, b), hint=hint)
+        return dividend // divisor
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        """NumPy's broadcasting. Demands that sizes which meet are equal, or that one of them is 1."""
+        result = broadcast(*shapes)
+        for axis in range(-len(result), 0):
+            meeting = dict.fromkeys(shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1)
+            for a, b in combinations(meeting, 2):
+                members = dict.fromkeys([*self._broadcast_from(a), *self._broadcast_from(b)])
+                if not all(self._may_hold(broadcastable(*pair)) for pair in combinations(members, 2)):
+                    raise _cannot_broadcast(a, b, axis)
+        return result
+
+    def _broadcast_from(self, size: Dim) -> Sequence[Dim]:
+        """The sizes that were broadcast together to give `size`. What suits each of those suits it."""
+        members = dim.arguments(size, "max")
+        for pair in combinations(members, 2):
+            parts = _on_one_symbol([simplest(broadcastable(*pair))])
+            if not all(map(self.implies, parts)):
+                return (size,)
+        return members
 
 
-def _complexity(size: Dim) -> tuple[bool, int, str]:
-    return isinstance(size, Expr), len(str(size)), str(size)
+def _is_bound(condition: Condition) -> bool:
+    return isinstance(condition, Constraint) and condition.is_bound
+
+
+def _on_one_symbol(conditions: Sequence[Condition], least: int = 0) -> Sequence[Condition]:
+    """Conditions restated by solving them, if they have one symbol and could be any plainer."""
+    first = conditions[0]
+    if len(first.symbols) != 1 or (len(conditions) == 1 and _is_bound(first)):
+        return conditions
+    from ffcli.ir.solutions import restated  # few models need it
+
+    return restated(conditions, least)
+
+
+def _follows(condition: Condition, premises: Sequence[Condition]) -> bool:
+    if any(implies(simplest(premise), condition) for premise in premises):
+        return True
+    if not premises or len(condition.symbols) != 1 or all(map(_is_bound, [condition, *premises])):
+        return False
+    from ffcli.ir.solutions import covers, solve
+
+    wanted = solve((condition,))
+    known = solve(tuple(premises)) or solve(tuple(premise for premise in premises if not _is_bound(premise)))
+    return wanted is not None and known is not None and covers(wanted, known)
 
 
 def _first_fit(size: Expr, name: str, start: int) -> int:
@@ -159,14 +256,11 @@ def _first_fit(size: Expr, name: str, start: int) -> int:
     return start + MAX_RULED_OUT
 
 
-def _cancelled(a: Dim, b: Dim) -> tuple[Dim, Dim]:
-    """Two sizes without the factor that they share, which tells only that both may be 0."""
-    shared = dim.common_factor(a, b) if a != 0 and b != 0 else 1
-    return a // shared, b // shared
-
-
 def broadcast(*shapes: Shape) -> Shape:
-    """NumPy's broadcasting. It assumes nothing: two undecided sizes give their maximum."""
+    """The shape that broadcasting gives, where two undecided sizes give their maximum.
+
+    It records nothing, so a shape rule calls `Sizes.broadcast` instead.
+    """
     rank = max(map(len, shapes), default=0)
     result: list[Dim] = [1] * rank
     for shape in shapes:
@@ -180,9 +274,11 @@ def _broadcast_size(a: Dim, b: Dim, axis: int) -> Dim:
         return a
     if a == 1:
         return b
-    if dim.equal(*_cancelled(a, b)) is dim.equal(a, 1) is dim.equal(b, 1) is False:
-        raise Error(
-            f"sizes {a} and {b} cannot be broadcast together (axis {axis})",
-            hint="along each axis, counted from the last, sizes must be equal or 1",
-        )
+    if dim.equal(*cancelled(a, b)) is dim.equal(a, 1) is dim.equal(b, 1) is False:
+        raise _cannot_broadcast(a, b, axis)
     return a if isinstance(a, int) else b if isinstance(b, int) else dim.maximum(a, b)
+
+
+def _cannot_broadcast(a: Dim, b: Dim, axis: int) -> Mismatch:
+    cause = f"sizes {a} and {b} cannot be broadcast together (axis {axis})"
+    return Mismatch(cause, (a, b), hint="along each axis, counted from the last, sizes must be equal or 1")

@@ -55,6 +55,20 @@ class Solutions(NamedTuple):
         return self.holds[value if value < start else start + (value - start) % self.period]
 
 
+def restated(conditions: Sequence[Condition], least: int = 0) -> Sequence[Condition]:
+    """Conditions on one symbol, in fewer words where there are such. See `describe` for `least`."""
+    (name,) = conditions[0].symbols
+    solutions = solve(tuple(conditions))
+    described = None if solutions is None else describe(solutions, name, least)
+    if described is None or _length(described) >= _length(conditions):
+        return conditions
+    return described
+
+
+def _length(conditions: Sequence[Condition]) -> int:
+    return sum(len(str(condition)) for condition in conditions)
+
+
 @lru_cache(maxsize=1 << 10)
 def solve(conditions: tuple[Condition, ...]) -> Solutions | None:
     """The values that meet all of `conditions`, which have one and the same symbol. None if that is out of reach."""
@@ -66,7 +80,7 @@ def solve(conditions: tuple[Condition, ...]) -> Solutions | None:
                 start, period = max(start, own_start), math.lcm(period, own_period)
     except _OutOfReach:
         return None
-    if (count := start + period) > MAX_TRIED:
+    if (count := start + period) > MAX_TRIED or not conditions:
         return None
     columns = []
     for condition in conditions:
@@ -84,17 +98,16 @@ def covers(wider: Solutions, narrower: Solutions) -> bool:
 def describe(solutions: Solutions, name: str, least: int = 0) -> list[Condition] | None:
     """Plain conditions with just these solutions, or None if there are none such.
 
-    Stray values below `least` are left out: the caller knows that the model cannot run there anyway. A size of 0
-    is never listed as a stray value, nor ruled out for its own sake.
+    Stray values below `least` are left out: the caller knows that the model cannot run there anyway.
     """
     size, count = dim.symbol(name), len(solutions.holds)
     period, remainders = _pattern(solutions)
     if not remainders:
         return _describe_finite(size, [n for n in range(count) if solutions.holds[n]], least)
 
-    misses = [n for n in range(1, count) if n % period in remainders and not solutions.holds[n]]
+    misses = [n for n in range(count) if n % period in remainders and not solutions.holds[n]]
     first = misses[-1] + 1 if misses else 0
-    found = [n for n in range(max(least, 1), count) if solutions.holds[n]]
+    found = [n for n in range(least, count) if solutions.holds[n]]
     below = [Constraint(size, "==", n) for n in found if n < first]
     strays = [Constraint(size, "==", n) for n in found if n % period not in remainders]
     periodic = _describe_remainders(size, period, remainders)
@@ -107,10 +120,10 @@ def describe(solutions: Solutions, name: str, least: int = 0) -> list[Condition]
 
 
 def _describe_finite(size: Dim, values: list[int], least: int) -> list[Condition] | None:
-    useful = [n for n in values if n >= max(least, 1)] or values
-    if len(useful) > 2 and useful[-1] - useful[0] == len(useful) - 1:
+    useful = [n for n in values if n >= least] or values
+    if len(useful) > 1 and useful[-1] - useful[0] == len(useful) - 1:
         bounds: list[Condition] = [Constraint(useful[-1], ">=", size)]
-        if not set(values).issuperset(range(1, useful[0])):
+        if not set(values).issuperset(range(useful[0])):
             bounds.append(Constraint(size, ">=", useful[0]))
         return bounds
     if len(useful) > MAX_LISTED:

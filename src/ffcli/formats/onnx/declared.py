@@ -58,9 +58,8 @@ class Declared:
     def warn_of_contradictions(self, graph: Graph) -> None:
         if self._replaced:
             return  # the claims are about other inputs
-        tied = dim.symbols(
-            side for constraint in graph.constraints if constraint.relation == "==" for side in constraint
-        )
+        equations = (c for constraint in graph.constraints for c in constraint.options if c.relation == "==")
+        tied = frozenset().union(*(equation.symbols for equation in equations))
         claims = ((name, claim.tensor_type, graph.tensors.get(name)) for name, claim in self._claims.items())
         wrong = [
             (name, claim, found.type)

@@ -7,7 +7,6 @@ from functools import reduce
 from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op, make_op
-from ffcli.ir.sizes import broadcast
 from ffcli.ir.tensor import TensorType, axis_index, with_size
 from ffcli.ir.values import fold
 from ffcli.ops.onnx.call import Call, dtype_of, equivalent, factor_rule, known, shape_rule
@@ -116,17 +115,17 @@ def unary(n: Call) -> TensorType:
 
 @shape_rule(_BROADCASTING)
 def broadcasting(n: Call) -> TensorType:
-    return n.like(broadcast(*(n.shape(index) for index in range(len(n.operands)) if n.has(index))))
+    return n.like(n.sizes.broadcast(*(n.shape(index) for index in range(len(n.operands)) if n.has(index))))
 
 
 @shape_rule("ms.QLinearAdd ms.QLinearMul")
 def quantized_binary(n: Call) -> TensorType:
-    return n.like(broadcast(n.shape(0), n.shape(3)))
+    return n.like(n.sizes.broadcast(n.shape(0), n.shape(3)))
 
 
 @shape_rule("ms.QLinearWhere")
 def quantized_where(n: Call) -> TensorType:
-    return n.like(broadcast(n.shape(0), n.shape(1), n.shape(4)), 1)
+    return n.like(n.sizes.broadcast(n.shape(0), n.shape(1), n.shape(4)), 1)
 
 
 @factor_rule(f"{_UNARY} {_BROADCASTING} Sum Max Min IsInf Cast Dropout ms.QLinearAdd ms.QLinearMul ms.QLinearWhere")

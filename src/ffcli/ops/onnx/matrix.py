@@ -6,7 +6,6 @@ from ffcli.errors import Error
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
-from ffcli.ir.sizes import broadcast
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.ops.matrix import Linear, Matmul
 from ffcli.ops.onnx.call import Call, equivalent, factor_rule, mac_rule, shape_rule
@@ -60,7 +59,7 @@ def product_shape(n: Call) -> TensorType:
         raise Error(f"Gemm multiplies two matrices, but the operands have {len(a)} and {len(b)} dimensions")
     shape = Matmul().infer_shape(n.sizes, a, b)
     if n.type == "Gemm" and n.has(2):
-        broadcast(shape, n.shape(2))
+        n.sizes.broadcast(shape, n.shape(2))
     match n.type:
         case "MatMulInteger" | "MatMulInteger16":
             return TensorType(shape, "int32")
@@ -148,7 +147,7 @@ def _label_sizes(n: Call) -> dict[str, Dim]:
     sizes: dict[str, Dim] = {}
     for index, labels in enumerate(_labels(n)[0]):
         for label, size in zip(labels, n.shape(index), strict=True):
-            (sizes[label],) = broadcast((sizes.get(label, 1),), (size,))
+            (sizes[label],) = n.sizes.broadcast((sizes.get(label, 1),), (size,))
     return sizes
 
 

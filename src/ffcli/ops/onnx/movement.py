@@ -7,7 +7,6 @@ from ffcli.ir import dim
 from ffcli.ir.dim import Dim, Expr, product
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
-from ffcli.ir.sizes import broadcast
 from ffcli.ir.tensor import Element, Shape, TensorType, axis_indices, with_size
 from ffcli.ir.values import is_small, to_array
 from ffcli.lazy import np
@@ -103,7 +102,7 @@ def expand(n: Call) -> Op:
 
 @shape_rule("Expand")
 def expand_shape(n: Call) -> TensorType:
-    return n.like(broadcast(n.shape(), n.sizes_in(1)))
+    return n.like(n.sizes.broadcast(n.shape(), n.sizes_in(1)))
 
 
 @equivalent("Split")

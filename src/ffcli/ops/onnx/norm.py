@@ -5,7 +5,6 @@ from __future__ import annotations
 from ffcli.ir import dim
 from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.op import Op, make_op
-from ffcli.ir.sizes import broadcast
 from ffcli.ir.tensor import Shape, TensorType, spell_shape
 from ffcli.ops.norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm
 from ffcli.ops.onnx.call import Call, along_batch, dtype_of, equivalent, factor_rule, shape_rule
@@ -38,7 +37,7 @@ def layer_norm(n: Call) -> Op | None:
 def layer_norm_shape(n: Call) -> list[TensorType]:
     x, axis = n.shape(), n.axis(-1)
     statistic = TensorType((*x[:axis], *[1] * (len(x) - axis)), dtype_of(n.get("stash_type", 1)))
-    return [n.like(broadcast(x, n.shape(1)), int(n.type != "LayerNormalization")), statistic, statistic]
+    return [n.like(n.sizes.broadcast(x, n.shape(1)), int(n.type != "LayerNormalization")), statistic, statistic]
 
 
 @factor_rule(_ACROSS_AXES)
@@ -103,7 +102,7 @@ def softmax_factors(n: Call) -> Factors:
 
 @shape_rule(_SKIPPING)
 def skip_norm(n: Call) -> list[TensorType]:
-    x, scale = broadcast(n.shape(), n.shape(1)), n.shape(2)
+    x, scale = n.sizes.broadcast(n.shape(), n.shape(1)), n.shape(2)
     n.sizes.equal(x[-1], scale[-1], f"the input has {x[-1]} features but the scale has shape {spell_shape(scale)}")
     statistic = TensorType((*x[:-1], 1), "float32")
     return [n.like(x), statistic, statistic, n.like(x)]
