@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import replace
 
 from ffcli.builder.inference import Inference, check_arity, infer
+from ffcli.builder.lookups import require_rows
+from ffcli.builder.origins import trace
 from ffcli.builder.stated import Stated, reconcile
-from ffcli.errors import Error, unknown
+from ffcli.errors import Error, LeaveOut, unknown
 from ffcli.ir.constraints import Condition
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_DEVICES, MAX_NODES, Graph, Mesh, Node, mesh_size
@@ -14,20 +19,41 @@ from ffcli.ir.initializer import Initializer
 from ffcli.ir.names import Names
 from ffcli.ir.op import Op, WeightSpec, need_rank_of_alias
 from ffcli.ir.sizes import Sizes
-from ffcli.ir.tensor import Parallel, Tensor, TensorType, spell_shape
+from ffcli.ir.tensor import OMITTED, UNKNOWN, Parallel, Tensor, TensorType, spell_shape
 from ffcli.ops.constant import Constant
+from ffcli.ops.foreign import Onnx
 from ffcli.ops.parallel import ParallelOp
 from ffcli.ops.source import Weight
 from ffcli.parallel.redistribution import chain
 from ffcli.text import counted, quote
 
+#: The faults that inference has gone past, while it is told to. Every reader makes its own assembler.
+_faults: ContextVar[list[Error] | None] = ContextVar("faults", default=None)
+
+
+@contextmanager
+def keeping_going() -> Iterator[None]:
+    """Within the block, a node whose shapes do not fit is added all the same, with its `error` and unknown outputs."""
+    faults: list[Error] = []
+    token = _faults.set(faults)
+    try:
+        yield
+    except Error:
+        if faults:  # what failed now has most likely only asked for a shape that the fault left unknown
+            raise faults[0] from None
+        raise
+    finally:
+        _faults.reset(token)
+
 
 class Assembler:
     """Adds nodes in topological order, inferring each one's outputs and the weights that it leaves out."""
 
-    def __init__(self, mesh: Mesh = ()) -> None:
+    def __init__(self, mesh: Mesh = (), *, checks_lookups: bool = False) -> None:
+        """With `checks_lookups`, a table that a range of positions is looked up in must be long enough."""
         _check_mesh(mesh)
         self.mesh = mesh
+        self.has_faults = False
         self.sizes = Sizes()
         self.nodes: dict[str, Node] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -35,6 +61,8 @@ class Assembler:
         self.names = Names(self.nodes, self.tensors)
         # Models repeat their layers, so most nodes have been inferred before.
         self._inferred: dict[tuple[object, ...], tuple[Op, Inference]] = {}
+        self._resolved: dict[tuple[object, ...], tuple[Op, Op]] = {}
+        self._lookup_sources: dict[str, Node] | None = {} if checks_lookups else None
 
     def assume(self, constraint: Condition) -> None:
         """Take a constraint that a file or another graph states."""
@@ -54,11 +82,12 @@ class Assembler:
         stage: int = 0,
         initializers: Mapping[str, Initializer] | None = None,
         spelt: str | None = None,
+        imported_as: str | None = None,
     ) -> Node:
         """Add a node.
 
         `initializers` replace the defaults of the weights that it leaves out, by weight name. `spelt` is what the
-        user called the operator.
+        user called the operator, and `imported_as` what another format calls it.
         """
         try:
             self._check_name(name, self.nodes, "node")
@@ -66,11 +95,13 @@ class Assembler:
                 need_rank_of_alias(spelt, first.type.shape)
             made = len(self.sizes.fresh_symbols)
             op, inference = self._infer(op, inputs)
+            if self._lookup_sources is not None and op.name == "take":
+                require_rows(op, inputs, self.tensors, self._lookup_sources, self.sizes)
             fresh = self.sizes.fresh_symbols[made:]
             tensors = self._outputs(name, inference.outputs, outputs, fresh)
         except Error as error:
-            error.details = error.details or self.describe(op, inputs)
-            raise error.within(f"node {quote(name)} ({op.name})") from None
+            self._explain(error, name, op, inputs, imported_as)
+            return self._add_faulty(error, Node(name, op, tuple(inputs), (), scope, (), stage), outputs)
         if inference.missing:
             self.names.reserve(tensor.name for tensor in tensors)
             inputs = [*inputs, *[""] * (inference.missing[-1][0] + 1 - len(inputs))]
@@ -80,6 +111,50 @@ class Assembler:
         node = self.nodes[name] = Node(name, op, tuple(inputs), tensors, scope, inference.mapping, stage)
         for tensor in tensors:
             self.tensors[tensor.name] = tensor
+        if self._lookup_sources is not None and tensors:
+            self._lookup_sources[tensors[0].name] = node
+        return node
+
+    def resolved(self, op: Op, inputs: Sequence[str]) -> Op:
+        """What an operator comes to on these inputs. An ONNX operator may turn out to be one of ours."""
+        if not isinstance(op, Onnx):
+            return op
+        operands = [self.tensors[name].type if name else OMITTED for name in inputs]
+        key = (id(op), "" in inputs, *operands)
+        if (known := self._resolved.get(key)) is None:
+            known = op, op  # holding on to `op` keeps its id from being used again
+            if not any(tensor.parallel for tensor in operands):
+                with suppress(Error):  # adding the node finds the same fault, and says where it is
+                    known = op, op.resolved(operands, self.sizes)
+            self._resolved[key] = known
+        return known[1]
+
+    def _explain(self, error: Error, name: str, op: Op, inputs: Sequence[str], imported_as: str | None) -> None:
+        """Add to a rule's short cause: the node, its operands, and where the sizes that do not fit arose."""
+        error.details = error.details or [*self.describe(op, inputs), *trace(error, op, inputs, self.nodes)]
+        error.within(f"node {quote(name)} ({imported_as or op.name})")
+        if imported_as and isinstance(error.hint, LeaveOut):
+            error.hint = None
+
+    def _add_faulty(self, error: Error, node: Node, stated: Sequence[Stated] | None) -> Node:
+        """Add a node that failed, with outputs of unknown shape, if told to keep going and it is wired properly."""
+        faults = _faults.get()
+        if faults is None:
+            raise error from None
+        try:
+            self._check_name(node.name, self.nodes, "node")
+            check_arity(node.op, node.inputs)
+            operands = [self.tensors[name].type if name else OMITTED for name in node.operands]
+            names = stated and [Stated(claim.name) for claim in stated]
+            tensors = self._outputs(node.name, _shapeless_outputs(node.op, operands), names, ())
+        except (Error, KeyError):
+            raise error from None
+        follows = self.has_faults and any(tensor is not OMITTED and tensor.lacks_shape for tensor in operands)
+        if not follows:
+            faults.append(error)
+        self.has_faults = True
+        node = self.nodes[node.name] = replace(node, outputs=tensors, error=None if follows else str(error))
+        self.tensors.update((tensor.name, tensor) for tensor in tensors)
         return node
 
     def copy(self, node: Node, inputs: Sequence[str] | None = None) -> Node:
@@ -166,6 +241,15 @@ class Assembler:
         rows = [(role, quote(tensor.name)[1:-1], _spell_type(tensor.type)) for role, tensor in found]
         widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
         return [f"{role:{widths[0]}}  {name:{widths[1]}}  {kind}" for role, name, kind in rows]
+
+
+def _shapeless_outputs(op: Op, operands: Sequence[TensorType]) -> Sequence[TensorType]:
+    """A failed node's outputs. Their data types may still follow from those of its operands."""
+    given = [tensor if tensor is OMITTED else TensorType(None, tensor.dtype) for tensor in operands]
+    if len(given) >= len(op.operands) + len(op.weight_names()):
+        with suppress(Error):
+            return [TensorType(None, tensor.dtype) for tensor in op.infer(Sizes(), given)]
+    return [UNKNOWN] * op.output_count
 
 
 def _spell_type(tensor: TensorType) -> str:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ffcli.builder.assembler import Assembler
+from ffcli.builder.origins import fresh_symbols
 from ffcli.builder.stated import Stated
 from ffcli.errors import Error, unknown, within
 from ffcli.formats.graph_schema import VERSION, GraphFile, NodeEntry, OutputEntry
@@ -44,7 +46,9 @@ def read_graph(document: dict[str, Any]) -> Graph:
         assembler.add(entry.name, op, entry.inputs, stated[index], scope=entry.scope, stage=entry.stage, spelt=entry.op)
     with within("plan"):
         plan = None if file.plan is None else FrozenMap(file.plan)
-    return assembler.finish(file.name, file.outputs, plan)
+    with within("metadata"):
+        metadata = FrozenMap(file.metadata)
+    return replace(assembler.finish(file.name, file.outputs, plan), metadata=metadata)
 
 
 def check_version(document: dict[str, Any], known: int) -> None:
@@ -62,12 +66,16 @@ def to_json(graph: Graph) -> str:
         if id(node.op) not in attrs:
             attrs[id(node.op)] = node.op.attrs()
     document: dict[str, Any] = {"format": "ffcli", "version": VERSION, "name": graph.name}
+    if graph.metadata:
+        document["metadata"] = thaw(graph.metadata)
     if graph.plan is not None:
         document["plan"] = thaw(graph.plan)
     if graph.mesh:
         document["mesh"] = [axis._asdict() for axis in graph.mesh]
     if graph.constraints:
         document["constraints"] = list(map(str, graph.constraints))
+    if made := fresh_symbols(graph):
+        document["fresh_symbols"] = {name: node.name for name, node in made.items()}
     document["nodes"] = [_node_fields(node, attrs[id(node.op)]) for node in graph.nodes]
     return layout_json(document | {"outputs": graph.outputs})
 
@@ -162,6 +170,8 @@ def _node_fields(node: Node, attrs: dict[str, Any]) -> dict[str, Any]:
         fields["mapping"] = list(map(_axis_fields, node.mapping))
     if node.stage:
         fields["stage"] = node.stage
+    if node.error:
+        fields["error"] = node.error
     return fields
 
 

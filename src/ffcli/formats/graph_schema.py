@@ -56,6 +56,7 @@ class NodeEntry(Record):
     scope: Names = ()
     mapping: list[dict[str, Any]] | None = None
     stage: Natural = 0
+    error: str | None = None
 
 
 class MeshEntry(Record):
@@ -74,6 +75,8 @@ class GraphFile(Record):
     name: Name = "model"
     mesh: tuple[MeshEntry, ...] = ()
     constraints: tuple[str, ...] = ()
+    fresh_symbols: dict[str, str] | None = None
+    metadata: dict[str, Any] | None = None
     nodes: list[Any]
     outputs: Names | None = None
     plan: dict[str, Any] | None = None

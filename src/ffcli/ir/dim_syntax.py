@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
+import re
 import unicodedata
 import warnings
 from collections.abc import Callable
@@ -45,6 +46,18 @@ def to_dim(value: object) -> Dim:
 def to_symbol_name(text: str) -> str:
     """A name as the parser reads it within a formula, where the micro sign is the letter mu, say."""
     return unicodedata.normalize("NFKC", text)
+
+
+def is_symbol_name(text: str) -> bool:
+    """Whether a text can stand in a formula as it is."""
+    reserved = iskeyword(text) or text in ("min", "max")
+    return text.isidentifier() and not reserved and unicodedata.is_normalized("NFKC", text) and len(text) <= 200
+
+
+def symbol_for(text: str) -> str:
+    """A name as near to `text` as a formula allows: `batch_size` for `batch size`, and `past_1` for `past + 1`."""
+    name = re.sub(r"\W+", "_", text[:100], flags=re.ASCII).strip("_") or "size"
+    return name if is_symbol_name(name) else f"size_{name}"
 
 
 def to_constraint(text: str) -> Condition:

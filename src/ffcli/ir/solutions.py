@@ -14,6 +14,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from ffcli.ir import dim
@@ -108,8 +109,8 @@ def describe(solutions: Solutions, name: str, least: int = 0) -> list[Condition]
     misses = [n for n in range(count) if n % period in remainders and not solutions.holds[n]]
     first = misses[-1] + 1 if misses else 0
     found = [n for n in range(least, count) if solutions.holds[n]]
-    below = [Constraint(size, "==", n) for n in found if n < first]
-    strays = [Constraint(size, "==", n) for n in found if n % period not in remainders]
+    below = _describe_small(size, [n for n in found if n < first], solutions, least)
+    strays = _describe_small(size, [n for n in found if n % period not in remainders], solutions, least)
     periodic = _describe_remainders(size, period, remainders)
     if max(len(below), len(strays), len(periodic)) > MAX_LISTED:
         return None
@@ -117,6 +118,16 @@ def describe(solutions: Solutions, name: str, least: int = 0) -> list[Condition]
     if misses:
         conditions.append(any_of([Constraint(size, ">=", first), *below]))
     return conditions
+
+
+def _describe_small(size: Dim, values: list[int], solutions: Solutions, least: int) -> list[Constraint]:
+    """Comparisons that let in `values`, and nothing but solutions: a bound for a run from the start, then a list."""
+    if not values:
+        return []
+    run = list(takewhile(lambda n: solutions.holds[n], range(least, values[-1] + 1)))
+    if len(set(run) & set(values)) < 3:
+        return [Constraint(size, "==", n) for n in values]
+    return [Constraint(run[-1], ">=", size), *(Constraint(size, "==", n) for n in values if n > run[-1])]
 
 
 def _describe_finite(size: Dim, values: list[int], least: int) -> list[Condition] | None:
@@ -134,8 +145,9 @@ def _describe_finite(size: Dim, values: list[int], least: int) -> list[Condition
 def _describe_remainders(size: Dim, period: int, remainders: Sequence[int]) -> list[Constraint]:
     if period == 1:
         return []
-    if len(remainders) > 1 and remainders[-1] == len(remainders) - 1:
-        return [Constraint(remainders[-1], ">=", size % period)]
+    firsts = [r for r in remainders if (r - 1) % period not in remainders]
+    if len(firsts) == 1 < len(remainders):  # one run of remainders, which may wrap around
+        return [Constraint(len(remainders) - 1, ">=", (size + -firsts[0] % period) % period)]
     return [Constraint(size % period, "==", r) if r else Constraint(size, "%", period) for r in remainders]
 
 

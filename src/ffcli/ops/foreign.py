@@ -83,6 +83,17 @@ class Onnx(Op):
 
         return Call(self.domain, self.type, self.opset, self.attributes, self.outputs, self.captures, operands, sizes)
 
+    def resolved(self, operands: Sequence[TensorType], sizes: Sizes) -> Op:
+        """The operator of ours that this is on these operands; or else itself, with its `inner_macs` on them."""
+        from ffcli.ops.onnx import rules
+
+        call = self.call(operands, sizes)
+        if not self.runs_subgraphs:
+            return rules.equivalent_of(call) or self
+        call.sizes = sizes.scratch()
+        rules.infer(call)
+        return self.model_copy(update={"inner_macs": call.inner_macs})
+
     def infer(self, sizes: Sizes, operands: Sequence[TensorType]) -> Sequence[TensorType]:
         from ffcli.ops.onnx import rules
 
@@ -113,7 +124,7 @@ class Onnx(Op):
         from ffcli.ops.onnx.running import run
 
         call = self.call([OMITTED if x is None else UNKNOWN for x in arrays], Sizes())
-        return run(call, arrays, at.output.size if self.kind == "Resize" else None)
+        return run(call, arrays, at)
 
     def attrs(self) -> dict[str, Any]:
         defaults = {"outputs": [0], "captures": []}

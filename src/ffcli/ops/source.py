@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -78,7 +78,7 @@ class Weight(Source):
     #: How many numbers it holds, where several are packed into each element.
     packed: Size | None = None
     #: The bytes that a quantized checkpoint holds it in, with its scales and zero points. It computes in `dtype`.
-    stored_bytes: Size | None = None
+    stored_bytes: Size | Literal["unknown"] | None = None
 
     @property
     def parameters(self) -> Dim:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, TensorProto, TypeProto, numpy_helper
+from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, numpy_helper
 
 from ffcli.formats.onnx.wire import corrupt
 from ffcli.ir.dtype import is_float
@@ -43,6 +43,27 @@ def tensor_fields(tensor: TensorProto) -> dict[str, Any]:
         value = tuple(elements.ravel().tolist())
         fields["value"] = tuple(plain(value)) if is_float(kind.dtype) and not np.isfinite(elements).all() else value
     return fields
+
+
+def constant_tensor(attribute: AttributeProto) -> TensorProto | SparseTensorProto | None:
+    """What a Constant node with this attribute holds. None for text, and for an integer."""
+    match attribute.type:
+        case AttributeProto.TENSOR:
+            return attribute.t
+        case AttributeProto.SPARSE_TENSOR:
+            return attribute.sparse_tensor
+        case AttributeProto.FLOAT:
+            return numpy_helper.from_array(np.array(attribute.f, np.float32))
+        case AttributeProto.FLOATS:
+            return numpy_helper.from_array(np.array(attribute.floats, np.float32))
+        case AttributeProto.INTS:
+            return numpy_helper.from_array(np.array(attribute.ints, np.int64))
+    return None
+
+
+def unread(sparse: SparseTensorProto) -> TensorProto:
+    """A tensor with the shape and type of a sparse one, and no values."""
+    return TensorProto(dims=sparse.dims, data_type=sparse.values.data_type, data_location=TensorProto.EXTERNAL)
 
 
 def attribute_value(attribute: AttributeProto) -> Any:

@@ -5,18 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
+)
 
 from ffcli.errors import Error
-from ffcli.formats.onnx.attributes import attribute_value
+from ffcli.formats.onnx.attributes import attribute_value, constant_tensor, unread
 from ffcli.formats.onnx.wire import texts
+from ffcli.ir.dtype import is_float
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_NODES
 from ffcli.ir.names import Names
 from ffcli.ir.values import MAX_ELEMENTS
 from ffcli.ops.foreign import Onnx
+from ffcli.ops.onnx.call import dtype_of
 from ffcli.text import quote
 
 MAX_SUBGRAPH_DEPTH = 12
@@ -24,6 +35,8 @@ MAX_FUNCTION_DEPTH = 64
 
 _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 _GRAPHS = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
+
+_Stored: TypeAlias = TensorProto | SparseTensorProto
 
 
 class FileNode(NamedTuple):
@@ -55,18 +68,48 @@ class _Frame(NamedTuple):
 
 
 class Nodes:
-    """The top-level nodes of a model, and its initializers: those of subgraphs too, since they are weights."""
+    """The top-level nodes of a model, and the tensors that it stores, by the names that they have in the graph."""
 
     def __init__(self, model: ModelProto) -> None:
+        #: The initializers. Those of subgraphs are here too, and so are their Constant nodes that may be weights.
         self.stored: dict[str, TensorProto] = {}
+        #: The values of the stored tensors and constants that are sparse.
+        self.sparse: dict[str, SparseTensorProto] = {}
+        self._constants: dict[str, AttributeProto] = {}
+        self._hoisted: set[str] = set()
         #: Every node, with those of a subgraph ahead of the node that has it.
         self.everything: list[FileNode] = []
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._ops: dict[tuple[object, ...], Onnx] = {}
         self._graph = model.graph
         _check_expansion(model.graph.node, self._functions)
-        self.stored.update(_initializers(model.graph))
+        for name, tensor in _initializers(model.graph):
+            self._store(name, tensor)
         self.top = list(self._read(model.graph.node, _Frame(_opsets(model.opset_import) or {"": 1})))
+
+    @property
+    def constants(self) -> dict[str, TensorProto]:
+        """The tensors of the top-level Constant nodes, but for the sparse ones."""
+        tensors = {name: constant_tensor(attribute) for name, attribute in self._constants.items()}
+        return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, TensorProto)}
+
+    @property
+    def constant_names(self) -> Iterable[str]:
+        """The names of the top-level Constant nodes' tensors."""
+        return self._constants.keys()
+
+    def tensor(self, name: str) -> TensorProto | None:
+        """What an initializer or a top-level Constant node holds. Of a sparse one, only the shape and the type."""
+        if name in self.stored:
+            return self.stored[name]
+        tensor = constant_tensor(self._constants[name]) if name in self._constants else None
+        return unread(tensor) if isinstance(tensor, SparseTensorProto) else tensor
+
+    def _store(self, name: str, tensor: TensorProto | SparseTensorProto) -> None:
+        if isinstance(tensor, SparseTensorProto):
+            self.sparse[name] = tensor
+            tensor = unread(tensor)
+        self.stored[name] = tensor
 
     def _read(self, protos: Iterable[NodeProto], frame: _Frame) -> Iterator[FileNode]:
         for proto in protos:
@@ -75,6 +118,8 @@ class Nodes:
             name = name and frame.prefix + name
             if self._functions and (function := self._functions.get((proto.domain, proto.op_type, proto.overload))):
                 yield from self._inline(function, proto, frame, inputs, outputs)
+            elif proto.op_type == "Constant" and outputs and frame.depth and outputs[0] in self._hoisted:
+                continue
             elif any(outputs):
                 try:
                     op = self._operator(proto, frame, outputs)
@@ -92,6 +137,10 @@ class Nodes:
 
     def _operator(self, proto: NodeProto, frame: _Frame, outputs: Sequence[str]) -> Onnx:
         attributes = _attributes(proto, frame)
+        if proto.op_type == "Constant" and attributes and not frame.depth:
+            self._constants[outputs[0]] = attribute = attributes[0][1]
+            if attribute.type == AttributeProto.SPARSE_TENSOR:
+                self.sparse[outputs[0]] = attribute.sparse_tensor
         places = (0,) if len(outputs) == 1 else tuple(place for place, name in enumerate(outputs) if name)
         domain = "" if proto.domain == "ai.onnx" else proto.domain
         opset = frame.opsets.get(domain, 1)
@@ -116,11 +165,7 @@ class Nodes:
     def _subgraph(self, graph: GraphProto, frame: _Frame, captures: dict[str, None]) -> dict[str, Any]:
         if frame.depth == MAX_SUBGRAPH_DEPTH:
             raise Error(f"its subgraphs are nested past the limit of {MAX_SUBGRAPH_DEPTH} levels")
-        renamed = dict(frame.renamed)
-        for name, tensor in _initializers(graph):
-            renamed[name] = self._names.claim(frame.prefix + name)
-            self.stored[renamed[name]] = tensor
-        frame = frame._replace(renamed=renamed, depth=frame.depth + 1)
+        frame = self._hoist(_initializers(graph), graph.node, frame)._replace(depth=frame.depth + 1)
         inputs = tuple(name for name in frame.tensors(value.name for value in graph.input) if name not in self.stored)
         nodes, outputs = list(self._read(graph.node, frame)), frame.tensors(value.name for value in graph.output)
         local = {"", *inputs}
@@ -129,6 +174,15 @@ class Nodes:
             local.update(node.outputs)
         captures.update(dict.fromkeys(name for name in outputs if name not in local))
         return {"graph": {"inputs": inputs, "nodes": list(map(_nested, nodes)), "outputs": outputs}}
+
+    def _hoist(self, tensors: Iterable[tuple[str, _Stored]], nodes: Iterable[NodeProto], frame: _Frame) -> _Frame:
+        """Move what a subgraph stores to the top level, where weights are counted and have values by name."""
+        renamed = dict(frame.renamed)
+        for name, tensor in [*tensors, *_constant_weights(nodes, frame)]:
+            renamed[name] = self._names.claim(frame.prefix + name)
+            self._store(renamed[name], tensor)
+            self._hoisted.add(renamed[name])
+        return frame._replace(renamed=renamed)
 
     def _inline(
         self, function: FunctionProto, call: NodeProto, frame: _Frame, inputs: Sequence[str], outputs: Sequence[str]
@@ -139,7 +193,10 @@ class Nodes:
         attributes = {default.name: default for default in function.attribute_proto} | dict(_attributes(call, frame))
         opsets = {**frame.opsets, **_opsets(function.opset_import)}
         prefix = self._names.claim(f"{frame.prefix}{call.name or call.op_type}") + "/"
-        yield from self._read(function.node, _Frame(opsets, prefix, renamed, attributes, frame.calls + 1, frame.depth))
+        inside = _Frame(opsets, prefix, renamed, attributes, frame.calls + 1, frame.depth)
+        if frame.depth:
+            inside = self._hoist([], (node for node in function.node if renamed.keys().isdisjoint(node.output)), inside)
+        yield from self._read(function.node, inside)
         for formal, actual in copies:  # an output that is also an input, or another output
             yield self._noted(
                 FileNode("", Onnx(type="Identity", opset=opsets.get("", 1)), (renamed[formal],), (actual,))
@@ -148,8 +205,38 @@ class Nodes:
     @cached_property
     def _names(self) -> Names:
         """For the tensors of subgraphs and functions, which few models have."""
-        made = {name for node in self._graph.node for name in node.output}
-        return Names(self.stored, made, {value.name for value in self._graph.input})
+        return Names(self.stored, _computed(self._graph, nested=False))
+
+
+def _computed(graph: GraphProto, *, nested: bool) -> set[str]:
+    """The names of the tensors that stay where they are, in a graph and in all of its subgraphs."""
+    names = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
+    for node in graph.node:
+        names.update(node.output)
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                names |= _computed(attribute.g, nested=True)
+    if nested:
+        names -= {name for name, _ in _constant_weights(graph.node, _Frame({}))}
+    return names
+
+
+def _constant_weights(nodes: Iterable[NodeProto], frame: _Frame) -> Iterator[tuple[str, _Stored]]:
+    """The Constant nodes that may be weights, or are too large to keep their values. Indices and scalars are not."""
+    for node in nodes:
+        if node.op_type != "Constant" or node.domain not in ("", "ai.onnx") or len(node.output) != 1:
+            continue
+        for _, attribute in _attributes(node, frame)[:1]:
+            tensor = constant_tensor(attribute)
+            if isinstance(tensor, SparseTensorProto) or (tensor is not None and _may_be_weight(tensor)):
+                yield texts(node.output)[0], tensor
+
+
+def _may_be_weight(tensor: TensorProto) -> bool:
+    if math.prod(tensor.dims) > MAX_ELEMENTS:
+        return True
+    dtype = dtype_of(tensor.data_type)
+    return bool(tensor.dims) and (is_float(dtype) or dtype in ("int8", "uint8", "int4", "uint4"))
 
 
 def _attributes(proto: NodeProto, frame: _Frame) -> list[tuple[str, AttributeProto]]:
@@ -170,11 +257,9 @@ def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
 
 
-def _initializers(graph: GraphProto) -> list[tuple[str, TensorProto]]:
-    found = [(tensor.name, tensor) for tensor in graph.initializer]
-    for sparse in graph.sparse_initializer:
-        unread = TensorProto(dims=sparse.dims, data_type=sparse.values.data_type, data_location=TensorProto.EXTERNAL)
-        found.append((sparse.values.name, unread))
+def _initializers(graph: GraphProto) -> list[tuple[str, _Stored]]:
+    found: list[tuple[str, _Stored]] = [(tensor.name, tensor) for tensor in graph.initializer]
+    found += [(sparse.values.name, sparse) for sparse in graph.sparse_initializer]
     texts(name for name, _ in found)
     return found
 

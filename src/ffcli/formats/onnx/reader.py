@@ -3,137 +3,154 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from onnx import ModelProto
 
 from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
-from ffcli.errors import Error, LeaveOut, Notice, within
+from ffcli.errors import Error, Notice, within
 from ffcli.formats.onnx.declared import Declared
 from ffcli.formats.onnx.nodes import FileNode, Nodes
 from ffcli.formats.onnx.roles import Roles
 from ffcli.formats.onnx.scopes import Scope, node_scopes, weight_scope
-from ffcli.formats.onnx.wire import corrupt, parse_model
+from ffcli.formats.onnx.wire import Bytes, corrupt, parse_outline
+from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Graph
 from ffcli.ir.op import Op
 from ffcli.ir.order import topological_order
-from ffcli.ir.tensor import OMITTED, Shape
-from ffcli.ops.foreign import Onnx
+from ffcli.ir.tensor import Shape
 from ffcli.ops.onnx import rules
-from ffcli.ops.onnx.call import Call
 from ffcli.ops.source import Weight
 from ffcli.text import listing, quote
 
 
-def read_onnx(data: bytes, *, input_shapes: Mapping[str, Shape] | None = None, strict: bool = False) -> Graph:
-    return import_model(parse_model(data), input_shapes=input_shapes, strict=strict)
+def read_onnx(data: Bytes, *, input_shapes: Mapping[str, Shape] | None = None, strict: bool = False) -> Graph:
+    """The graph of an ONNX file. The bytes of its weights are skipped."""
+    return _import(parse_outline(data), data, input_shapes or {}, strict)
 
 
 def import_model(model: ModelProto, *, input_shapes: Mapping[str, Shape] | None = None, strict: bool = False) -> Graph:
+    """The graph of a model that is already parsed."""
+    return _import(model, b"", input_shapes or {}, strict)
+
+
+def _import(model: ModelProto, data: Bytes, input_shapes: Mapping[str, Shape], strict: bool) -> Graph:
     nodes = Nodes(model)
-    declared = Declared(model.graph, nodes.stored, input_shapes or {})
-    importer = _Import(nodes, declared, strict)
-    importer.assembler.sizes.divisions_floor = model.producer_name == "pytorch"
-    graph = importer.graph(str(model.graph.name), [value.name for value in model.graph.output])
-    declared.warn_of_contradictions(graph)
-    _warn_of_lost_rank(graph, importer.ruleless)
-    return graph
+    ordered = _sorted(nodes.top, [*(value.name for value in model.graph.input), *nodes.stored])
+    roles = Roles(model, data, nodes, nodes.everything if ordered is nodes.top else ordered)
+    declared = Declared(model.graph, nodes.stored, roles.defaults(), input_shapes)
+    ruleless = dict.fromkeys(_without_rules(nodes.everything, strict))
 
+    stored = {name: roles.source(name) for name in nodes.stored if name not in declared.inputs}
+    graph = _Import(model, roles, declared, stored, ruleless).graph(ordered)
+    if declared.adopt_formulas(graph):
+        graph = _Import(model, roles, declared, stored, ruleless).graph(ordered)
 
-def _warn_of_lost_rank(graph: Graph, ruleless: Collection[str]) -> None:
-    """Name the first tensor with no shape, unless an operator with no rule accounts for it."""
-    lost = (t for t in graph.tensors.values() if t.type.lacks_shape)
-    if (tensor := next(lost, None)) is None or ruleless:
-        return
-    node = graph.producers[tensor.name]
-    if node.op.name == "input":
-        cause = f"input {quote(tensor.name)} has no declared shape; give it one with --input-shape"
+    if ruleless:
+        effect = "outputs have the shapes that the file declares, or else none"
+        warnings.warn(f"no shape rule for {listing(ruleless)}: {effect}", Notice, 3)
     else:
-        cause = f"the rank of {quote(tensor.name)}, from node {quote(node.name)}, depends on data or on a symbol"
-    warnings.warn(f"some shapes are unknown: {cause}", Notice, 3)
+        _warn_of_lost_rank(graph)
+    declared.warn_of_contradictions(graph)
+    return replace(graph, metadata=_metadata(model))
 
 
 class _Import:
-    def __init__(self, nodes: Nodes, declared: Declared, strict: bool) -> None:
-        self.declared, self.strict = declared, strict
-        self.nodes = _sorted(nodes.top, [*declared.inputs, *nodes.stored])
-        self.roles = Roles(nodes.everything if self.nodes is nodes.top else self.nodes, nodes.stored)
-        #: The initializers that are not in the graph yet. Each goes just ahead of the first node that reads it.
-        self.waiting = {name: self.roles.source(name) for name in nodes.stored}
-        self.ruleless = dict.fromkeys(_without_rules(nodes.everything, strict))
-        self.assembler = Assembler()
-        self.assembler.sizes.reserve(declared.names)
-        self.named = {node.name for node in self.nodes}
-        self.assembler.names.reserve(self.named)
-        # Models repeat their layers, so most nodes have been translated before.
-        self.translated: dict[tuple[object, ...], Op] = {}
+    """One pass over a model's nodes, which adds each to a graph, with the stored tensors that it reads."""
 
-    def graph(self, name: str, outputs: Sequence[str]) -> Graph:
-        weights = {name for name, op in self.waiting.items() if isinstance(op, Weight) and weight_scope(name)}
+    def __init__(
+        self, model: ModelProto, roles: Roles, declared: Declared, stored: Mapping[str, Op], ruleless: Collection[str]
+    ) -> None:
+        self.model, self.roles, self.declared, self.ruleless = model, roles, declared, ruleless
+        #: The initializers that are not in the graph yet. Each goes just ahead of the first node that reads it.
+        self.waiting = dict(stored)
+        self.node_names: set[str] = set()
+        self.assembler = Assembler(checks_lookups=True)
+        self.assembler.sizes.reserve(declared.names)
+        self.assembler.sizes.divisions_floor = model.producer_name == "pytorch"
+
+    def graph(self, nodes: Sequence[FileNode]) -> Graph:
+        self.node_names = {node.name for node in nodes}
+        self.assembler.names.reserve(self.node_names)
+        weights = self._weight_names()
         for tensor, source in self.declared.inputs.items():
             self._add_source(tensor, source, ())
-        for node, scope in zip(self.nodes, node_scopes(self.nodes, weights), strict=True):
+        for node, scope in zip(nodes, node_scopes(nodes, weights), strict=True):
             for tensor in node.inputs:
                 if tensor in self.waiting:
-                    own = weight_scope(tensor) if tensor in weights and not scope else scope
-                    self._add_source(tensor, self.waiting.pop(tensor), own)
-            self._add(node, scope)
+                    self._add_source(tensor, self.waiting.pop(tensor), scope or weight_scope(weights.get(tensor, "")))
+            self._add(node, scope or (weight_scope(weights.get(node.outputs[0], "")) if not node.inputs else ()))
         for tensor, op in self.waiting.items():
-            self._add_source(tensor, op, weight_scope(tensor) if tensor in weights else ())
-        if self.ruleless:
-            effect = "outputs have the shapes that the file declares, or else none"
-            warnings.warn(f"no shape rule for {listing(self.ruleless)}: {effect}", Notice, 3)
-        return self.assembler.finish(name or "model", outputs)
+            self._add_source(tensor, op, weight_scope(weights.get(tensor, "")))
+        outputs = [value.name for value in self.model.graph.output]
+        return self.assembler.finish(str(self.model.graph.name) or "model", outputs)
+
+    def _weight_names(self) -> dict[str, str]:
+        """For each weight, the name that tells most of its module: its own, or that of a parameter folded into it."""
+        weights = [name for name, op in self.waiting.items() if isinstance(op, Weight)]
+        weights += self.roles.weights_in_nodes
+        return {name: next(iter(self.roles.exporter.parameters_in(name)), name) for name in weights}
 
     def _add_source(self, tensor: str, op: Op, scope: Scope) -> None:
-        taken = tensor in self.named or tensor in self.assembler.nodes
-        self.assembler.add(
-            self.assembler.names.unused(tensor) if taken else tensor, op, (), [Stated(tensor)], scope=scope
-        )
+        taken = tensor in self.node_names or tensor in self.assembler.nodes
+        name = self.assembler.names.unused(tensor) if taken else tensor
+        self.assembler.add(name, op, (), [Stated(tensor)], scope=scope)
 
     def _add(self, node: FileNode, scope: Scope) -> None:
-        assembler, name = self.assembler, node.name
+        assembler, name, kind = self.assembler, node.name, node.op.type
         if not name or name in assembler.nodes:
-            name = assembler.names.unused(name or node.op.type)
-        try:
-            op = self._translated(node)
-        except Error as error:
-            error.details = error.details or assembler.describe(node.op, node.inputs)
-            raise error.within(f"node {quote(name)} ({node.op.type})") from None
-        if node.op.type in ("Constant", "ConstantOfShape"):
-            op = self.roles.as_weight(op, node)
+            name = assembler.names.unused(name or kind)
+        op = assembler.resolved(node.op, node.inputs)
+        if kind in ("Constant", "ConstantOfShape"):
+            op = self.roles.made_by(node, op)
         if self.ruleless and node.op.kind in self.ruleless:
             outputs = [self.declared.stated(tensor, assembler.sizes) for tensor in node.outputs]
         else:
             outputs = list(map(Stated, node.outputs))
-        try:
-            assembler.add(name, op, node.inputs, outputs, scope=scope)
-        except Error as error:
-            error.places[0] = f"node {quote(name)} ({node.op.type})"
-            error.hint = None if isinstance(error.hint, LeaveOut) else error.hint
-            raise
-
-    def _translated(self, node: FileNode) -> Op:
-        tensors = self.assembler.tensors
-        operands = [tensors[name].type if name else OMITTED for name in node.inputs]
-        key = (id(node.op), "" in node.inputs, *operands)
-        if (op := self.translated.get(key)) is None:
-            call = node.op.call(operands, self.assembler.sizes)
-            op = self.translated[key] = rules.equivalent_of(call) or _with_inner_macs(node.op, call)
-        return op
+        assembler.add(name, op, node.inputs, outputs, scope=scope, imported_as=kind)
 
 
-def _with_inner_macs(op: Onnx, call: Call) -> Onnx:
-    if not op.runs_subgraphs:
-        return op
-    call.sizes = call.sizes.scratch()
-    rules.infer(call)
-    return op.model_copy(update={"inner_macs": call.inner_macs})
+def _metadata(model: ModelProto) -> FrozenMap:
+    """What the file says of itself, which `export-onnx` writes again."""
+    opsets = {entry.domain: entry.version for entry in model.opset_import}
+    fields: dict[str, Any] = {
+        "opset": opsets.get("") or opsets.get("ai.onnx"),
+        "doc_string": _text(model.doc_string),
+        "domain": _text(model.domain),
+        "model_version": model.model_version,
+        "properties": {_text(entry.key): _text(entry.value) for entry in model.metadata_props},
+    }
+    return FrozenMap({key: value for key, value in fields.items() if value})
 
 
-def _without_rules(nodes: Iterable[FileNode], strict: bool) -> Iterable[str]:
-    for node in {(node.op.domain, node.op.type): node for node in reversed(list(nodes))}.values():
+def _text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return field.decode(errors="replace") if isinstance(field, bytes) else field
+
+
+def _warn_of_lost_rank(graph: Graph) -> None:
+    """Name the first tensor with no shape, unless a fault accounts for it."""
+    for node in graph.nodes:
+        for tensor in node.outputs:
+            if tensor.type.shape is not None or not tensor.type.lacks_shape:
+                continue
+            if node.op.name == "input":
+                cause = f"input {quote(tensor.name)} has no declared shape; give it one with --input-shape"
+            else:
+                cause = (
+                    f"the rank of {quote(tensor.name)}, from node {quote(node.name)}, depends on data or on a symbol"
+                )
+            if node.error is None:
+                warnings.warn(f"some shapes are unknown: {cause}", Notice, 4)
+            return
+
+
+def _without_rules(nodes: Sequence[FileNode], strict: bool) -> Iterator[str]:
+    first_of_kind = {(node.op.domain, node.op.type): node for node in reversed(nodes)}
+    for node in first_of_kind.values():
         if not rules.has_rule(node.op.domain, node.op.type, node.op.opset):
             if strict:
                 with within(f"node {quote(node.name or node.outputs[0])}"):

@@ -1,87 +1,78 @@
-"""Telling weights from constants. ONNX stores both alike, so it goes by what each tensor is used for."""
+"""Telling weights from constants, and from the defaults of inputs.
+
+ONNX stores a layer's kernel, a Reshape's target and an attention mask alike, and each of them may be an
+initializer, a Constant node or a ConstantOfShape. Only weights are parameters, so the import decides, in this order:
+
+1. By use. Each operand of each operator has a use (`ffcli.ops.onnx.uses`), which is passed back through the nodes
+   that read no data. A kernel behind a Transpose is still a kernel, and all that feeds a size is a setting.
+2. By type. Truth values, text and wide integers are constants, and narrow integers are quantized weights.
+3. By origin (`ffcli.formats.onnx.exporters`), where use leaves it open: for one number, for all ones or all zeros,
+   and for what is only added to the data or multiplied with it.
+"""
 
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from ffcli.formats.onnx.attributes import array_of, stored_type, tensor_fields
-from ffcli.formats.onnx.nodes import FileNode
+from ffcli.formats.onnx.exporters import Exporter, Origin
+from ffcli.formats.onnx.nodes import FileNode, Nodes
+from ffcli.formats.onnx.wire import Bytes, restored
 from ffcli.ir import initializer
 from ffcli.ir.dtype import BITS, is_float, is_integer
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import integer_shape
+from ffcli.lazy import Array
 from ffcli.ops.constant import Constant
+from ffcli.ops.onnx.uses import SETTING, STATISTIC, TABLE, TERM, WEIGHT, uses_of
 from ffcli.ops.source import Full, Weight
 
 #: A tensor with more elements is not read to see whether it is a mask.
 MAX_MASK_ELEMENTS = 1 << 22
-
-# Uses, as bits. A setting is a size, an index, a mask, a bound, a scale or a zero point.
-_SETTING, _WEIGHT, _STATISTIC, _TERM = 1, 2, 4, 8
-_LETTERS = {".": 0, "s": _SETTING, "w": _WEIGHT, "r": _WEIGHT | _STATISTIC, "t": _TERM}
-
-#: The use of each operand, in order. onnxruntime's operators go by their bare types.
-_SLOTS = {
-    "s": "ConstantOfShape Where Not HannWindow HammingWindow BlackmanWindow If NonZero Unique",
-    "sssss": "Range And Or Xor OneHot MelWeightMatrix NonMaxSuppression",
-    "ss": "Loop",
-    ".ssss": "Reshape Expand Slice Split Squeeze Unsqueeze Pad Tile Trilu TopK CumSum Clip Dropout Resize Upsample "
-    "GatherND GatherElements Compress CenterCropPad Col2Im AffineGrid DFT STFT SplitToSequence SequenceAt "
-    "ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp "
-    "ReduceSumSquare QuantizeLinear QLinearSigmoid QLinearLeakyRelu QLinearSoftmax QLinearAveragePool "
-    "QLinearGlobalAveragePool ReverseSequence",
-    ".s": "Gather ScatterND ScatterElements Scatter",
-    "tt": "Add Mul",
-    "wss": "DequantizeLinear",
-    "wsss": "GatherBlockQuantized",
-    ".ww": "Conv ConvTranspose FusedConv NhwcConv Gemm FusedGemm GemmFastGelu MatMul FusedMatMul PRelu BiasGelu "
-    "FastGelu LayerNormalization SimplifiedLayerNormalization RMSNormalization InstanceNormalization "
-    "GroupNormalization GroupNorm",
-    ".wwrr": "BatchNormalization",
-    ".wwws..w": "LSTM GRU RNN",
-    ".wwws..wssss": "DynamicQuantizeLSTM",
-    ".wss": "MatMulInteger ConvInteger MatMulBnb4",
-    ".wssw": "DynamicQuantizeMatMul",
-    ".wssssw": "MatMulIntegerToFloat",
-    ".wsssw": "MatMulNBits",
-    ".sswssssw": "QLinearConv QLinearMatMul",
-    ".ss.ssss": "QLinearAdd QLinearMul",
-    ".sswsswss": "QGemm",
-    ".wwsssss": "QAttention",
-    "...s": "Attention",
-    "ss.ss.ss.ss.ss.ss.ss.ss.ss": "QLinearConcat",
-}
-_USES = {kind: [_LETTERS[letter] for letter in slots] for slots, kinds in _SLOTS.items() for kind in kinds.split()}
+#: Nor one with more than this, to see whether it is all ones or all zeros.
+MAX_PLAIN_ELEMENTS = 1 << 17
+#: A number that is low enough to hide a score from a softmax.
+_HIDDEN = -100
 
 #: Operators whose first operand is a weight if their result is used as one.
 _CARRIERS = frozenset("Identity Cast Reshape Transpose Squeeze Unsqueeze Flatten".split())  # noqa: SIM905
-_BOOL = 9
+_READ_ONLY_SIZES = ("Shape", "Size")
 
 
 class Roles:
-    """What each stored tensor is used for, directly or through operators that read no data."""
+    """What each stored tensor is used for, and so what it is. `ordered` has every node, in topological order."""
 
-    def __init__(self, nodes: Sequence[FileNode], stored: Mapping[str, TensorProto]) -> None:
-        self._stored = stored
+    def __init__(self, model: ModelProto, data: Bytes, nodes: Nodes, ordered: Sequence[FileNode]) -> None:
+        self._model, self._data, self._nodes = model, data, nodes
+        self._stored = nodes.stored
+        self.exporter = Exporter(model, self._stored)
         self._made: dict[tuple[object, ...], Op] = {}
         self._packed: dict[str, int] = {}
         #: Every tensor that follows from stored ones and sizes alone, with its uses.
-        self._uses = uses = dict.fromkeys(["", *stored], 0)
+        self._uses = uses = dict.fromkeys(["", *self._stored], 0)
         scales: set[str] = set()
-        for node in nodes:
-            if node.op.type in ("Shape", "Size") or all(name in uses for name in node.inputs):
-                uses.update(dict.fromkeys(node.outputs, 0))
+        for node in ordered:
+            if node.op.type in _READ_ONLY_SIZES or all(map(uses.__contains__, node.inputs)):
+                for name in node.outputs:
+                    uses[name] = 0
             elif node.op.type == "DynamicQuantizeLinear":
                 scales.update(node.outputs[1:2])
-        for node in reversed(nodes):
-            if node.inputs and node.op.type not in ("Shape", "Size"):
+        for node in reversed(ordered):
+            if node.inputs and node.op.type not in _READ_ONLY_SIZES:
                 self._pass_back(node, scales)
+        #: Whether the layers' weights, if there are any, are in Constant nodes, as in a frozen TorchScript module.
+        self._frozen = not any(uses[name] & WEIGHT for name in self._stored) and any(
+            uses[node.outputs[0]] & WEIGHT and not _is_plain(self._read(node.outputs[0], MAX_PLAIN_ELEMENTS))
+            for node in ordered
+            if node.op.type == "Constant" and not node.inputs
+        )
+        #: The names of the Constant nodes' tensors that are weights.
+        self.weights_in_nodes = {name: None for name in nodes.constant_names if self._is_weight(name)}
 
     def _pass_back(self, node: FileNode, scales: set[str]) -> None:
         uses, op = self._uses, node.op
@@ -90,12 +81,13 @@ class Roles:
             later |= uses.get(name, 0)
         if op.type in _CARRIERS and node.inputs[0] in uses:
             uses[node.inputs[0]] |= later
-        if later & _SETTING or (op.type == "Cast" and op.attributes.get("to") == _BOOL):
-            found = [_SETTING] * len(node.inputs)
+        found: Sequence[int]
+        if later & SETTING or (op.type == "Cast" and op.attributes.get("to") == TensorProto.BOOL):
+            found = [SETTING] * len(node.inputs)
         elif op.type == "Mul" and not scales.isdisjoint(node.inputs):
-            found = [_SETTING] * 2
+            found = [SETTING] * 2
         else:
-            found = _USES.get(op.type, [])
+            found = uses_of(op.type)
         for name, use in zip(node.inputs, found, strict=False):
             if name in uses:
                 uses[name] |= use
@@ -103,22 +95,108 @@ class Roles:
             self._packed[node.inputs[op.type != "GatherBlockQuantized"]] = packed
 
     def _packed_count(self, node: FileNode) -> int | None:
+        """How many numbers a node's weight holds, if several are packed into each byte."""
         attributes = node.op.attributes
         numbers: list[Any] = [attributes.get(name) for name in ("K", "N")]
         if node.op.type in ("MatMulNBits", "MatMulBnb4") and len(node.inputs) > 1:
             return math.prod(numbers) if all(isinstance(x, int) and x > 0 for x in numbers) else None
-        table = self._stored.get(node.inputs[0])
+        table = self._nodes.tensor(node.inputs[0])
         if node.op.type == "GatherBlockQuantized" and table and table.data_type == TensorProto.UINT8:
             return math.prod(table.dims) * {2: 4, 4: 2}.get(attributes.get("bits", 4), 1)
         return None
 
+    def defaults(self) -> dict[str, Constant]:
+        """The initializers that are inputs too, unless the file only lists its layers' weights as inputs."""
+        listed = {value.name: None for value in self._model.graph.input if value.name in self._stored}
+        if not listed or self._model.ir_version < 4:
+            return {}
+        weights = [name for name in self._stored if isinstance(self.source(name), Weight)]
+        if any(name in listed and self._origin(name, plain=False) is Origin.LEARNED for name in weights):
+            return {}
+        of_layers = [name for name in weights if self._uses[name] & (WEIGHT | TABLE)]
+        if 2 * sum(name in listed for name in of_layers) > len(of_layers):
+            return {}
+        return {name: Constant.parse(tensor_fields(self._stored[name]), "field") for name in listed}
+
     def source(self, name: str) -> Op:
         """The weight or the constant that an initializer is."""
         tensor = self._stored[name]
-        shape, dtype = stored_type(tensor)[:2]
-        if self._is_weight(name, tensor, integer_shape(shape) or (), dtype or ""):
+        if self._is_weight(name):
+            shape, dtype = stored_type(tensor)[:2]
             return self._weight(name, shape=shape, dtype=dtype)
         return self._shared(Constant, tensor_fields(tensor))
+
+    def made_by(self, node: FileNode, op: Op) -> Op:
+        """What a Constant or a ConstantOfShape is, given the operator that it means: that one, or a weight."""
+        name = node.outputs[0]
+        if isinstance(op, Constant) and name in self.weights_in_nodes:
+            return self._weight(name, shape=op.shape, dtype=op.dtype)
+        if not isinstance(op, Full) or name not in self._uses or (shape := integer_shape(op.shape)) is None:
+            return op
+
+        # Files with their weights' values left out make them so. Programs make their ones and zeros so too.
+        uses, plain = self._uses[name], op.value in (0, 1)
+        stands_for_weight = uses & WEIGHT or (uses & (TERM | TABLE) and node.inputs[0] in self._stored)
+        if not (stands_for_weight and is_float(op.dtype) and math.prod(shape) and _HIDDEN < op.value < math.inf):
+            return op
+        origin = self._origin(name, plain=plain)
+        if origin in (Origin.FIXED, Origin.GENERATED) and (plain or not uses & WEIGHT):
+            return op
+        return self._weight(name, shape=shape, dtype=op.dtype, initializer=initializer.Constant(value=op.value))
+
+    def _is_weight(self, name: str) -> bool:
+        uses = self._uses.get(name, 0)
+        if (uses & SETTING and not uses & WEIGHT) or (tensor := self._nodes.tensor(name)) is None:
+            return False
+        shape, dtype = tuple(tensor.dims), stored_type(tensor).dtype or ""
+        if not (count := math.prod(shape)) or dtype in ("bool", "string"):
+            return False
+        if uses & WEIGHT:
+            return not self._stands_in_for_no_weight(name, shape)
+        if is_integer(dtype):
+            return count > 1 and (BITS[dtype] or 0) <= 16  # narrow ones are quantized numbers, and wide ones indices
+
+        origin = self._origin(name, plain=False)
+        if origin is Origin.FIXED:
+            return False
+        if count == 1:
+            number = self._read(name, 1)
+            return origin is Origin.LEARNED and (number is None or bool(number.astype(np.float64) > _HIDDEN))
+        if origin is Origin.GENERATED and _is_plain(self._read(name, MAX_PLAIN_ELEMENTS)):
+            return False
+        return not (uses & TERM and len(shape) > 1 and self._is_additive_mask(name))
+
+    def _stands_in_for_no_weight(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether a tensor in a weight's place is only the ones or zeros of a layer that has no such weight."""
+        origin = self._origin(name, plain=True)
+        if self._uses[name] & STATISTIC or origin not in (Origin.FIXED, Origin.GENERATED):
+            return False
+        if (array := self._read(name, MAX_PLAIN_ELEMENTS)) is None:
+            return origin is Origin.FIXED and len(shape) == 1
+        return _is_plain(array)
+
+    def _is_additive_mask(self, name: str) -> bool:
+        """Whether a tensor holds only 0 and one number that hides a score."""
+        if (array := self._read(name, MAX_MASK_ELEMENTS)) is None:
+            return name.endswith("mask")
+        hidden = array[array != 0]
+        return bool(hidden.size and hidden[:1].astype(np.float64) <= _HIDDEN and (hidden == hidden[0]).all())
+
+    def _origin(self, name: str, *, plain: bool) -> Origin:
+        return self.exporter.origin(name, frozen=self._frozen, plain=plain)
+
+    def _read(self, name: str, most: int) -> Array | None:
+        """A tensor's elements, if they are in the file and are no more than `most`."""
+        tensor = self._nodes.tensor(name)
+        if tensor is None or math.prod(tensor.dims) > most:
+            return None
+        return array_of(restored(tensor, self._data))
+
+    def _weight(self, name: str, **fields: object) -> Op:
+        statistic = bool(self._uses[name] & STATISTIC)
+        trainable = not statistic and is_float(str(fields["dtype"]))
+        facts = {"statistic": statistic, "trainable": trainable, "packed": self._packed.get(name)}
+        return self._shared(Weight, fields | facts)
 
     def _shared(self, kind: type[Op], fields: dict[str, Any]) -> Op:
         """One operator for all the tensors that are alike, as those of repeated layers are."""
@@ -127,42 +205,10 @@ class Roles:
             self._made[key] = kind.parse(fields, "field")
         return self._made[key]
 
-    def as_weight(self, op: Op, node: FileNode) -> Op:
-        """A weight in place of a constant that stands where a weight does: some files have no weights' values."""
-        uses = self._uses.get(name := node.outputs[0], 0)
-        if not uses & (_WEIGHT | _TERM) or not isinstance(op, Full | Constant) or not is_float(op.dtype):
-            return op
-        if not integer_shape(op.shape):
-            return op
-        if isinstance(op, Constant):  # some exporters write every weight as a Constant node
-            large = op.value is None and not self._stored and uses & _WEIGHT
-            return self._weight(name, shape=op.shape, dtype=op.dtype) if large else op
-        if (uses & _WEIGHT or node.inputs[0] in self._stored) and math.isfinite(op.value):
-            return self._weight(name, shape=op.shape, dtype=op.dtype, initializer=initializer.Constant(value=op.value))
-        return op
 
-    def _weight(self, name: str, **fields: object) -> Op:
-        statistic = bool(self._uses[name] & _STATISTIC)
-        trainable = not statistic and is_float(str(fields["dtype"]))
-        facts = {"statistic": statistic, "trainable": trainable, "packed": self._packed.get(name)}
-        return self._shared(Weight, fields | facts)
-
-    def _is_weight(self, name: str, tensor: TensorProto, shape: tuple[int, ...], dtype: str) -> bool:
-        uses, count = self._uses[name], math.prod(shape)
-        if not shape or not count or dtype in ("bool", "string"):
-            return False
-        if uses & (_WEIGHT | _SETTING):
-            return bool(uses & _WEIGHT)
-        if is_integer(dtype):
-            return (BITS[dtype] or 0) <= 16  # narrow integers are quantized numbers, and wide ones indices
-        if count == 1:
-            return bool(re.search("weight|bias", name))
-        return not (uses & _TERM and len(shape) > 1 and count <= MAX_MASK_ELEMENTS and _is_additive_mask(name, tensor))
-
-
-def _is_additive_mask(name: str, tensor: TensorProto) -> bool:
-    """Whether a tensor holds only 0 and one number that is low enough to hide a score from a softmax."""
-    if (array := array_of(tensor)) is None:
-        return name.endswith("mask")
-    hidden = array[array != 0].astype(np.float64)
-    return bool(hidden.size and hidden[0] <= -100 and (hidden == hidden[0]).all())
+def _is_plain(array: Array | None) -> bool:
+    """Whether an array is known to be all ones or all zeros."""
+    if array is None or not array.size:
+        return False
+    first = array.flat[0]
+    return bool(first in (0, 1) and (array == first).all())

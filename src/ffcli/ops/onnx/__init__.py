@@ -5,6 +5,7 @@ Only the `onnx` operator and the ONNX reader import this, so other models do not
 
 from ffcli.ops.onnx import (  # noqa: F401
     attention,
+    classical,
     control,
     elementwise,
     images,

@@ -12,6 +12,12 @@ from ffcli.ir.op import Op
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.ops.attention import Attention
 from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, mac_rule, shape_rule
+from ffcli.ops.onnx.uses import DATA, SETTING, WEIGHT, declare_uses
+
+declare_uses("Attention", DATA, DATA, DATA, SETTING)
+declare_uses("ms.QAttention", DATA, WEIGHT, WEIGHT, *[SETTING] * 5)
+declare_uses("ms.GroupQueryAttention", *[DATA] * 5, *[SETTING] * 6, WEIGHT, SETTING, SETTING, WEIGHT, WEIGHT, SETTING)
+declare_uses("RotaryEmbedding", DATA, SETTING, SETTING, SETTING)
 
 
 class Heads(NamedTuple):
@@ -124,9 +130,11 @@ def multi_head_shape(n: Call) -> list[TensorType]:
 
 @shape_rule("ms.GroupQueryAttention")
 def grouped_shape(n: Call) -> list[TensorType]:
-    """The cache keeps its length where it has room for all the positions, which only an operand's value tells."""
+    """The cache keeps its length if it is a window, or has room for all the positions, as an operand's value tells."""
     h = _grouped(n)
-    length = n.sizes.maximum(_cached(n, 3), n.sizes_in(6)[0])
+    length = _cached(n, 3)
+    if not n.get("sliding_window_cache"):
+        length = n.sizes.maximum(length, n.sizes_in(6)[0])
     caches = [n.like(shape, 3 * n.has(3)) for shape in h.caches(length)]
     return [n.like(h.merged()), *caches, n.like(h.scores())]
 
@@ -134,6 +142,8 @@ def grouped_shape(n: Call) -> list[TensorType]:
 @mac_rule(" ".join(_HEADS))
 def attention_macs(n: Call, y: Shape) -> Dim:
     h = _HEADS[n.kind](n)
+    if n.get("sliding_window_cache"):  # the keys that have left the cache are not there to be multiplied
+        h = h._replace(keys=n.sizes.minimum(h.keys, _cached(n, 3) + h.queries))
     projections = product(n.shape()) * n.shape(1)[1] if _HEADS[n.kind] is _projecting else 0
     return projections + product(h.scores()) * (h.key_size + h.value_size)
 
@@ -146,7 +156,7 @@ def attention_factors(n: Call) -> Factors | None:
     if n.type == "Attention":
         packed_mask = n.has(3) and n.shape(3)[0] != n.shape()[0]
         return None if packed_mask else along_batch(n, {0: 0, 3: 0, 4: 1, 5: 0}, [(3, 0), (5, 1)])
-    batched = [0, 1, 2, 4, 5, 6, 7] if n.type == "MultiHeadAttention" else [0, 1, 2, 3, 4, 5, 9, 10]
+    batched = [0, 1, 2, 4, 5, 6, 7] if n.type == "MultiHeadAttention" else [0, 1, 2, 3, 4, 5, 9, 10, 16]
     return along_batch(n, dict.fromkeys(batched, 0), [(3, 0), *[(4, 0)] * 3])
 
 

@@ -151,15 +151,20 @@ def integers(elements: Sequence[Element]) -> tuple[int, ...]:
     return tuple(elements)  # type: ignore[arg-type]
 
 
+_DOMAINS = {"ms": "com.microsoft", "ml": "ai.onnx.ml"}
+
+
 class Rules(Generic[T]):
-    """One kind of rule, by operator. `ms.X` is short for onnxruntime's `com.microsoft.X`."""
+    """One kind of rule, by operator. `ms.` is short for onnxruntime's `com.microsoft.`, and `ml.` for `ai.onnx.ml.`"""
 
     def __init__(self) -> None:
         self.by_kind: dict[str, T] = {}
 
     def __call__(self, kinds: str) -> Callable[[T], T]:
         def declare(rule: T) -> T:
-            self.by_kind.update(dict.fromkeys(kinds.replace("ms.", "com.microsoft.").split(), rule))
+            for kind in kinds.split():
+                short, _, name = kind.partition(".")
+                self.by_kind[f"{_DOMAINS[short]}.{name}" if short in _DOMAINS else kind] = rule
             return rule
 
         return declare

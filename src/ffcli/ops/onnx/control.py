@@ -12,6 +12,10 @@ from ffcli.ops.on_sizes import choose
 from ffcli.ops.onnx.call import Call, shape_rule
 from ffcli.ops.onnx.sequences import listed, merged, sequence
 from ffcli.ops.onnx.subgraphs import Body
+from ffcli.ops.onnx.uses import SETTING, declare_uses
+
+declare_uses("If", SETTING)
+declare_uses("Loop", SETTING, SETTING)
 
 
 def _own(n: Call) -> Sequence[TensorType]:

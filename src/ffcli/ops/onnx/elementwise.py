@@ -10,6 +10,7 @@ from ffcli.ir.op import Op, make_op
 from ffcli.ir.tensor import TensorType, axis_index, with_size
 from ffcli.ir.values import fold
 from ffcli.ops.onnx.call import Call, dtype_of, equivalent, factor_rule, known, shape_rule
+from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, TERM, WEIGHT, declare_uses
 from ffcli.ops.unary import Cast, Clip, Dropout, Gelu, LeakyRelu
 
 _SAME_NAME = (
@@ -27,6 +28,15 @@ _UNARY = (
 _BROADCASTING = (
     "Mean Mod PRelu Xor BitShift BitwiseAnd BitwiseOr BitwiseXor GeGLU SwiGLU ms.BiasGelu ms.FastGelu ms.BiasAdd"
 )
+
+declare_uses("Add Mul", TERM, TERM)
+declare_uses("Where Not", SETTING)
+declare_uses("And Or Xor", SETTING, SETTING)
+declare_uses("Clip Dropout", DATA, SETTING, SETTING)
+declare_uses("PRelu ms.BiasGelu ms.FastGelu", DATA, WEIGHT)
+declare_uses("QuantizeLinear ms.QLinearSigmoid ms.QLinearLeakyRelu", DATA, *QUANTIZATION, *QUANTIZATION)
+declare_uses("DequantizeLinear", WEIGHT, *QUANTIZATION)
+declare_uses("ms.QLinearAdd ms.QLinearMul", DATA, *QUANTIZATION, DATA, *QUANTIZATION, *QUANTIZATION)
 
 
 @equivalent(" ".join([_SAME_NAME, *_OTHER_NAME]))
@@ -100,7 +110,9 @@ def cast_shape(n: Call) -> TensorType:
 
 @equivalent("Dropout")
 def dropout(n: Call) -> Op:
-    return Dropout(rate=n.number(1, "ratio", 0.5), seed=n.get("seed", 0))
+    """Out of training it drops nothing. Before opset 12 there is no way to ask for training, but for opset 6's flag."""
+    training = not n.get("is_test", 0) if n.opset < 7 else n.number(2, default=False)
+    return Dropout(rate=n.number(1, "ratio", 0.5) if training else 0, seed=n.get("seed", 0))
 
 
 @shape_rule("Dropout")

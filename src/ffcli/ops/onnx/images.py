@@ -11,6 +11,9 @@ from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.tensor import Shape, TensorType, axis_index, axis_indices, integer_shape, with_size
 from ffcli.ops.onnx.call import Call, along_batch, factor_rule, shape_rule
 from ffcli.ops.onnx.movement import replaced
+from ffcli.ops.onnx.uses import DATA, SETTING, declare_uses
+
+declare_uses("Resize Upsample Col2Im AffineGrid DFT STFT", DATA, *[SETTING] * 3)
 
 
 def _resized_axes(n: Call) -> tuple[int, ...]:

@@ -11,6 +11,12 @@ from ffcli.ir.values import is_symbolic, to_array
 from ffcli.lazy import np
 from ffcli.ops.indexing import Gather, Take
 from ffcli.ops.onnx.call import Call, equivalent, factor_rule, integers, shape_rule
+from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, TABLE, WEIGHT, declare_uses
+
+declare_uses("Gather", TABLE, SETTING)
+declare_uses("GatherElements GatherND Compress ReverseSequence Scatter ScatterElements ScatterND", DATA, SETTING)
+declare_uses("NonZero Unique OneHot NonMaxSuppression", *[SETTING] * 5)
+declare_uses("ms.GatherBlockQuantized", WEIGHT, SETTING, *QUANTIZATION)
 
 
 @equivalent("Gather GatherElements")

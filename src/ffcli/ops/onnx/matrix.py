@@ -9,6 +9,7 @@ from ffcli.ir.op import Op
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.ops.matrix import Linear, Matmul
 from ffcli.ops.onnx.call import Call, equivalent, factor_rule, mac_rule, shape_rule
+from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, WEIGHT, declare_uses
 from ffcli.text import quote
 
 _GEMMS = "Gemm ms.FusedGemm ms.QGemm"
@@ -19,6 +20,15 @@ _PRODUCTS = (
 _PACKED = "ms.MatMulNBits ms.MatMulBnb4"
 #: The places of the scales and zero points that may have an entry for each row.
 _OF_THE_LEFT = {"MatMulInteger": (2,), "QLinearMatMul": (1, 2, 6, 7), "MatMulIntegerToFloat": (2, 4)}
+
+declare_uses("MatMul Gemm ms.FusedGemm ms.FusedMatMul ms.GemmFastGelu", DATA, WEIGHT, WEIGHT)
+declare_uses("MatMulInteger ms.MatMulBnb4", DATA, WEIGHT, SETTING, SETTING)
+declare_uses("QLinearMatMul", DATA, *QUANTIZATION, WEIGHT, *QUANTIZATION, *QUANTIZATION)
+declare_uses("ms.QGemm", DATA, *QUANTIZATION, WEIGHT, *QUANTIZATION, WEIGHT, *QUANTIZATION)
+declare_uses("ms.DynamicQuantizeMatMul", DATA, WEIGHT, *QUANTIZATION, WEIGHT)
+declare_uses("ms.MatMulIntegerToFloat", DATA, WEIGHT, *[SETTING] * 4, WEIGHT)
+declare_uses("ms.MatMulNBits", DATA, WEIGHT, *QUANTIZATION, SETTING, WEIGHT)
+declare_uses("ms.QMoE", DATA, DATA, *[WEIGHT, SETTING, WEIGHT] * 3, *[SETTING] * 3)
 
 
 @equivalent("MatMul")

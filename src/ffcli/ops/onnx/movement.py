@@ -12,10 +12,14 @@ from ffcli.ir.values import is_small, to_array
 from ffcli.lazy import np
 from ffcli.ops.movement import Broadcast, Concat, Pad, Slice, Split, Transpose, Tril, Triu, slice_length
 from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, known, shape_rule
+from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, declare_uses
 from ffcli.ops.reshaping import Flatten, Reshape, Squeeze, Unsqueeze
 
 #: Exporters write an index at least this large for "to the end", so no size is taken to reach it.
 OPEN_END = 2**31 - 1
+
+declare_uses("Reshape Expand Slice Split Squeeze Unsqueeze Pad Tile Trilu CenterCropPad", DATA, *[SETTING] * 4)
+declare_uses("ms.QLinearConcat", *[*QUANTIZATION, DATA] * 32)
 
 
 def _target(n: Call) -> list[Element]:
@@ -133,7 +137,7 @@ def _bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim | None, Dim
         return _bounds(size, start, 0, step)[0], None
     if isinstance(start, int) and (start <= -OPEN_END if step > 0 else start >= OPEN_END):
         return None, end
-    if step < 0 and start != -1 and dim.at_most(start, -1):
+    if step < 0 and start != -1 and not dim.at_most(0, start):
         start = dim.maximum(start, -size)  # backwards, ONNX starts no earlier than the first element
     return start, end
 

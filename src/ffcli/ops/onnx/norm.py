@@ -8,9 +8,15 @@ from ffcli.ir.op import Op, make_op
 from ffcli.ir.tensor import Shape, TensorType, spell_shape
 from ffcli.ops.norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm
 from ffcli.ops.onnx.call import Call, along_batch, dtype_of, equivalent, factor_rule, shape_rule
+from ffcli.ops.onnx.uses import DATA, QUANTIZATION, STATISTIC, WEIGHT, declare_uses
 
 _ACROSS_AXES = "LayerNormalization RMSNormalization SimplifiedLayerNormalization"
 _SKIPPING = "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization"
+
+declare_uses(f"{_ACROSS_AXES} InstanceNormalization GroupNormalization ms.GroupNorm", DATA, WEIGHT, WEIGHT)
+declare_uses(_SKIPPING, DATA, DATA, WEIGHT, WEIGHT, WEIGHT)
+declare_uses("BatchNormalization", DATA, WEIGHT, WEIGHT, WEIGHT | STATISTIC, WEIGHT | STATISTIC)
+declare_uses("ms.QLinearSoftmax", DATA, *QUANTIZATION, *QUANTIZATION)
 
 
 def _eps(n: Call) -> float:

@@ -6,8 +6,11 @@ from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.ops.onnx.call import Call, along_batch, factor_rule, mac_rule, shape_rule
+from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, WEIGHT, declare_uses
 
 _LAYERS = "RNN GRU LSTM ms.DynamicQuantizeLSTM"
+
+declare_uses(_LAYERS, DATA, WEIGHT, WEIGHT, WEIGHT, SETTING, DATA, DATA, WEIGHT, *QUANTIZATION, *QUANTIZATION)
 
 
 @shape_rule(_LAYERS)

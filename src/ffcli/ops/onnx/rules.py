@@ -21,8 +21,12 @@ T = TypeVar("T")
 
 
 def has_rule(domain: str, name: str, opset: int) -> bool:
+    """Whether anything here, or in the onnx package, infers an operator's shapes."""
     kind = f"{domain}.{name}" if domain else name
-    return kind in shape_rule.by_kind or kind in equivalent.by_kind or bool(standard.schema_of(domain, name, opset))
+    if kind in shape_rule.by_kind or kind in equivalent.by_kind:
+        return True
+    schema = standard.schema_of(domain, name, opset)
+    return schema is not None and (schema.has_type_and_shape_inference_function or schema.has_function)
 
 
 def equivalent_of(n: Call) -> Op | None:

@@ -11,6 +11,9 @@ from ffcli.ir.tensor import UNKNOWN, Contents, TensorType, axis_index, with_size
 from ffcli.ir.values import MAX_ELEMENTS
 from ffcli.ops.movement import Concat
 from ffcli.ops.onnx.call import Call, dtype_of, known, shape_rule
+from ffcli.ops.onnx.uses import DATA, SETTING, declare_uses
+
+declare_uses("SplitToSequence SequenceAt", DATA, SETTING)
 
 
 def sequence(contents: Contents | None) -> TensorType:

@@ -15,9 +15,12 @@ from ffcli.ir.values import MAX_ELEMENTS, is_symbolic
 from ffcli.lazy import np
 from ffcli.ops.constant import Constant
 from ffcli.ops.onnx.call import Call, dtype_of, equivalent, known, shape_rule
+from ffcli.ops.onnx.uses import SETTING, declare_uses
 from ffcli.ops.source import Arange, Full, ShapeOf
 
 _LITERALS = {"int": "int64", "float": "float32", "string": "string"}
+
+declare_uses("ConstantOfShape Range HannWindow HammingWindow BlackmanWindow MelWeightMatrix", *[SETTING] * 5)
 
 
 @equivalent("Constant")

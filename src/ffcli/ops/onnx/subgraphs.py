@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ffcli.errors import Error, within
 from ffcli.ir import dim
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.ratio import Ratio
 from ffcli.ir.tensor import OMITTED, Contents, TensorType
+from ffcli.ops.foreign import Onnx
 from ffcli.ops.onnx import rules
 from ffcli.ops.onnx.call import Call
 from ffcli.ops.onnx.standard import inner_call
@@ -22,6 +23,12 @@ T = TypeVar("T")
 class Result(NamedTuple):
     outputs: Sequence[TensorType]
     macs: Dim | None
+
+
+def inner_operator(node: Mapping[str, Any]) -> Onnx:
+    """The operator of a subgraph's node. Its inputs are the node's `inputs` and then its `captures`."""
+    fields = {key: node[key] for key in ("domain", "type", "opset", "attributes", "captures") if key in node}
+    return Onnx.parse(fields | {"outputs": [place for place, name in enumerate(node["outputs"]) if name]}, "field")
 
 
 class Body:

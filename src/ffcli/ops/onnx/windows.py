@@ -11,12 +11,18 @@ from ffcli.ir.op import Op, need_rank
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.ops.convolution import Conv, ConvTranspose
 from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, integers, mac_rule, shape_rule
+from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, WEIGHT, declare_uses
 from ffcli.ops.pooling import AvgPool, MaxPool
 from ffcli.ops.reduction import ReduceMax, ReduceMean
 from ffcli.ops.window import Sweep
 
 _CONVOLUTIONS = "Conv ConvInteger QLinearConv DeformConv ms.FusedConv ms.NhwcConv ms.QLinearConv"
 _POOLS = "MaxPool AveragePool LpPool ms.QLinearAveragePool"
+
+declare_uses("Conv ConvTranspose ms.FusedConv ms.NhwcConv", DATA, WEIGHT, WEIGHT)
+declare_uses("ConvInteger", DATA, WEIGHT, SETTING, SETTING)
+declare_uses("QLinearConv", DATA, *QUANTIZATION, WEIGHT, *QUANTIZATION, *QUANTIZATION, WEIGHT)
+declare_uses("ms.QLinearAveragePool ms.QLinearGlobalAveragePool", DATA, *QUANTIZATION, *QUANTIZATION)
 
 
 def _window(n: Call, kernel: tuple[int, ...]) -> dict[str, Any]:
