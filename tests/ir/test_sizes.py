@@ -44,7 +44,7 @@ def test_sizes_that_are_equal_only_when_empty_are_an_error():
 def test_a_division_that_may_leave_a_remainder_is_listed():
     sizes = Sizes()
     assert str(sizes.divide(to_dim("6*b"), 8, "")) == "(3*b)//4"
-    assert listed(sizes) == ["(3*b) % 4 == 0"]
+    assert listed(sizes) == ["b % 4 == 0"]
 
 
 def test_only_an_empty_tensor_is_assumed_away_and_the_assumption_is_the_weakest():

@@ -79,6 +79,8 @@ class _Tracer:
     def lines(self, name: str, axis: int) -> list[str]:
         """The history of one size, the latest change first."""
         heading = f"{self.producers[name][1].shape[axis]} is axis {axis} of {quote(name)}"
+        if isinstance(self.producers[name][0].op, Input | Weight | Constant):
+            return []  # the list of operands has said it all
         changes: list[str] = []
         for _ in range(MAX_FOLLOWED):
             node, tensor = self.producers[name]
