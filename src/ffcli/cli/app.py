@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from ffcli import __version__
-from ffcli.cli.output import abandon_stdout, say, stand_in_for_closed_streams, write
+from ffcli.cli.output import abandon_stdout, prepare_streams, say, write
 from ffcli.errors import Error, Notice, cause_of
 
 #: The module of `ffcli.cli` that has each command, under the heading that help lists it by.
@@ -81,7 +81,7 @@ def main() -> None:
     # A run makes many small objects that live to its end, and next to no cycles.
     gc.set_threshold(1_000_000, 100, 100)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    stand_in_for_closed_streams()
+    prepare_streams()
     with warnings.catch_warnings(action="always", category=Notice):
         warnings.showwarning = _show_warning
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -34,8 +35,40 @@ class Layout(NamedTuple):
     sum: tuple[str, ...] = ()
     copy: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, rank: int, roles: Iterable[tuple[str, Role]] = ()) -> Layout:
+        """From each mesh axis's role. Give the axes of one dimension outermost first, and the rest in mesh order."""
+        shard: list[tuple[str, ...]] = [()] * rank
+        sums: tuple[str, ...] = ()
+        copies: tuple[str, ...] = ()
+        for axis, role in roles:
+            if role == "sum":
+                sums += (axis,)
+            elif role == "copy":
+                copies += (axis,)
+            else:
+                shard[role] += (axis,)
+        return cls(tuple(shard), sums, copies)
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        """The role along each mesh axis that it names, with the axes of one dimension outermost first."""
+        roles: dict[str, Role] = {}
+        for dimension, axes in enumerate(self.shard):
+            for axis in axes:
+                roles[axis] = dimension
+        return roles | dict.fromkeys(self.sum, "sum") | dict.fromkeys(self.copy, "copy")
+
     def axes(self, role: Role) -> tuple[str, ...]:
         return self.sum if role == "sum" else self.copy if role == "copy" else self.shard[role]
+
+    def local_shape(self, shape: Sequence[int], sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """The shape of one device's shard, given the size of each mesh axis."""
+        local = list(shape)
+        for dimension, axes in enumerate(self.shard):
+            for axis in axes:
+                local[dimension] //= sizes[axis]
+        return tuple(local)
 
 
 class Parallel(NamedTuple):
@@ -109,6 +142,11 @@ class TensorType(NamedTuple):
     def degrees(self) -> Parallel:
         """`parallel`, spelt out for a tensor in one piece too."""
         return self.parallel or Parallel((1,) * len(self.shape or ()))
+
+    @property
+    def layout(self) -> Layout:
+        """Where it lies on its graph's mesh."""
+        return (self.parallel and self.parallel.layout) or Layout.of(len(self.shape or ()))
 
 
 @dataclass(frozen=True, slots=True)

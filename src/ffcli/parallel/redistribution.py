@@ -44,19 +44,38 @@ def redistributed(op: ParallelOp, x: TensorType, mesh: Mesh, sizes: Sizes) -> Pa
     return spread(len(x.dims), parts, mesh)
 
 
+def parallel_of(layout: Layout, mesh: Mesh) -> Parallel:
+    """The parallel shape of a tensor that has this layout."""
+    sizes, rank = dict(mesh), len(layout.shard)
+    parts = [(role, sizes[axis], (axis,)) for axis, role in layout.roles.items()]
+    return spread(rank, parts, mesh) or Parallel((1,) * rank)
+
+
+def difference(have: Layout, want: Layout, role: Role) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The mesh axes that must give up a role, and those that must take it, for one layout to become another.
+
+    Slices nest, so the axes of a dimension are kept only as far as both layouts begin alike.
+    """
+    old, new = have.axes(role), want.axes(role)
+    kept = common_prefix([old, new]) if isinstance(role, int) else set(old) & set(new)
+    return tuple(axis for axis in old if axis not in kept), tuple(axis for axis in new if axis not in kept)
+
+
 def chain(have: Parallel, want: Parallel, mesh: Mesh) -> list[ParallelOp]:
     """The parallel operators that turn one parallel shape into another: those that lower, then those that raise."""
-    size = dict(mesh)
+    size, whole = dict(mesh), Layout.of(len(have.shard))
     lowering: list[ParallelOp] = []
     raising: list[ParallelOp] = []
     for role in have.roles:
-        old, new = have.axes(role), want.axes(role)
-        kept = common_prefix([old, new]) if isinstance(role, int) else [axis for axis in old if axis in new]
-        shared = math.prod(map(size.__getitem__, kept)) if mesh else math.gcd(have.degree(role), want.degree(role))
-        for steps, side, raises in ((lowering, have, False), (raising, want, True)):
-            if side.degree(role) > shared:
-                moved = [axis for axis in side.axes(role) if axis not in kept]
-                steps.append(parallel_op(role, side.degree(role) // shared, moved, raises=raises))
+        leaving, entering = difference(have.layout or whole, want.layout or whole, role)
+        if mesh:
+            kept = have.degree(role) // math.prod(size[axis] for axis in leaving)
+        else:
+            kept = math.gcd(have.degree(role), want.degree(role))
+        if have.degree(role) > kept:
+            lowering.append(parallel_op(role, have.degree(role) // kept, leaving, raises=False))
+        if want.degree(role) > kept:
+            raising.append(parallel_op(role, want.degree(role) // kept, entering, raises=True))
     return lowering[::-1] + raising
 
 
