@@ -38,6 +38,7 @@ def test_frozen_weights_count_and_are_told_apart():
         "trainable_weight_bytes": 6,
         "frozen_weight_bytes": 24,
         "activation_bytes": 12,
+        "active_parameters": 15,
     }
 
 
@@ -123,3 +124,13 @@ def test_macs_agree_with_pytorchs_counter():
     b = GraphBuilder()
     b.linear(b.conv_transpose(b.conv(b.input([2, 4, 9, 9]), 6, 3, 2, groups=2), 3, 2, 2), 5)
     assert 2 * totals(b.build())["macs"] == counter.get_total_flops()
+
+
+def test_a_token_goes_through_only_its_chosen_experts():
+    b = GraphBuilder()
+    x = b.input([5, 4])
+    scores, indices = b.topk(b.linear(x, 8, use_bias=False), 2)
+    b.experts(x, indices, scores, experts=8, hidden_features=6)
+    found, router, expert = totals(b.build()), 4 * 8, 3 * 4 * 6
+    assert (found["parameters"], found["active_parameters"]) == (router + 8 * expert, router + 2 * expert)
+    assert found["macs"] == 5 * (router + 2 * expert)

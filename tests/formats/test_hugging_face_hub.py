@@ -10,7 +10,7 @@ import pytest
 from ffcli import Error
 from ffcli.formats.hugging_face_hub import fetch_config, hub_hint
 
-hub = pytest.importorskip("huggingface_hub")
+hub_constants = pytest.importorskip("huggingface_hub.constants")
 
 CONFIG = json.dumps({"model_type": "gpt2", "n_layer": 1}).encode()
 REFUSALS = {
@@ -59,7 +59,7 @@ def mock(monkeypatch, tmp_path):
         "HF_HUB_DISABLE_TELEMETRY": True,
     }
     for name, value in constants.items():
-        monkeypatch.setattr(hub.constants, name, value)
+        monkeypatch.setattr(hub_constants, name, value)
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     yield server
@@ -97,7 +97,7 @@ def test_a_token_opens_a_gated_model(mock, monkeypatch):
 def test_offline_mode_reads_the_cache_and_nothing_else(mock, monkeypatch):
     fetch_config("org/open")
     mock.paths.clear()
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", True)
     assert fetch_config("org/open") == CONFIG
     with pytest.raises(Error, match="offline mode"):
         fetch_config("org/other")

@@ -9,11 +9,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ffcli.analysis.measures import node_macs, tensor_bytes
+from ffcli.analysis.peak import Moment, is_alias, peak_moments
 from ffcli.analysis.stored import owners, size_arithmetic
 from ffcli.errors import Error
-from ffcli.ir.dim import Dim
+from ffcli.ir.dim import Dim, minimum
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import Tensor
+from ffcli.ops.experts import Experts
 from ffcli.ops.source import Input, Weight
 
 
@@ -39,6 +41,8 @@ class Counts(NamedTuple):
     trainable_weight_bytes: Amount = Amount()
     frozen_weight_bytes: Amount = Amount()
     activation_bytes: Amount = Amount()
+    #: All the parameters but those of the experts that a token is not sent to.
+    active_parameters: Amount = Amount()
 
 
 class Gap(NamedTuple):
@@ -49,38 +53,72 @@ class Gap(NamedTuple):
     cause: str
 
 
+class Peak(NamedTuple):
+    """The most of `activation_bytes` that is live at once."""
+
+    #: Where it may fall, the likeliest first. There are several if that depends on the symbols' values.
+    moments: Sequence[Moment]
+    complete: bool
+
+    @property
+    def value(self) -> int | str | None:
+        """As JSON has it. The maximum is only spelt out, since it may be past the limits on a size's formula."""
+        if not self.complete:
+            return None
+        sizes = [moment.bytes for moment in self.moments] or [0]
+        if len(sizes) > 1:
+            return f"max({', '.join(map(str, sizes))})"
+        return sizes[0] if isinstance(sizes[0], int) else str(sizes[0])
+
+    @property
+    def node(self) -> Node | None:
+        """Where it falls, if that is known."""
+        return self.moments[0].node if len(self.moments) == 1 and self.complete else None
+
+
 @dataclass(frozen=True)
 class Summary:
     graph: Graph
     #: By the name of the node. A weight counts once, at the first node that uses it.
     counts: Mapping[str, Counts]
     gaps: tuple[Gap, ...]
+    #: The bytes of each activation that has memory of its own, where they are known.
+    activations: Mapping[str, Dim]
 
     @cached_property
     def total(self) -> Counts:
         return add_up(self.counts.values())
+
+    @cached_property
+    def peak(self) -> Peak:
+        return Peak(peak_moments(self.graph, self.activations), self.total.activation_bytes.complete)
 
     def of(self, nodes: Iterable[Node]) -> Counts:
         return add_up(self.counts[node.name] for node in nodes)
 
 
 def summarize(graph: Graph) -> Summary:
+    """Each node's counts, and the cause of each that is unknown."""
     owner = owners(graph)
     dataless = size_arithmetic(graph).union(owner)
     shares: dict[str, list[Counts]] = {node.name: [] for node in graph.nodes}
     gaps: list[Gap] = []
     explained: set[str] = set()
+    activations: dict[str, Dim] = {}
     for node in graph.nodes:
         if not isinstance(node.op, Weight):
             macs = _attempt(node, "macs", gaps, node_macs, graph, node)
-            made = Amount() if node.name in dataless else _activations(node, gaps, explained)
+            made = Amount() if node.name in dataless else _activations(node, gaps, explained, activations)
             shares[node.name].append(Counts(macs=macs, activation_bytes=made))
         elif not (node.op.statistic or _used_as_statistic(graph, node)):
-            shares[owner[node.name].name].append(_weight(node, node.op, gaps))
-    return Summary(graph, {name: add_up(parts) for name, parts in shares.items()}, tuple(gaps))
+            user = owner[node.name]
+            active = _attempt(user, "active_parameters", gaps, _active_parameters, graph, node.op, user)
+            shares[user.name].append(_weight(node, node.op, gaps)._replace(active_parameters=active))
+    return Summary(graph, {name: add_up(parts) for name, parts in shares.items()}, tuple(gaps), activations)
 
 
 def add_up(parts: Iterable[Counts]) -> Counts:
+    """The sum of each measure. Layers repeat, so equal parts are counted and not added one by one."""
     times = Counter(parts)
     if len(times) == times.total() == 1:
         return next(iter(times))
@@ -114,15 +152,31 @@ def _stored_bytes(op: Weight, tensor: Tensor) -> Dim:
     return tensor_bytes(tensor) if op.stored_bytes is None else op.stored_bytes
 
 
-def _bytes(tensors: Sequence[Tensor]) -> Dim:
-    return sum(map(tensor_bytes, tensors))
+def _active_parameters(graph: Graph, weight: Weight, user: Node) -> Dim:
+    """How many of a weight's parameters one token goes through."""
+    if isinstance(user.op, Experts):
+        chosen = graph.tensors[user.inputs[1]].shape[-1]
+        return weight.parameters // user.op.experts * minimum(chosen, user.op.experts)
+    if user.op.family == "foreign" and user.op.title in ("MoE", "QMoE") and weight.shape:
+        chosen = vars(user.op)["attributes"].get("k", 1)
+        return weight.parameters // weight.shape[0] * chosen
+    if user.op.name == "grouped_matmul":
+        raise Error("a grouped product does not say how many of its matrices a token goes through")
+    return weight.parameters
 
 
-def _activations(node: Node, gaps: list[Gap], explained: set[str]) -> Amount:
+def _output_bytes(node: Node, activations: dict[str, Dim]) -> Dim:
+    for tensor in node.outputs:
+        activations[tensor.name] = tensor_bytes(tensor)
+    return sum(activations[tensor.name] for tensor in node.outputs)
+
+
+def _activations(node: Node, gaps: list[Gap], explained: set[str], activations: dict[str, Dim]) -> Amount:
     """The bytes that a node makes. Where sizes are lost, only the first node is blamed, not all that follow it."""
     follows = not explained.isdisjoint(node.inputs)
-    allocates = not (node.op.view or node.op.family == "parallel" or isinstance(node.op, Input))
-    made = _attempt(node, "activation_bytes", [] if follows else gaps, _bytes, node.outputs) if allocates else Amount()
+    made = Amount()
+    if not (is_alias(node) or isinstance(node.op, Input)):
+        made = _attempt(node, "activation_bytes", [] if follows else gaps, _output_bytes, node, activations)
     if follows or not made.complete:
         explained.update(tensor.name for tensor in node.outputs if None in (tensor.type.shape, tensor.type.dtype))
     return made

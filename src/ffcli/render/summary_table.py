@@ -11,7 +11,7 @@ from itertools import zip_longest
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 
 from ffcli.analysis.breakdown import By, Row
-from ffcli.analysis.summary import Amount, Counts, Summary
+from ffcli.analysis.summary import Amount, Counts, Peak, Summary
 from ffcli.ir.dim import Expr
 from ffcli.render.amounts import Unit, column
 from ffcli.render.terminal import Columns, Facts, paragraph
@@ -27,10 +27,15 @@ _MEASURES: dict[str, tuple[str, Unit]] = {
     "activations": ("activation_bytes", _BYTES),
 }
 _HEADER_WIDTH = 20
+#: The most formulas that are listed for a peak that depends on the sizes.
+_MAX_PEAKS = 3
 
 
 def summary_table(summary: Summary, by: By, rows: Sequence[Row]) -> RenderableType:
-    parts: list[RenderableType] = [paragraph(summary.graph.name, "bold"), Facts(list(_totals(summary.total)))]
+    parts: list[RenderableType] = [
+        paragraph(summary.graph.name, "bold"),
+        Facts([*_totals(summary.total), *_peak(summary.peak)]),
+    ]
     if rows:
         parts += ["", _Rows(rows, by)]
     if notes := list(_notes(summary, rows)):
@@ -77,6 +82,8 @@ def _divisor(factors: Sequence[str]) -> list[str]:
 
 def _totals(total: Counts) -> Iterator[tuple[str, str]]:
     yield "parameters", _exact(total.parameters, spell_count)
+    if total.active_parameters != total.parameters:
+        yield "  active", _exact(total.active_parameters, spell_count)
     if total.frozen_parameters != Amount():
         yield "  trainable", _exact(total.trainable_parameters, spell_count)
         yield "  frozen", _exact(total.frozen_parameters, spell_count)
@@ -86,6 +93,16 @@ def _totals(total: Counts) -> Iterator[tuple[str, str]]:
         yield "  trainable", _exact(total.trainable_weight_bytes, _BYTES)
         yield "  frozen", _exact(total.frozen_weight_bytes, _BYTES)
     yield "activation bytes", _exact(total.activation_bytes, _BYTES)
+
+
+def _peak(peak: Peak) -> Iterator[tuple[str, str]]:
+    places = [f"{_exact(Amount(size), _BYTES)} at {node.name}" for node, size in peak.moments]
+    if not peak.complete:
+        yield "  peak", f"unknown, at least {places[0]}" if places else "unknown"
+    elif len(places) > _MAX_PEAKS:
+        yield "  peak", f"at least {places[0]}; the sizes decide among {len(places)} nodes"
+    else:
+        yield from zip(["  peak", *["  or, if larger"] * _MAX_PEAKS], places, strict=False)
 
 
 def _notes(summary: Summary, rows: Sequence[Row]) -> Iterator[str]:
