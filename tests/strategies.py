@@ -130,14 +130,6 @@ def _matmul(draw, kind):
     return {}, [draw(st.sampled_from([left, left, (k,)])), draw(st.sampled_from([right, right, (k,)]))]
 
 
-def _attention(draw, kind):
-    batch, (queries, keys, features, values) = draw(shapes(0, 1)), draw(shapes(4, 4))
-    heads, repeats = draw(st.sampled_from([2, 1, 4])), draw(st.sampled_from([2, 1]))
-    rows, memory = (*batch, heads * repeats, queries), (*_shrunk(draw, batch), heads, keys)
-    mask = [(_shrunk(draw, (*rows, keys)), draw(st.sampled_from(["bool", "float32"])))] * draw(st.booleans())
-    return {}, [(*rows, features), (*memory, features), (*memory, values), *mask]
-
-
 def _multi_head_attention(draw, kind):
     batch, (queries, keys, *features), heads = draw(shapes(0, 1)), draw(shapes(5, 5)), draw(st.sampled_from([2, 1, 4]))
     operands = [(*batch, n, f) for n, f in zip((queries, keys, keys), features, strict=True)]
@@ -252,7 +244,6 @@ _ENTRIES = {
     # A parallel operator's degree is tested on whole layouts.
     **{name: _given(lambda draw, x: {"degree": 1}) for name in NAMES if issubclass(OPERATORS[name], ParallelOp)},
     "arange": lambda draw, kind: ({"step": draw(st.sampled_from([1, 2, -2])), "dtype": "int64"}, []),
-    "attention": _attention,
     "batch_norm": lambda draw, kind: ({}, [(draw(st.sampled_from([4, 2])), *draw(shapes(1)))]),
     "broadcast": _broadcast,
     "concat": _concat,

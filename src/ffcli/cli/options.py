@@ -1,6 +1,7 @@
 """The arguments that commands share, each declared once."""
 
 import inspect
+import json
 import os
 import re
 import sys
@@ -65,6 +66,14 @@ def _size(text: str, *, symbolic: bool) -> Dim:
     return size
 
 
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except (ValueError, RecursionError):
+        hint = "write a number, true, false or a list such as [1, 2]"
+        raise Error(f"expected JSON, found {quote(text)}", hint=hint) from None
+
+
 def _complete_model(incomplete: str) -> list[str]:
     return [name for name in built_in_models() if name.startswith(incomplete)]
 
@@ -74,7 +83,8 @@ def _source(
         str,
         typer.Argument(
             metavar="MODEL",
-            help="A built-in's name, a file (ffcli JSON, FlexFlow V1, ONNX, config.json), or - for standard input.",
+            help="A built-in's name, a file (ffcli JSON, FlexFlow V1, ONNX, .pt2, config.json), hf:ORG/NAME, "
+            "or - for standard input.",
             autocompletion=_complete_model,
             show_default=False,
         ),
@@ -98,19 +108,32 @@ def _source(
             rich_help_panel=_MODEL,
         ),
     ] = None,
+    values: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--value", metavar="NAME=JSON", help="Make an input a constant, as in sr=16000.", rich_help_panel=_MODEL
+        ),
+    ] = None,
     strict: Annotated[
         bool,
-        typer.Option("--strict", help="Fail on an ONNX operator with no shape rule.", rich_help_panel=_MODEL),
+        typer.Option("--strict", help="Fail on an imported operator with no shape rule.", rich_help_panel=_MODEL),
+    ] = False,
+    keep_going: Annotated[
+        bool,
+        typer.Option("--keep-going", help="Go on past a shape error, and still exit 1.", rich_help_panel=_MODEL),
     ] = False,
 ) -> Source:
-    values, shapes = {}, {}
+    sizes, shapes, constants = {}, {}, {}
     for name, text in pairs(dims, "--dim").items():
         with within(f"--dim {name}"):
-            values[to_symbol_name(name)] = _size(text, symbolic=False)
+            sizes[to_symbol_name(name)] = _size(text, symbolic=False)
     for name, text in pairs(input_shapes, "--input-shape").items():
         with within(f"--input-shape {name}"):
             shapes[name] = tuple(_size(size, symbolic=True) for size in text.strip("[]()").split(",") if size.strip())
-    return Source(model, pairs(settings, "--set"), values, shapes, strict)
+    for name, text in pairs(values, "--value").items():
+        with within(f"--value {name}"):
+            constants[name] = _value(text)
+    return Source(model, pairs(settings, "--set"), sizes, shapes, strict, constants, keep_going)
 
 
 _Path = Annotated[
@@ -141,6 +164,14 @@ def _report(
 _GROUPS: dict[Any, Callable[..., Any]] = {Source: _source, Output: _output, Report: _report}
 
 
+def _report_faults(sources: list[Source]) -> None:
+    """Fail for the nodes that `--keep-going` went past, now that the result has been printed."""
+    for source in sources:
+        if source.faults:
+            others = [f"and {fault.splitlines()[0]}" for fault in source.faults[1:10]]
+            raise Error(source.faults[0], details=others).within(source.label)
+
+
 def command(function: Callable[..., None]) -> Callable[..., None]:
     """Give a command the shared arguments: a parameter of type `Source`, `Output` or `Report` stands for a group."""
     own = inspect.signature(function, eval_str=True).parameters.values()
@@ -151,7 +182,13 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     def run(**arguments: Any) -> None:
         for name, group in groups.items():
             arguments[name] = group(**{key: arguments.pop(key) for key in members[name]})
-        function(**arguments)
+        sources = [value for value in arguments.values() if isinstance(value, Source)]
+        try:
+            function(**arguments)
+        except Error:  # after a fault, this most likely only tells of a shape which that left unknown
+            _report_faults(sources)
+            raise
+        _report_faults(sources)
 
     flat = [p for p in own if p.name not in groups] + [p for group in members.values() for p in group.values()]
     run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]

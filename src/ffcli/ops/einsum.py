@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from pydantic import field_validator
 
-from ffcli.errors import Error
+from ffcli.errors import Error, Mismatch
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors, spec
 from ffcli.ir.op import Op
@@ -116,6 +116,7 @@ def _extents(sizes: Sizes, terms: Sequence[str], shapes: Sequence[Shape]) -> dic
         for letter, size in zip(term, shape, strict=True):
             try:
                 (extents[letter],) = sizes.broadcast((extents.get(letter, 1),), (size,))
-            except Error:
-                raise Error(f"the subscript {letter} has the sizes {extents[letter]} and {size}") from None
+            except Mismatch as error:
+                cause = f"the subscript {letter} has the sizes {extents[letter]} and {size}"
+                raise Mismatch(cause, error.sizes) from None
     return extents

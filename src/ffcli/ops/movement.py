@@ -264,9 +264,13 @@ class Pad(Movement):
     def _pad(self, library: Any, x: Array) -> Array:
         for axis, (before, after) in self._widths().items():
             size, front = x.shape[axis], (slice(None),) * axis
-            options: Any = {"constant_values": size} if self.mode == "constant" else {}
-            source = np.pad(np.arange(size), (max(before, 0), max(after, 0)), self.mode, **options)
-            source = source[max(-before, 0) :][: size + before + after]
+            widths = max(before, 0), max(after, 0)
+            if self.mode == "constant":  # what is removed may then reach into the other side's padding
+                source = np.pad(np.arange(size), widths, constant_values=size)[max(-before, 0) :][
+                    : size + before + after
+                ]
+            else:
+                source = np.pad(np.arange(size)[max(-before, 0) : size + min(after, 0)], widths, self.mode)
             filler = library.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), self.value, dtype=x.dtype)
             x = library.concat([x, filler], axis=axis)[(*front, source)]
         return x

@@ -1,0 +1,46 @@
+"""The table from ATen's operators to ours.
+
+A rule is a function of a `Lowering` and of the operator's arguments, with ATen's defaults, since a program leaves
+those out. It returns a tensor, or a list that may stop short of results which only a backward pass needs. The
+in-place form of an operator, and its `_copy` form, use the same rule.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from ffcli.formats.pytorch.program import Recorded
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: Whether a result shares its first operand's memory, from what is recorded of the two.
+Sharing: TypeAlias = Callable[[Recorded, Recorded], bool]
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    shares: Sharing | None = None
+
+
+RULES: dict[str, Rule] = {}
+
+
+def always(operand: Recorded, result: Recorded) -> bool:
+    """The sharing of a true view."""
+    return True
+
+
+def if_unchanged(operand: Recorded, result: Recorded) -> bool:
+    """The sharing of a conversion, which returns its operand if that is already as asked."""
+    return (operand.dtype, operand.strides) == (result.dtype, result.strides)
+
+
+def aten(names: str, *, view: Sharing | None = None) -> Callable[[F], F]:
+    """Declare the rule for some operators: for each overload of `max`, or for `max.dim` alone."""
+
+    def declare(function: F) -> F:
+        RULES.update(dict.fromkeys(names.split(), Rule(function, view)))
+        return function
+
+    return declare
