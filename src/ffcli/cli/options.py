@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -20,6 +20,8 @@ from ffcli.ir.dim import Dim
 from ffcli.ir.dim_syntax import to_dim, to_symbol_name
 from ffcli.ir.tensor import MAX_SIZE
 from ffcli.text import quote
+
+T = TypeVar("T")
 
 _MODEL = "Model"
 _SUFFIXES = {"k": 1 << 10, "m": 1 << 20}
@@ -162,6 +164,16 @@ def _report(
 
 
 _GROUPS: dict[Any, Callable[..., Any]] = {Source: _source, Output: _output, Report: _report}
+
+
+def option_group(kind: type) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Declare a group: a command's parameter of type `kind` stands for the decorated function's options."""
+
+    def declare(function: Callable[..., T]) -> Callable[..., T]:
+        _GROUPS[kind] = function
+        return function
+
+    return declare
 
 
 def _report_faults(sources: list[Source]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import io
+import json
 import logging
 import traceback
 import warnings
@@ -153,8 +154,8 @@ def _document(program: Any) -> dict[str, Any]:
     except Exception as error:
         raise Error(f"PyTorch cannot serialize the program: {_first_line(error)}") from error
     return {
-        "graph_module": serialize._dataclass_to_dict(module),
-        "range_constraints": serialize._dataclass_to_dict(ranges),
+        "graph_module": json.loads(serialize._to_json_bytes(module)),
+        "range_constraints": json.loads(serialize._to_json_bytes(ranges)),
         "schema_version": dict(zip(("major", "minor"), serialize.SCHEMA_VERSION, strict=True)),
         "torch_version": torch.__version__,
         "guards_code": list(getattr(program, "_guards_code", ())),
