@@ -131,6 +131,14 @@ def simplest(condition: Condition) -> Condition:
     return any_of(options)
 
 
+def conjuncts(condition: Condition) -> list[Condition]:
+    """Conditions that together say the same: `min(a, b) >= 1` is `a >= 1` and `b >= 1`."""
+    if isinstance(condition, AnyOf) or condition.relation != ">=":
+        return [condition]
+    lefts, rights = dim.arguments(condition.left, "min"), dim.arguments(condition.right, "max")
+    return [Constraint(left, ">=", right) for left in lefts for right in rights]
+
+
 def implies(known: Condition, wanted: Condition) -> bool:
     """Whether `wanted` can be shown to hold in each of the cases that `known` allows."""
     return all(_follows_from(case, wanted) for case in known.options)

@@ -8,7 +8,7 @@ from itertools import combinations, islice
 
 from ffcli.errors import Error, Mismatch
 from ffcli.ir import dim
-from ffcli.ir.constraints import Condition, broadcastable, cancelled, complexity, equality, implies, simplest
+from ffcli.ir.constraints import Condition, broadcastable, cancelled, complexity, conjuncts, equality, implies, simplest
 from ffcli.ir.constraints import Constraint as Constraint
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.tensor import Shape
@@ -93,10 +93,11 @@ class Sizes:
         offset = sum(coefficient for monomial, coefficient in dim.terms(size) if not monomial)
         assumption = Constraint(size - offset, ">=", least - offset)
         raised = {name: dim.symbol(name) + start for name in dim.symbols([size])}
-        if not dim.at_most(least, dim.substitute(size, raised)) and not self.implies(assumption):
+        missing = [part for part in conjuncts(assumption) if not part.holds and not self.implies(part)]
+        if missing and not dim.at_most(least, dim.substitute(size, raised)):
             return False
-        if not self.implies(assumption):
-            self.assume(assumption)
+        for part in missing:
+            self.assume(part)
         self.observe(size - least)
         return True
 
@@ -134,7 +135,7 @@ class Sizes:
             return holds
         if condition in self.constraints:
             return True
-        for part in _on_one_symbol([simplest(condition)]):
+        for part in _plain_parts(condition):
             if (holds := part.holds) is False:
                 return False
             if holds is None and not self.implies(part):
@@ -215,10 +216,15 @@ class Sizes:
         """The sizes that were broadcast together to give `size`. What suits each of those suits it."""
         members = dim.arguments(size, "max")
         for pair in combinations(members, 2):
-            parts = _on_one_symbol([simplest(broadcastable(*pair))])
-            if not all(map(self.implies, parts)):
+            if not all(part.holds or self.implies(part) for part in _plain_parts(broadcastable(*pair))):
                 return (size,)
         return members
+
+
+def _plain_parts(condition: Condition) -> Iterator[Condition]:
+    """A condition in its simplest form, which may be several that must all hold."""
+    for part in conjuncts(simplest(condition)):
+        yield from _on_one_symbol([part])
 
 
 def _is_bound(condition: Condition) -> bool:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 from ffcli.formats.onnx.reader import read_onnx
 from tests.formats.onnx.oracle import model, read
@@ -62,3 +63,48 @@ def test_the_initializers_of_subgraphs_are_weights_of_the_model():
 def test_a_quantized_model_has_the_parameters_of_its_float_twin(reference_data, pair):
     twin, quantized = (read_onnx((reference_data / "onnx" / "models" / f"{name}.onnx").read_bytes()) for name in pair)
     assert parameters(quantized) == parameters(twin)
+
+
+def in_constant_nodes(proto):
+    """The same model, with a Constant node for each initializer."""
+    nodes = [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in proto.graph.initializer]
+    graph = helper.make_graph([*nodes, *proto.graph.node], "moved", proto.graph.input, proto.graph.output)
+    return helper.make_model(graph, opset_imports=proto.opset_import, producer_name=proto.producer_name)
+
+
+ONES, ZEROS = np.ones(4, np.float32), np.zeros(4, np.float32)
+
+
+@pytest.mark.parametrize("store", [lambda proto: proto, in_constant_nodes])
+@pytest.mark.parametrize(
+    ("nodes", "name", "stored", "count"),
+    [
+        ("y = MatMul(x, T)", "w", (4, 2), 8),
+        ("y = MatMul(x, T)", "w", (4, 300), 1200),
+        ("y = MatMul(x, T)", "w", np.zeros((4, 2), np.float32), 8),
+        ("y = Add(x, T)", "b", (4,), 4),
+        ("y = Gather(T, ids)", "table", (9, 2), 18),
+        ("y = Mul(x, T)", "block_0.w_0", (1,), 1),
+        ("y = Mul(x, T)", "gate.weight", np.float32(0.3), 1),
+        ("y = Mul(x, T)", "p2o.helper.constant.1", (1,), 0),
+        ("y = Mul(x, T)", "/bias_net/Constant_output_0", np.float32(0.3), 0),
+        ("y = Add(x, T)", "attn.masked_bias", np.float32(-1e4), 0),
+        ("y = LayerNormalization(x, T)", "norm.weight", ONES, 4),
+        ("y = LayerNormalization(x, T)", "val_3", ONES, 0),
+        ("y = LayerNormalization(x, T)", "val_3", (4,), 4),
+        ("y = Add(x, T)", "/norm/Constant_1_output_0", ZEROS, 0),
+        ("y = Add(x, T)", "mask", np.triu(np.full((40, 1, 4), -1e9, np.float32), 1), 0),
+    ],
+)
+def test_a_tensor_counts_the_same_wherever_it_is_stored(store, nodes, name, stored, count):
+    text = "(float[4,4] x, int64[2] ids) => () { " + nodes.replace("T", f'"{name}"') + " }"
+    assert parameters(read(store(model(text, **{name: stored})))) == count
+
+
+def test_the_constant_nodes_of_subgraphs_are_weights_with_names_of_their_own():
+    then = "t() => (float[2,1] p) { w = Constant<value = float[2,1] {1, 2}>()  p = MatMul(x, w) }"
+    otherwise = "e() => (float[2,1] q) { w = ReduceMax<axes=[1]>(x)  q = Neg(w) }"
+    text = f"(float[2,2] x, bool c) => () {{ y = If(c)<then_branch = {then}, else_branch = {otherwise}> }}"
+    graph = read(model(text, 13))
+    assert parameters(graph) == 2
+    assert graph.producers["y"].inputs == ("c", "x", "w_1")

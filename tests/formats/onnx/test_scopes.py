@@ -33,3 +33,33 @@ def test_with_bare_names_a_node_is_in_the_block_of_the_weights_around_it():
     graph = read(model(text, **{f"{name}.weight": (2,) for name in ("h.0.ln", "h.0.fc", "h.1.ln", "norm")}))
     scopes = [".".join(graph.producers[name].scope) for name in "abcdefg"]
     assert scopes == ["h.0.ln", "h.0", "h.0.fc", "h.0", "h.1.ln", "h.1", "norm"]
+
+
+def scopes_of(text, outputs, **stored):
+    graph = read(model(f"(float[2,2] x) => () {{ {text} }}", **stored))
+    return [".".join(graph.producers[name].scope) for name in outputs]
+
+
+NORMS = {"h.0.ln.weight": (2,), "h.1.ln.weight": (2,), "val_1": (2, 2)}
+
+
+def test_a_weight_with_no_name_goes_with_its_bias():
+    text = 'a = Mul(x, "h.0.ln.weight")  b = MatMul(a, val_1)  c = Add(b, "head.bias")'
+    assert scopes_of(text, "abc", **NORMS, **{"head.bias": (2,)}) == ["h.0.ln", "head", "head"]
+
+
+@pytest.mark.parametrize(
+    ("summed", "scope"),
+    [("Add(x, b)", "h.0"), ("Add(a, b)", "h.1"), ("Relu(b)", "h")],
+    ids=["after a block's norm", "before the next block's norm", "between blocks"],
+)
+def test_a_weight_with_no_name_is_in_a_block_only_if_a_skip_connection_says_so(summed, scope):
+    text = f'a = Mul(x, "h.0.ln.weight")  b = MatMul(a, val_1)  c = {summed}  d = Mul(c, "h.1.ln.weight")'
+    assert scopes_of(text, "b", **NORMS) == [scope]
+
+
+def test_a_folded_weight_is_in_the_scope_of_the_parameter_that_it_came_from():
+    proto = model("(float[2,2] x) => () { y = MatMul(x, val_1) }", val_1=(2, 2))
+    note = proto.graph.value_info.add(name="val_1").metadata_props
+    note.add(key="pkg.onnxscript.optimizer.folded_from", value="['lm_head.weight', 'val_0']")
+    assert read(proto).producers["y"].scope == ("lm_head",)

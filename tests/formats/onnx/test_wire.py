@@ -3,15 +3,16 @@
 import contextlib
 import warnings
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx import GraphProto, ModelProto
+from onnx import GraphProto, ModelProto, helper
 
 from ffcli.errors import Error
 from ffcli.formats.graph_file import to_json
-from ffcli.formats.onnx.reader import read_onnx
-from ffcli.formats.onnx.wire import header
+from ffcli.formats.onnx.reader import import_model, read_onnx
+from ffcli.formats.onnx.wire import header, parse_outline, restored
 from ffcli.formats.onnx.writer import with_shapes
 from tests.formats.onnx.oracle import model
 
@@ -63,3 +64,22 @@ def test_a_name_in_a_subgraph_that_is_not_text_is_called_corrupt():
     )
     with pytest.raises(Error, match="a name in it is not text"):
         read_onnx(proto.SerializeToString().replace(b"NAME", b"\xff" * 4))
+
+
+def test_a_large_file_is_read_without_its_weights_and_means_the_same():
+    mask = np.triu(np.full((600, 600), -np.inf, np.float32), 1)
+    branch = "g() => (float p) { p = MatMul(m, inner) }"
+    text = f"""(float[600,600] x, bool c) => () {{
+        h = MatMul(x, w)  m = Add(h, t)  y = If(c)<then_branch={branch}, else_branch={branch}> }}"""
+    proto = model(text, w=(600, 600), t=mask, inner=(600, 600))
+    inner = proto.graph.initializer.pop()
+    for attribute in proto.graph.node[-1].attribute:
+        attribute.g.node.insert(0, helper.make_node("Constant", [], ["inner"], value=inner))
+    data = proto.SerializeToString()
+    outline = parse_outline(data)
+    assert outline.ByteSize() < 2000
+    assert [restored(tensor, data) for tensor in outline.graph.initializer] == list(proto.graph.initializer)
+    assert to_json(read_onnx(data)) == to_json(import_model(proto))
+    assert read_onnx(data).producers["t"].op.name == "constant"
+    with pytest.raises(Error, match="truncated"):
+        read_onnx(data[:-500_000])

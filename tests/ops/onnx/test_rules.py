@@ -61,12 +61,27 @@ OURS = [
     case(TOKENS, "y = ArgMin<axis=1>(x)", "argmin"),
     case(TOKENS, "y, i = TopK<axis=1, largest=0>(x, k)", "topk", k=[3]),
     case("float[b,4,n,8] x, float[b,2,m,8] k", "y = Attention<is_causal=1>(x, k, k)", "attention", 23),
+    case(TOKENS, 'y = Einsum<equation="bik,bjk->bij">(x, x)', "einsum"),
+    case(TOKENS, 'y = Einsum<equation="...k,kj">(x, w)', "einsum", w=(16, 3)),
+    case(IMAGE, "y = Resize(x, , s)", "resize", s=floats(1, 1, 1.5, 0.25)),
+    case(IMAGE, 'y = Resize<mode="cubic", axes=[3, 2]>(x, , , s)', "resize", s=[5, 9]),
+    case(IMAGE, "y = Upsample(x, s)", "resize", 9, s=floats(1, 1, 2, 3)),
+    case(IMAGE, 'y = Resize<mode="linear">(x, s)', "resize", 10, s=floats(1, 1, 0.5, 1.5)),
+    case(f"{IMAGE}, float[b,3,n,2] g", 'y = GridSample<mode="bilinear">(x, g)', "grid_sample", 16),
+    case(f"{TOKENS}, int64[b,n,16] i", 'y = ScatterElements<axis=2, reduction="add">(x, i, x)', "scatter"),
+    case(f"{TOKENS}, int64[b,n,1] i", 'y = ScatterND<reduction="max">(t, i, x)', "scatter_nd", t=(3, 16)),
+    case(f"{TOKENS}, int64[b,3,2] i", "y = GatherND<batch_dims=1>(x, i)", "gather_nd"),
+    case("float[n,b,16] x", 'y, h, c = LSTM<hidden_size=3, direction="bidirectional">(x, w, r)', "lstm",
+         w=(2, 12, 16), r=(2, 12, 3)),
+    case("float[n,b,16] x", "y, h = GRU<hidden_size=3, linear_before_reset=1>(x, w, r, c)", "gru",
+         w=(1, 9, 16), r=(1, 9, 3), c=(1, 18)),
+    case("float[n,b,16] x", 'y, h = RNN<hidden_size=3, activations=["Relu"]>(x, w, r)', "rnn",
+         w=(1, 3, 16), r=(1, 3, 3)),
+    case(TOKENS, "y = Dropout(x, rate)", "dropout", rate=HALF),
 ]  # fmt: skip
 
 KEPT = [
     case(ROWS, "y = Gemm<alpha=2.0>(x, w, c)", "b*80", w=(16, 5), c=(5,)),
-    case(TOKENS, 'y = Einsum<equation="bik,bjk->bij">(x, x)', "16*b*n*n"),
-    case(TOKENS, 'y = Einsum<equation="...k,kj">(x, w)', "48*b*n", w=(16, 3)),
     case(TOKENS, "y = Softmax<axis=1>(x)", "0", 11),
     case(TOKENS, "y = Sum(x, x, w)", "0", w=(16,)),
     case(TOKENS, "y = HardSigmoid(x)", "0"),
@@ -79,8 +94,7 @@ KEPT = [
          w=codes(6, 4, 1, 1), s=HALF, z=ZERO),
     case(IMAGE, 'y = Conv<auto_pad="SAME_LOWER">(x, w)', "96*b*n*m", w=(6, 4, 2, 2)),
     case(IMAGE, "y = LRN<size=3>(x)", "0"),
-    case(IMAGE, "y = Resize(x, , s)", "0", s=floats(1, 1, 1.5, 0.25)),
-    case(IMAGE, "y = Upsample(x, s)", "0", 9, s=floats(1, 1, 2, 3)),
+    case(IMAGE, "y = Resize(x, s)", "0", 10, s=floats(1, 1, 1.5, 0.25)),
     case(IMAGE, "y = DepthToSpace<blocksize=2>(x)", "0"),
     case(IMAGE, "y = SpaceToDepth<blocksize=2>(x)", "0"),
     case("float[n,b,16] x", 'y, , c = LSTM<hidden_size=3, direction="bidirectional">(x, w, r)', "456*b*n",
@@ -163,9 +177,30 @@ def test_a_resize_is_planned_along_the_batch_and_keeps_its_numbers(cli, resizing
     proto = model(f"({IMAGE}) => (float[b,4,5,7] y) {{ {resizing}  y = Conv(h, w) }}", t=t, w=(4, 4, 1, 1))
     flags = ["--machine", "a100:2", "--pin", "data=2", "--dim", "b=4", "--dim", "n=3", "--dim", "m=3"]
     plan = cli("parallelize", "-", *flags, stdin=proto.SerializeToString()).json
-    (resize,) = (node for node in plan["nodes"] if node["op"] == "onnx")
+    (resize,) = (node for node in plan["nodes"] if node["op"] == "resize")
     assert resize["outputs"][0]["parallel"]["shard"] == [2, 1, 1, 1]
     assert cli("verify", "-", stdin=plan).code == 0
+
+
+@pytest.mark.parametrize(("length", "back"), [(3, 5), (5, 3), (4, 4), (1, 1)])
+def test_a_reversed_slice_starts_no_earlier_than_the_first_element(length, back):
+    text = "(float[n] x, float[k] z) => () { d = Shape(z)  s = Neg(d)  y = Slice(x, s, e, a, t) }"
+    exact(model(text, e=[-(2**63)], a=[0], t=[-1]), {"n": length, "k": back})
+
+
+def test_a_windowed_cache_keeps_its_length_and_query_lengths_split_with_the_batch():
+    proto = model(
+        """(float[2,1,32] q, float[2,1,16] k, float[2,2,4,8] p, int32[2] l, int32[2] valid) => () {
+        y, pk, pv = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, local_window_size=4,
+            sliding_window_cache=1>(q, k, k, p, p, l, total, , , , , , , , , , valid) }""",
+        total=np.int32(10),
+    )
+    graph = read(proto)
+    node = graph.nodes[-1]
+    inputs = feeds(proto, {}) | {"l": np.int32([9, 6]), "valid": np.int32([1, 1])}
+    assert graph.tensors["pk"].shape == observed(proto, inputs)["pk"].shape == (2, 2, 4, 8)
+    splits = splits_of(node.op, graph.operand_types(node), [tensor.type for tensor in node.outputs]).allowed.values()
+    assert [split.inputs[16] for split in splits if split.inputs[0] == 0] == [0]
 
 
 def test_group_query_attention_grows_its_cache_to_the_total_length():

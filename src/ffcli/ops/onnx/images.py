@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ffcli.ir import ratio
-from ffcli.ir.dim import Dim, product
+from ffcli.ir.dim import Dim, Expr, product
+from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors, spec, words
-from ffcli.ir.tensor import Shape, TensorType, axis_index, axis_indices, integer_shape, with_size
-from ffcli.ops.onnx.call import Call, along_batch, factor_rule, shape_rule
+from ffcli.ir.op import Op
+from ffcli.ir.tensor import Element, Shape, TensorType, axis_index, axis_indices, integer_shape, with_size
+from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, shape_rule
 from ffcli.ops.onnx.movement import replaced
 from ffcli.ops.onnx.uses import DATA, SETTING, declare_uses
+from ffcli.ops.resampling import GridSample, Resize
 
 declare_uses("Resize Upsample Col2Im AffineGrid DFT STFT", DATA, *[SETTING] * 3)
 
@@ -37,25 +41,58 @@ def _keeping_aspect(n: Call, old: Shape) -> list[Dim | None]:
     return [math.floor(size * scale + 0.5) for size in before]
 
 
+def _new_sizes(n: Call) -> Sequence[Element]:
+    """The result's sizes along the resized axes, with None for each that no formula gives."""
+    old = tuple(n.shape()[axis] for axis in _resized_axes(n))
+    if not _by_sizes(n):
+        return [scale and ratio.scaled(size, scale) for size, scale in zip(old, _scales(n), strict=True)]
+    return n.elements(3) if _stretches(n) else _keeping_aspect(n, old)
+
+
+def _stretches(n: Call) -> bool:
+    return bool(n.get("keep_aspect_ratio_policy", "stretch") == "stretch")
+
+
+@equivalent("Resize Upsample")
+def resize(n: Call) -> Op | None:
+    """Before opset 11, positions were asymmetric, and were rounded down when enlarging but up when shrinking."""
+    mode, new = n.get("mode", "nearest"), _new_sizes(n)
+    sizes = [size for size in new if isinstance(size, int | Expr)]
+    coordinates = n.get("coordinate_transformation_mode", "half_pixel") if n.opset > 10 else "asymmetric"
+    if len(sizes) < len(new) or coordinates.startswith("tf_") or not _stretches(n):
+        return None
+    if mode not in ("nearest", "linear", "cubic") or not (mode == "nearest" or is_float(n.dtype())):
+        return None  # integers are rounded as each runtime sees fit
+
+    given = () if _by_sizes(n) else _scales(n)
+    if not all(isinstance(scale, int | float) and scale > 0 for scale in given):
+        return None
+    if n.opset <= 10 and mode == "nearest" and min(given) < 1:
+        return None
+    scales = None  # whole ones are just the ratios of the sizes
+    if not all(float(scale).is_integer() for scale in given):
+        scales = replaced((1,) * n.rank(), _resized_axes(n), given)
+    return Resize(
+        shape=replaced(n.shape(), _resized_axes(n), tuple(sizes)),
+        mode=mode,
+        coordinates=coordinates,
+        rounding=n.get("nearest_mode", "round_prefer_floor") if n.opset > 10 else "floor",
+        scales=scales,
+        cubic_coefficient=n.get("cubic_coeff_a", -0.75),
+        exclude_outside=bool(n.get("exclude_outside")),
+        antialias=bool(n.get("antialias")),
+    )
+
+
 @shape_rule("Resize Upsample")
-def resize(n: Call) -> TensorType:
-    axes = _resized_axes(n)
-    old = tuple(n.shape()[axis] for axis in axes)
-    new: Any
-    if _by_sizes(n):
-        new = n.elements(3) if n.get("keep_aspect_ratio_policy", "stretch") == "stretch" else _keeping_aspect(n, old)
-    else:
-        new = [scale and ratio.scaled(size, scale) for size, scale in zip(old, _scales(n), strict=True)]
-    return n.like(replaced(n.shape(), axes, n.filled(new)))
+def resize_shape(n: Call) -> TensorType:
+    return n.like(replaced(n.shape(), _resized_axes(n), n.filled(_new_sizes(n))))
 
 
 @factor_rule("Resize Upsample")
 def resize_factors(n: Call) -> Factors | None:
     """The axes that keep their sizes split."""
-    if (
-        n.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-        or n.get("keep_aspect_ratio_policy", "stretch") != "stretch"
-    ):
+    if n.get("coordinate_transformation_mode") == "tf_crop_and_resize" or not _stretches(n):
         return None
     axes = _resized_axes(n)
     same = [n.shape()[axis] for axis in axes] if _by_sizes(n) else [1] * len(axes)
@@ -78,8 +115,17 @@ def space_to_depth(n: Call) -> TensorType:
     return n.like([batch, channels * block**2, *space])
 
 
+@equivalent("GridSample ms.GridSample")
+def grid_sample(n: Call) -> Op | None:
+    """Before opset 20, `linear` was called `bilinear`."""
+    mode = n.get("mode", "linear").removeprefix("bi")
+    if mode == "cubic" or not is_float(n.dtype()):
+        return None
+    return GridSample(mode=mode, padding=n.get("padding_mode", "zeros"), align_corners=bool(n.get("align_corners")))
+
+
 @shape_rule("GridSample ms.GridSample")
-def grid_sample(n: Call) -> TensorType:
+def grid_sample_shape(n: Call) -> TensorType:
     return n.like([*n.shape()[:2], *n.shape(1)[1:-1]])
 
 

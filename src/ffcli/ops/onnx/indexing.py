@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from ffcli.errors import Error
 from ffcli.ir.dim import product
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import TensorType, axis_index, with_size
 from ffcli.ir.values import is_symbolic, to_array
 from ffcli.lazy import np
-from ffcli.ops.indexing import Gather, Take
-from ffcli.ops.onnx.call import Call, equivalent, factor_rule, integers, shape_rule
+from ffcli.ops.indexing import Gather, GatherNd, Take
+from ffcli.ops.onnx.call import Call, equivalent, factor_rule, shape_rule
 from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, TABLE, WEIGHT, declare_uses
+from ffcli.ops.scatter import Combination, Scatter, ScatterNd
+
+_REDUCTIONS: dict[str, Combination | None] = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 declare_uses("Gather", TABLE, SETTING)
 declare_uses("GatherElements GatherND Compress ReverseSequence Scatter ScatterElements ScatterND", DATA, SETTING)
@@ -38,33 +40,38 @@ def gather_quantized_factors(n: Call) -> Factors:
     return Factors(spec([table, picks, table, table], [[*table[:axis], *picks, *table[axis + 1 :]]]))
 
 
-def _indexed_axes(n: Call) -> int:
-    """How many leading axes of the data GatherND uses up."""
-    depth = n.shape(1)[-1]
-    count: int = n.get("batch_dims", 0) + integers([depth])[0]
-    if count > n.rank():
-        raise Error(f"the indices go {count} axes deep, but the data has only {n.rank()}")
-    return count
+def _has_coordinates(n: Call) -> bool:
+    """Whether the indices are known to have some fixed number of coordinates each."""
+    count = n.shape(1)[-1]
+    return isinstance(count, int) and count > 0
 
 
-@shape_rule("GatherND")
-def gather_nd(n: Call) -> TensorType:
-    return n.like([*n.shape(1)[:-1], *n.shape()[_indexed_axes(n) :]])
+@equivalent("GatherND")
+def gather_nd(n: Call) -> Op | None:
+    return GatherNd(batch_axes=n.get("batch_dims", 0)) if _has_coordinates(n) else None
 
 
-@factor_rule("GatherND")
-def gather_nd_factors(n: Call) -> Factors:
-    shared, used = n.get("batch_dims", 0), _indexed_axes(n)
-    data = words(n.rank(), range(shared, used))
-    picks = [*data[:shared], *(f"i{axis}" for axis in range(shared, n.rank(1) - 1))]
-    return Factors(spec([data, [*picks, "_"]], [[*picks, *data[used:]]]), linear=[[0]])
+@equivalent("Scatter ScatterElements")
+def scatter(n: Call) -> Op:
+    return Scatter(axis=n.get("axis", 0), reduce=_REDUCTIONS[n.get("reduction", "none")])
 
 
-@shape_rule("ScatterND ScatterElements Scatter TensorScatter ReverseSequence Trilu")
-def scatter(n: Call) -> TensorType:
-    """PyTorch writes `shape[i] = size` as a ScatterND, so that one keeps formulas."""
+@equivalent("ScatterND")
+def scatter_nd(n: Call) -> Op | None:
+    """PyTorch writes `shape[i] = size` as a ScatterND. That one is left to the rule below, which keeps formulas."""
+    on_sizes = any(is_symbolic(tensor.value or ()) for tensor in n.operands[::2])
+    return ScatterNd(reduce=_REDUCTIONS[n.get("reduction", "none")]) if _has_coordinates(n) and not on_sizes else None
+
+
+@shape_rule("TensorScatter ReverseSequence Trilu")
+def same_shape(n: Call) -> TensorType:
+    return n.like(n.operand(0).shape)
+
+
+@shape_rule("ScatterND")
+def scatter_sizes(n: Call) -> TensorType:
     result, values = n.like(n.operand(0).shape), [tensor.value for tensor in n.operands]
-    if n.type != "ScatterND" or None in values or n.get("reduction", "none") != "none":
+    if None in values or n.get("reduction", "none") != "none":
         return result
     if is_symbolic(values[1] or ()):
         return result
@@ -72,13 +79,6 @@ def scatter(n: Call) -> TensorType:
     updates = to_array(n.operand(2), symbolic=True)
     data[tuple(np.moveaxis(indices, -1, 0))] = updates if updates.ndim else updates.item()
     return result._replace(value=tuple(data.flat))
-
-
-@factor_rule("ScatterElements Scatter")
-def scatter_factors(n: Call) -> Factors:
-    differing = [axis for axis, size in enumerate(n.shape()) if size != n.shape(1)[axis]]
-    x = words(n.rank(), [n.axis(), *differing])
-    return Factors(spec([x] * 3, [x]))
 
 
 @shape_rule("NonZero")

@@ -7,10 +7,10 @@ from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import Shape, TensorType
+from ffcli.ops.einsum import Einsum
 from ffcli.ops.matrix import Linear, Matmul
 from ffcli.ops.onnx.call import Call, equivalent, factor_rule, mac_rule, shape_rule
 from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, WEIGHT, declare_uses
-from ffcli.text import quote
 
 _GEMMS = "Gemm ms.FusedGemm ms.QGemm"
 _PRODUCTS = (
@@ -135,53 +135,6 @@ def experts(n: Call) -> TensorType:
     return n.like(n.operand(0).shape)
 
 
-def _labels(n: Call) -> tuple[list[list[str]], list[str]]:
-    """A label for each axis of each operand of an Einsum, and of its result."""
-    left, arrow, right = n["equation"].replace(" ", "").partition("->")
-    terms = left.split(",")
-
-    def spelt(term: str, count: int) -> list[str]:
-        before, dots, after = term.partition("...")
-        return [*before, *(f"e{place}" for place in reversed(range(count if dots else 0))), *after]
-
-    spare = [n.rank(index) - len(term.replace("...", "")) for index, term in enumerate(terms)]
-    operands = list(map(spelt, terms, spare))
-    if list(map(len, operands)) != [n.rank(index) for index in range(len(n.operands))]:
-        raise Error(f"the equation {quote(n['equation'])} does not fit the ranks of the operands")
-    if not arrow:
-        right = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
-    return operands, spelt(right, max(spare))
-
-
-def _label_sizes(n: Call) -> dict[str, Dim]:
-    sizes: dict[str, Dim] = {}
-    for index, labels in enumerate(_labels(n)[0]):
-        for label, size in zip(labels, n.shape(index), strict=True):
-            (sizes[label],) = n.sizes.broadcast((sizes.get(label, 1),), (size,))
-    return sizes
-
-
-@shape_rule("Einsum")
-def einsum(n: Call) -> TensorType:
-    sizes = _label_sizes(n)
-    return n.like([sizes[label] for label in _labels(n)[1]])
-
-
-@mac_rule("Einsum")
-def einsum_macs(n: Call, y: Shape) -> Dim:
-    """Operands are multiplied from left to right, and an axis is summed as soon as nothing later has it."""
-    (operands, result), sizes = _labels(n), _label_sizes(n)
-    total: Dim = 0
-    for index in range(1, len(operands)):
-        later = {*result, *(label for labels in operands[index + 1 :] for label in labels)}
-        left, right = {label for labels in operands[:index] for label in labels}, set(operands[index])
-        total += product(size for label, size in sizes.items() if label in (left & right) | ((left | right) & later))
-    return total
-
-
-@factor_rule("Einsum")
-def einsum_factors(n: Call) -> Factors:
-    operands, result = _labels(n)
-    diagonal = {label for labels in operands for label in labels if labels.count(label) > 1}
-    *ins, out = (["_" if label in diagonal else label for label in labels] for labels in (*operands, result))
-    return Factors(spec(ins, [out]), linear=[[index] for index in range(len(ins))])
+@equivalent("Einsum")
+def einsum(n: Call) -> Op:
+    return Einsum(equation=n["equation"])

@@ -138,7 +138,7 @@ def _bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim | None, Dim
     if isinstance(start, int) and (start <= -OPEN_END if step > 0 else start >= OPEN_END):
         return None, end
     if step < 0 and start != -1 and not dim.at_most(0, start):
-        start = dim.maximum(start, -size)  # backwards, ONNX starts no earlier than the first element
+        start = -dim.minimum(-start, size)  # backwards, ONNX starts no earlier than the first element
     return start, end
 
 

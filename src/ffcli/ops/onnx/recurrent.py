@@ -4,17 +4,39 @@ from __future__ import annotations
 
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors
+from ffcli.ir.op import Op
 from ffcli.ir.tensor import Shape, TensorType
-from ffcli.ops.onnx.call import Call, along_batch, factor_rule, mac_rule, shape_rule
+from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, mac_rule, shape_rule
 from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, WEIGHT, declare_uses
+from ffcli.ops.recurrent import Gru, Lstm, Rnn
 
 _LAYERS = "RNN GRU LSTM ms.DynamicQuantizeLSTM"
+_ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 
 declare_uses(_LAYERS, DATA, WEIGHT, WEIGHT, WEIGHT, SETTING, DATA, DATA, WEIGHT, *QUANTIZATION, *QUANTIZATION)
 
 
+@equivalent("RNN GRU LSTM")
+def recurrent(n: Call) -> Op | None:
+    """Ours have the usual activations, with no clipping, no peepholes and no coupled gates."""
+    if "clip" in n.attributes or n.get("input_forget"):
+        return None
+    direction = n.get("direction", "forward")
+    options = {"direction": direction, "batch_first": bool(n.get("layout"))}
+    directions = 2 if direction == "bidirectional" else 1
+    activations = [name.lower() for name in n.get("activations", ())]
+    if n.type == "RNN" and activations[:directions] == ["relu"] * directions:
+        return Rnn(nonlinearity="relu", **options)
+    usual = _ACTIVATIONS[n.type] * directions
+    if activations[: len(usual)] not in ([], usual):
+        return None
+    if n.type == "GRU":
+        return Gru(linear_before_reset=bool(n.get("linear_before_reset")), **options)
+    return Rnn(**options) if n.type == "RNN" else Lstm(**options)
+
+
 @shape_rule(_LAYERS)
-def recurrent(n: Call) -> list[TensorType]:
+def recurrent_shape(n: Call) -> list[TensorType]:
     first, second, features = n.shape()
     directions = 2 if n.get("direction") == "bidirectional" else 1
     hidden = n.get("hidden_size") or n.shape(2)[2]

@@ -7,7 +7,7 @@ from ffcli.ir.op import Op, make_op
 from ffcli.ir.tensor import TensorType, axis_indices, with_size
 from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, shape_rule
 from ffcli.ops.onnx.uses import DATA, SETTING, declare_uses
-from ffcli.ops.reduction import Cumsum, ReduceSum, TopK
+from ffcli.ops.reduction import ReduceSum, TopK
 
 _OURS = "ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin"
 _OTHERS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare"
@@ -49,9 +49,9 @@ def argmax(n: Call) -> Op | None:
     return None if n.get("select_last_index") else make_op(n.type, attributes)
 
 
-@equivalent("CumSum")
-def cumsum(n: Call) -> Op | None:
-    return None if n.get("exclusive") or n.get("reverse") else Cumsum(axis=n.ints(1)[0])
+@equivalent("CumSum CumProd")
+def cumulative(n: Call) -> Op | None:
+    return None if n.get("exclusive") or n.get("reverse") else make_op(n.type, {"axis": n.ints(1)[0]})
 
 
 @shape_rule("CumSum CumProd")

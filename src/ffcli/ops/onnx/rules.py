@@ -59,7 +59,10 @@ def infer(n: Call) -> Sequence[TensorType]:
 
 
 def factors(n: Call) -> Factors | None:
+    """How the node may be split, or None if it can only be copied."""
     rule = factor_rule.by_kind.get(n.kind)
+    if rule is None and (op := equivalent_of(n)) and not op.settled:
+        return op.factors(*n.operands)
     if (found := rule and _apply(rule, n)) is None:
         return None
     before, after = found.spec.split("->")
@@ -73,9 +76,12 @@ def macs(n: Call, y: Shape | None) -> Dim | None:
     """The multiply-accumulates, or None where they are not known."""
     if rule := mac_rule.by_kind.get(n.kind):
         return _apply(lambda n: rule(n, known(y)), n)
+    if (op := equivalent_of(n)) and op.family in ("matrix", "attention"):
+        shapes = [y, *(tensor.shape for tensor in op.operands_among(n.operands) if tensor is not OMITTED)]
+        return None if None in shapes else op.macs(*shapes)
     if any(standard.is_graph(value) for value in n.attributes.values()):
         return n.inner_macs
-    return 0 if has_rule(n.domain, n.type, n.opset) and not standard.may_multiply(n) else None
+    return 0 if op or (has_rule(n.domain, n.type, n.opset) and not standard.may_multiply(n)) else None
 
 
 def _apply(rule: Callable[[Call], T], n: Call) -> T | None:

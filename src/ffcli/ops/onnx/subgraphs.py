@@ -50,7 +50,7 @@ class Body:
                 operands = [types[name] for name in (*node["inputs"], *node.get("captures", ()))]
                 call = replace(inner_call(node, operands, n), sizes=self.sizes)
                 outputs = rules.infer(call)
-                count = _macs(call, outputs[0])
+                count = rules.macs(call, outputs[0].shape)
             types.update(zip(filter(None, node["outputs"]), outputs, strict=True))
             total = None if total is None or count is None else total + count
         return Result([types[name] for name in self.graph["outputs"]], self.outside(total))
@@ -73,12 +73,3 @@ class Body:
         inner = (part for item in contents.items or () for part in (*(item.shape or ()), *(item.value or ())))
         plain = all(self.outside(part) is part for part in inner if isinstance(part, Expr | Ratio))
         return Contents(shape, contents.dtype, self.outside(contents.length), contents.items if plain else None)
-
-
-def _macs(n: Call, y: TensorType) -> Dim | None:
-    if (op := rules.equivalent_of(n)) is None:
-        return rules.macs(n, y.shape)
-    shapes = [y.shape, *(tensor.shape for tensor in op.operands_among(n.operands))]
-    if op.family not in ("matrix", "attention"):
-        return 0
-    return None if None in shapes else op.macs(*shapes)
