@@ -36,16 +36,20 @@ class ModelConfig(Record):
             if entry and not isinstance(fields[key], Mapping):
                 raise Error(f"configuration key {quote(key)} has no entries")
             listed = get_origin(type(self).model_fields[key].annotation) in (tuple, list)
-            value = _read(value, listed) if isinstance(value, str) else value
+            value = setting_value(value, listed) if isinstance(value, str) else value
             fields[key] = {**fields[key], entry: value} if entry else value
         return self.parse(fields, "configuration key")
 
 
-def _read(text: str, listed: bool) -> Any:
+def setting_value(text: str, listed: bool) -> Any:
+    """A setting as typed on a command line."""
     text = text.strip()
     if listed and not text.startswith("["):
-        return [_read(item, False) for item in text.split(",") if item.strip()]
+        return [setting_value(item, False) for item in text.split(",") if item.strip()]
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
         return None if text.lower() == "none" else text
+
+
+_read = setting_value

@@ -170,7 +170,7 @@ def test_a_scale_that_binary_cannot_hold_still_gives_a_formula():
     ("resizing", "t"),
     [
         ("l = Shape<end=2>(x)  s = Concat<axis=0>(l, t)  h = Resize(x, , , s)", [5, 7]),
-        ("h = Resize(x, , t)", floats(1, 1, 1.7, 2.4)),
+        ("h = Resize(x, , t)", floats(1, 1, 1.75, 2.375)),
     ],
 )
 def test_a_resize_is_planned_along_the_batch_and_keeps_its_numbers(cli, resizing, t):

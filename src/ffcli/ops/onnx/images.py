@@ -67,8 +67,10 @@ def resize(n: Call) -> Op | None:
     given = () if _by_sizes(n) else _scales(n)
     if not all(isinstance(scale, int | float) and scale > 0 for scale in given):
         return None
-    if n.opset <= 10 and mode == "nearest" and min(given) < 1:
+    if mode == "nearest" and n.opset <= 10 and min(given) < 1:
         return None
+    if mode == "nearest" and None in map(ratio.to_ratio, given):
+        return None  # with a scale such as 0.7, single precision decides which neighbour is the nearest
     scales = None  # whole ones are just the ratios of the sizes
     if not all(float(scale).is_integer() for scale in given):
         scales = replaced((1,) * n.rank(), _resized_axes(n), given)

@@ -9,7 +9,7 @@ from ffcli.ir.tensor import TensorType, axis_index, with_size
 from ffcli.ir.values import is_symbolic, to_array
 from ffcli.lazy import np
 from ffcli.ops.indexing import Gather, GatherNd, Take
-from ffcli.ops.onnx.call import Call, equivalent, factor_rule, shape_rule
+from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, shape_rule
 from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, TABLE, WEIGHT, declare_uses
 from ffcli.ops.scatter import Combination, Scatter, ScatterNd
 
@@ -51,19 +51,26 @@ def gather_nd(n: Call) -> Op | None:
     return GatherNd(batch_axes=n.get("batch_dims", 0)) if _has_coordinates(n) else None
 
 
+def _reduction(n: Call) -> Combination | None:
+    """Ours have no `mean`, which came with opset 29."""
+    if (name := n.get("reduction", "none")) not in _REDUCTIONS:
+        raise Unknown
+    return _REDUCTIONS[name]
+
+
 @equivalent("Scatter ScatterElements")
 def scatter(n: Call) -> Op:
-    return Scatter(axis=n.get("axis", 0), reduce=_REDUCTIONS[n.get("reduction", "none")])
+    return Scatter(axis=n.get("axis", 0), reduce=_reduction(n))
 
 
 @equivalent("ScatterND")
 def scatter_nd(n: Call) -> Op | None:
     """PyTorch writes `shape[i] = size` as a ScatterND. That one is left to the rule below, which keeps formulas."""
     on_sizes = any(is_symbolic(tensor.value or ()) for tensor in n.operands[::2])
-    return ScatterNd(reduce=_REDUCTIONS[n.get("reduction", "none")]) if _has_coordinates(n) and not on_sizes else None
+    return ScatterNd(reduce=_reduction(n)) if _has_coordinates(n) and not on_sizes else None
 
 
-@shape_rule("TensorScatter ReverseSequence Trilu")
+@shape_rule("ScatterElements TensorScatter ReverseSequence Trilu")
 def same_shape(n: Call) -> TensorType:
     return n.like(n.operand(0).shape)
 
