@@ -1,5 +1,7 @@
 """Debugging a mismatch: where its sizes arose, and the shapes around it."""
 
+import json
+
 from tests.formats.onnx.oracle import model
 
 
@@ -45,7 +47,7 @@ def test_a_size_is_not_traced_through_a_layer_that_happens_to_keep_it(cli):
 
 def test_keep_going_gives_all_that_does_not_depend_on_the_fault_and_still_fails(cli):
     result = cli("infer-shapes", "-", "--keep-going", stdin=SKIP)
-    nodes = {entry["name"]: entry for entry in result.json["nodes"]}
+    nodes = {entry["name"]: entry for entry in json.loads(result.out)["nodes"]}
     shapes = {name: nodes[name]["outputs"][0]["shape"] for name in ("up", "sum", "head", "side")}
     assert shapes == {"up": [1, 3, 26, 32], "sum": None, "head": None, "side": [1, 27 * 13 * 16]}
     assert [name for name, entry in nodes.items() if "error" in entry] == ["sum"]
@@ -56,7 +58,7 @@ def test_keep_going_finds_each_of_two_faults_that_a_bound_size_brings_out(cli):
     text = "(float[n] x, float[4] a, float[6] b) => () { p = Add(x, a)  q = Concat<axis=0>(x, x)  r = Mul(q, b) }"
     result = cli("infer-shapes", "-", "--keep-going", "--dim", "n=5", stdin=model(text).SerializeToString())
     assert result.code == 1
-    assert [entry["outputs"][0]["name"] for entry in result.json["nodes"] if "error" in entry] == ["p", "r"]
+    assert [entry["outputs"][0]["name"] for entry in json.loads(result.out)["nodes"] if "error" in entry] == ["p", "r"]
 
 
 def test_keep_going_does_not_go_past_a_graph_that_is_wired_wrongly(cli):
