@@ -364,3 +364,43 @@ class RotaryEmbedding(Op):
             return library.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(x.shape)
         a, b = _cut(x, [x.shape[-1] // 2] * 2)
         return library.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+class ApplyRotary(Op):
+    """`input * cos + turned * sin`, where `turned` has (-b, a) for each pair (a, b) of features i and i + n/2.
+
+    It is a rotary embedding whose tables are given, as they are where the positions are an input.
+    """
+
+    name = "apply_rotary"
+    family = "elementwise"
+    operands = ("input", "cos", "sin")
+
+    #: The pairs are features 2i and 2i + 1.
+    interleaved: bool = False
+
+    def infer_shape(self, sizes: Sizes, x: Shape, cos: Shape, sin: Shape) -> Shape:
+        need_rank(x, 1)
+        sizes.divide(x[-1], 2, f"the input has an odd number of features, {x[-1]}")
+        for table in (cos, sin):
+            need_rank(table, 1, "a table")
+            sizes.equal(x[-1], table[-1], f"the input has {x[-1]} features but a table has {table[-1]}")
+        return (*sizes.broadcast(x[:-1], cos[:-1], sin[:-1]), x[-1])
+
+    def infer_dtype(self, *dtypes: str) -> str:
+        return _fractional(*dtypes)
+
+    def factors(self, *operands: TensorType) -> Factors:
+        return Factors("... _, ... _, ... _ -> ... _", linear=[[0], [1, 2]])
+
+    def numpy(self, at: Piece, x: Array, cos: Array, sin: Array) -> Array:
+        return x * cos + self._turned(np, x) * sin
+
+    def pytorch(self, at: Piece, x: Array, cos: Array, sin: Array) -> Array:
+        return x * cos + self._turned(torch, x) * sin
+
+    def _turned(self, library: Any, x: Array) -> Array:
+        if self.interleaved:
+            return library.stack([-x[..., 1::2], x[..., 0::2]], -1).reshape(x.shape)
+        a, b = _cut(x, [x.shape[-1] // 2] * 2)
+        return library.concat([-b, a], axis=-1)

@@ -22,4 +22,9 @@ def _attention(draw, kind):
     return {}, operands
 
 
-ENTRIES = {"attention": _attention, "experts": _experts}
+def _apply_rotary(draw, kind):
+    rows, features = draw(shapes(0, 2)), 2 * draw(sizes)
+    return {}, [(*rows, features), *[(*_shrunk(draw, rows), features)] * 2]
+
+
+ENTRIES = {"apply_rotary": _apply_rotary, "attention": _attention, "experts": _experts}

@@ -7,8 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ffcli.rewrite.formula import Builder, Value
-from ffcli.rewrite.rule import cases
+from ffcli.rewrite.rule import Replacement, cases
+from ffcli.rewrite.rules.attention import ATTENTION
 from ffcli.rewrite.rules.cleanup import RESHAPE
+from ffcli.rewrite.rules.experts import EXPERTS, ROWS
+from ffcli.rewrite.rules.positions import read_number
+from ffcli.rewrite.rules.rotary import ROTARY
 
 _HALVED = "x * e * 0.5 | x * 0.5 * e | x * (e * 0.5)"
 _TANH_SCALE = math.sqrt(2 / math.pi)
@@ -31,6 +35,12 @@ SILU = cases(
     "recognize-silu",
     "Find x * sigmoid(x).",
     {"match": "x * sigmoid(x) | x / (exp(-x) + 1)", "replace": "silu(x)"},
+)
+
+HARD_SWISH = cases(
+    "recognize-hard-swish",
+    "Find x * clip(x + 3, 0, 6) / 6.",
+    {"match": ["gate = clip(x + 3, min=0, max=6)", "x * gate / 6 | x * (gate / 6)"], "replace": "hard_swish(x)"},
 )
 
 
@@ -106,6 +116,53 @@ RMS_NORM = cases(
     },
     _in_single_precision("rms_norm"),
     _with_weight("rms_norm"),
+    {
+        "match": "rms_norm(x, weight + 1, zero_centered=False, **attrs)",
+        "where": "weight.shape == x.shape[-weight.rank:]",
+        "replace": "rms_norm(x, weight, zero_centered=True, **attrs)",
+    },
+    {
+        "match": [
+            "wide = cast(x, dtype='float32')",
+            "h = rms_norm(wide, cast(weight, dtype='float32'), **attrs)",
+            "y = cast(h)",
+        ],
+        "where": ["y.dtype == x.dtype", "weight.dtype == x.dtype", "x.dtype in ['float16', 'bfloat16']", "h.uses == 1"],
+        "replace": "rms_norm(x, weight, **attrs)",
+    },
+)
+
+
+def _grouped(b: Builder, x: Value, h: Value, ones: Value | None, zeros: Value | None, eps: float) -> Replacement:
+    if ones and zeros and (read_number(ones), read_number(zeros)) != (1, 0):
+        return None
+    return b.group_norm(x, num_groups=h.shape[1], eps=eps, affine=False)
+
+
+def _by_channel(b: Builder, x: Value, weight: Value, bias: Value, attrs: Mapping[str, Any]) -> Replacement:
+    along_channels = (x.shape[1], *[1] * (x.rank - 2))
+    if not {weight.shape, bias.shape} <= {along_channels, (1, *along_channels)}:
+        return None
+    return b.group_norm(x, weight.reshape(x.shape[1]), bias.reshape(x.shape[1]), **attrs)
+
+
+GROUP_NORM = cases(
+    "recognize-group-norm",
+    "Find group norm, which exporters write as an instance norm between reshapes.",
+    {
+        "match": [
+            f"groups = {RESHAPE}(x)",
+            "h = instance_norm(groups, ones, zeros, eps=eps) | instance_norm(groups, eps=eps, affine=False)",
+            f"y = {RESHAPE}(h)",
+        ],
+        "where": ["y.shape == x.shape", "h.shape[0] == x.shape[0]", "h.uses == 1"],
+        "replace": _grouped,
+    },
+    {
+        "match": ["h = group_norm(x, affine=False, **attrs)", "scaled = h * weight", "scaled + bias"],
+        "where": ["h.uses == 1", "scaled.uses == 1"],
+        "replace": _by_channel,
+    },
 )
 
 
@@ -118,7 +175,7 @@ def _gemm(b: Builder, left: Value, right: Value, addend: Sequence[Value], attrib
 
 LINEAR = cases(
     "recognize-linear",
-    "Find a linear layer in Gemm, or in a product with a weight and a bias.",
+    "Find a linear layer in Gemm, or in a product with a weight, with its bias.",
     {
         "match": "onnx(left, right, *addend, domain='', type='Gemm', attributes=attributes)",
         "where": "is_float(left)",
@@ -130,13 +187,13 @@ LINEAR = cases(
         "replace": "linear(x, weight, out_features=weight.shape[0], use_bias=False)",
     },
     {
-        "match": ["h = x @ weight", "h + bias"],
-        "where": ["weight.op == 'weight'", "weight.rank == 2", "bias.shape == weight.shape[1:]", "h.uses == 1"],
-        "replace": "linear(x, transpose(weight, perm=[1, 0]), bias, out_features=weight.shape[1])",
+        "match": "x @ weight",
+        "where": ["weight.op == 'weight'", "weight.rank == 2"],
+        "replace": "linear(x, transpose(weight, perm=[1, 0]), out_features=weight.shape[1], use_bias=False)",
     },
     {
         "match": ["h = linear(x, weight, activation=None, **attrs)", "h + bias"],
-        "where": ["bias.op == 'weight'", "bias.shape == weight.shape[:1]", "h.uses == 1"],
+        "where": ["bias.op in ['weight', 'constant']", "bias.shape == weight.shape[:1]", "h.uses == 1"],
         "replace": "linear(x, weight, bias, use_bias=True, **attrs)",
     },
 )
@@ -166,3 +223,20 @@ UNFLATTEN = cases(
     *_unflattened("linear"),
     *_unflattened("matmul"),
 )
+
+#: In this order a layer norm is found before the RMS norm that is part of it.
+RECOGNITION = [
+    *ATTENTION,
+    *ROTARY,
+    *SOFTMAX,
+    *LAYER_NORM,
+    *RMS_NORM,
+    *GROUP_NORM,
+    *GELU,
+    *SILU,
+    *HARD_SWISH,
+    *LINEAR,
+    *UNFLATTEN,
+    EXPERTS,
+    ROWS,
+]
