@@ -15,10 +15,10 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import mean, median, quantiles
 
-from ffcli.cost import fitting
-from ffcli.cost.curves import FITTED, CollectiveCurves, Curves
-from ffcli.cost.fitting import AttentionTiming, CollectiveTiming, MatmulTiming
-from ffcli.cost.machine import read_machine
+from ffcli.costs import fitting
+from ffcli.costs.curves import FITTED, CollectiveCurves, Curves
+from ffcli.costs.fitting import AttentionTiming, CollectiveTiming, MatmulTiming
+from ffcli.costs.machine import read_machine
 
 #: The devices whose switches can add: NVSwitch from its third generation on.
 ADDS_IN_THE_SWITCH = ("h100", "h200", "b200", "gb200")

@@ -3,8 +3,8 @@
 import pytest
 
 from ffcli.cli import app
-from ffcli.cost.devices import PRESETS
-from ffcli.cost.machine import read_machine
+from ffcli.costs.devices import PRESETS
+from ffcli.costs.machine import read_machine
 
 
 @pytest.fixture(autouse=True)

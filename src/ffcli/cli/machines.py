@@ -43,8 +43,8 @@ def calibrate(
         raise typer.BadParameter(f"expected more than 0 and at most 3600, found {seconds:g}", param_hint="--seconds")
 
     def measured() -> str:
-        from ffcli.cost import calibration
-        from ffcli.cost.machine import find_preset
+        from ffcli.costs import calibration
+        from ffcli.costs.machine import find_preset
         from ffcli.formats.machine_list import machine_json
 
         with within("--preset"):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 
-from ffcli.cost.devices import PRESETS
-from ffcli.cost.machine import VERSION, Machine, preset_machine
+from ffcli.costs.devices import PRESETS
+from ffcli.costs.machine import VERSION, Machine, preset_machine
 from ffcli.formats.json_layout import layout_json
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rich.console import Group, RenderableType
 
-from ffcli.cost.devices import PRESETS, Device
+from ffcli.costs.devices import PRESETS, Device
 from ffcli.render.terminal import Columns, Facts, paragraph
 from ffcli.units import spell_bytes
 

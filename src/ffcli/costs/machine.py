@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainSerializer, PlainValidator
 
-from ffcli.cost.curves import Curves, Delay, Fraction, preset_curves
-from ffcli.cost.devices import PRESETS, SPELLINGS
+from ffcli.costs.curves import Curves, Delay, Fraction, preset_curves
+from ffcli.costs.devices import PRESETS, SPELLINGS
 from ffcli.errors import Error, Notice, unknown
 from ffcli.ir.fields import Count, Probability, Record, checked
 from ffcli.text import quote

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ffcli.cost.curves import Curves
-from ffcli.cost.kernels import Kernels
-from ffcli.cost.machine import Machine
-from ffcli.cost.network import Network
+from ffcli.costs.curves import Curves
+from ffcli.costs.kernels import Kernels
+from ffcli.costs.machine import Machine
+from ffcli.costs.network import Network
 from ffcli.ir.fields import Record
 
 T = TypeVar("T")

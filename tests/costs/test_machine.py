@@ -6,9 +6,9 @@ import warnings
 import pytest
 
 from ffcli import Error
-from ffcli.cost.devices import PRESETS
-from ffcli.cost.kernels import Kernels
-from ffcli.cost.machine import preset_machine, read_machine
+from ffcli.costs.devices import PRESETS
+from ffcli.costs.kernels import Kernels
+from ffcli.costs.machine import preset_machine, read_machine
 from ffcli.errors import Notice
 
 ONE_CARD = {"devices": 1, "flops": 900e12, "memory_bytes": 80e9, "memory_bandwidth": 3e12}

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ffcli.cost.devices import PRESETS
+from ffcli.costs.devices import PRESETS
 from ffcli.ir.fields import Record
 
 FITTED = Path(__file__).with_name("curves.json")

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ffcli.cost import fitting
-from ffcli.cost.devices import PRESETS
-from ffcli.cost.kernels import Kernels
-from ffcli.cost.machine import preset_machine, read_machine
+from ffcli.costs import fitting
+from ffcli.costs.devices import PRESETS
+from ffcli.costs.kernels import Kernels
+from ffcli.costs.machine import preset_machine, read_machine
 
 MACHINES = st.sampled_from(list(PRESETS)).map(lambda name: preset_machine(f"{name}:1"))
 SIZES = st.integers(0, 17).flatmap(lambda bits: st.integers(1 << bits, 2 << bits))

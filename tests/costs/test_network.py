@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ffcli.cost.devices import PRESETS
-from ffcli.cost.machine import preset_machine, read_machine
-from ffcli.cost.network import Network, bytes_sent
+from ffcli.costs.devices import PRESETS
+from ffcli.costs.machine import preset_machine, read_machine
+from ffcli.costs.network import Network, bytes_sent
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "broadcast", "reduce")
 GB = 1e9

@@ -22,7 +22,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ffcli.cost.machine import Link, Machine
+from ffcli.costs.machine import Link, Machine
 
 _NO_LINK = Link.model_construct(bandwidth=math.inf, latency=0.0)
 

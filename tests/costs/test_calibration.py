@@ -6,10 +6,10 @@ import random
 import pytest
 
 from ffcli import Error
-from ffcli.cost import calibration
-from ffcli.cost.fitting import AttentionTiming, MatmulTiming, MemoryTiming
-from ffcli.cost.kernels import Kernels
-from ffcli.cost.machine import read_machine
+from ffcli.costs import calibration
+from ffcli.costs.fitting import AttentionTiming, MatmulTiming, MemoryTiming
+from ffcli.costs.kernels import Kernels
+from ffcli.costs.machine import read_machine
 from ffcli.formats.machine_list import machine_json
 
 torch = pytest.importorskip("torch")

@@ -16,8 +16,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ffcli.cost.curves import MatmulCurve
-from ffcli.cost.machine import Machine
+from ffcli.costs.curves import MatmulCurve
+from ffcli.costs.machine import Machine
 
 #: The backward pass of flash attention has five products to the forward's two, at 87% of its rate: 561 against 648
 #: TFLOP/s in Shah et al. 2024, *FlashAttention-3*, where cuDNN and FlashAttention-2 show the same ratio.

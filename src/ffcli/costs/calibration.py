@@ -14,12 +14,12 @@ from functools import partial
 from statistics import mean
 from typing import Any, NamedTuple
 
-from ffcli.cost import fitting
-from ffcli.cost.curves import AttentionCurve, Curves, KernelCurves, MatmulCurve, preset_curves
-from ffcli.cost.devices import PRESETS
-from ffcli.cost.fitting import AttentionTiming, KernelTiming, MatmulTiming, MemoryTiming
-from ffcli.cost.kernels import Kernels
-from ffcli.cost.machine import Machine, match_preset, read_machine
+from ffcli.costs import fitting
+from ffcli.costs.curves import AttentionCurve, Curves, KernelCurves, MatmulCurve, preset_curves
+from ffcli.costs.devices import PRESETS
+from ffcli.costs.fitting import AttentionTiming, KernelTiming, MatmulTiming, MemoryTiming
+from ffcli.costs.kernels import Kernels
+from ffcli.costs.machine import Machine, match_preset, read_machine
 from ffcli.errors import Error
 from ffcli.lazy import Array, F, torch
 from ffcli.text import quote
