@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,14 +13,16 @@ from ffcli.cli.output import Output
 from ffcli.cli.structure import Method
 from ffcli.errors import within
 from ffcli.formats.source import Source
-from ffcli.formats.structure import load_structure
+from ffcli.formats.structure import load_dag, load_structure
 from ffcli.ir.graph import Graph
 from ffcli.render.picture import export
 from ffcli.render.picture.layout import DEFAULT_SECONDS, MAX_SECONDS
 from ffcli.render.picture.measures import Metric
 from ffcli.sp import Dag
 
-_VIEW, _SP = "View", "Series-parallel structure"
+_VIEW, _FIGURE, _SP = "View", "Figure", "Series-parallel structure"
+#: Names of files and folders that say nothing of the model, as in `Kokoro/onnx/model_quantized.onnx`.
+_GENERIC_NAMES = ("model", "onnx", "export", "exported")
 
 
 class Shading(StrEnum):
@@ -27,6 +30,11 @@ class Shading(StrEnum):
     PARAMETERS = "parameters"
     MEMORY = "memory"
     TIME = "time"
+
+
+class Flow(StrEnum):
+    DOWN = "down"
+    RIGHT = "right"
 
 
 def _flag(name: str, text: str, panel: str = _VIEW, **more: Any) -> Any:
@@ -40,6 +48,17 @@ ColorBy = Annotated[
     Shading | None,
     _flag("--color-by", "Shade by macs, parameters, memory or a plan's time.", metavar="COST", case_sensitive=False),
 ]
+Recognize = Annotated[
+    bool | None,
+    _flag(
+        "--recognize/--no-recognize",
+        "Draw layers in place of an exporter's primitives. By default, for ONNX and PyTorch models.",
+        show_default=False,
+    ),
+]
+Title = Annotated[str | None, _flag("--title", 'The heading; "" for none.', _FIGURE, metavar="TEXT")]
+NoLegend = Annotated[bool, _flag("--no-legend", "Leave the legend out.", _FIGURE)]
+Direction = Annotated[Flow, _flag("--direction", "The way that data flows.", _FIGURE, case_sensitive=False)]
 Nested = Annotated[bool, _flag("--sp-decomposition", "Draw it as nested boxes, in place of the scopes.", _SP)]
 AsTree = Annotated[bool, _flag("--tree", "Draw it as a tree.", _SP)]
 SpMethod = Annotated[
@@ -54,11 +73,22 @@ def _metric(shading: Shading | None) -> Metric | None:
     return shading.value if shading else None
 
 
-def _load(source: Source, *, expand: bool) -> Graph | Dag:
-    """An ONNX model is simplified, unless every node is to show."""
+def _load(source: Source) -> Graph | Dag:
+    dag = load_dag(source)
+    return source.load() if dag is None else dag
+
+
+def _file_title(source: Source, graph: Graph | Dag) -> str | None:
+    """The name of a file whose model has none of its own, or only an exporter's, such as `torch_jit`."""
     with within(source.label):
-        as_it_is = expand and source.syntax == "onnx"
-    return source.load() if as_it_is else load_structure(source)
+        has_a_name = source.syntax is None or (source.syntax == "json" and isinstance(graph, Graph))
+    if has_a_name or source.model == "-":
+        return None
+    path = Path(source.model)
+    if path.stem.partition("_")[0].lower() not in _GENERIC_NAMES:
+        return path.stem
+    folders = [folder for folder in path.parent.parts if folder.lower() not in (*_GENERIC_NAMES, "..", path.anchor)]
+    return f"{folders[-1]}/{path.stem}" if folders else path.stem
 
 
 def _drawing(kind: str, draw: Callable[..., str | bytes], summary: str) -> Callable[..., None]:
@@ -71,6 +101,10 @@ def _drawing(kind: str, draw: Callable[..., str | bytes], summary: str) -> Calla
         depth: Depth = None,
         focus: Focus = None,
         color_by: ColorBy = None,
+        recognize: Recognize = None,
+        title: Title = None,
+        no_legend: NoLegend = False,
+        direction: Direction = Flow.DOWN,
         nested: Nested = False,
         tree: AsTree = False,
         method: SpMethod = None,
@@ -82,12 +116,22 @@ def _drawing(kind: str, draw: Callable[..., str | bytes], summary: str) -> Calla
 
         def make() -> str | bytes:
             # The tree that is drawn is the one that sp-decompose prints, which is of the simplified model.
-            graph = _load(source, expand=expand and not structure)
+            graph = load_structure(source) if structure else _load(source)
+            options: export.DrawingOptions = {
+                "expand": expand,
+                "depth": depth,
+                "focus": focus,
+                "color_by": _metric(color_by),
+                "recognize": recognize,
+                "title": _file_title(source, graph) if title is None else title,
+                "legend": not no_legend,
+                "direction": direction.value,
+                "tree": tree,
+            }
             with within(source.label):
-                result = decompose(graph, method.value if method else None) if structure else None
-                view = {"expand": expand, "depth": depth, "focus": focus, "color_by": _metric(color_by)}
-                limit = {} if kind == "dot" else {"time_limit": time_limit}
-                return draw(graph, decomposition=result, tree=tree, **view, **limit)
+                if structure:
+                    options["decomposition"] = decompose(graph, method.value if method else None)
+                return draw(graph, **options) if kind == "dot" else draw(graph, time_limit=time_limit, **options)
 
         output.emit(kind, make)
 
@@ -100,6 +144,7 @@ def _drawing(kind: str, draw: Callable[..., str | bytes], summary: str) -> Calla
 export_dot = _drawing("dot", export.to_dot, "Print the folded picture in Graphviz's language.")
 export_svg = _drawing("svg", export.to_svg, "Draw the model as SVG, with its scopes as boxes and its repeats folded.")
 export_png = _drawing("png", export.to_png, "Draw the model as PNG, with its scopes as boxes and its repeats folded.")
+export_pdf = _drawing("pdf", export.to_pdf, "Draw the model as a PDF of one page, for a paper or a slide.")
 
 
 @command
@@ -110,12 +155,23 @@ def export_html(
     depth: Depth = None,
     focus: Annotated[str | None, _flag("--focus", "Start at this scope or node.", metavar="NAME")] = None,
     color_by: ColorBy = None,
+    recognize: Recognize = None,
+    title: Annotated[str | None, _flag("--title", "The heading.", metavar="TEXT")] = None,
 ) -> None:
     """Make one web page, which works offline, to explore the model in."""
 
     def make() -> str:
-        graph = _load(source, expand=expand)
+        graph = _load(source)
+        name = title or _file_title(source, graph)
         with within(source.label):
-            return export.to_html(graph, expand=expand, depth=depth, focus=focus, color_by=_metric(color_by))
+            return export.to_html(
+                graph,
+                expand=expand,
+                depth=depth,
+                focus=focus,
+                color_by=_metric(color_by),
+                recognize=recognize,
+                title=name,
+            )
 
     output.emit("html", make)

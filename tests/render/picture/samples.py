@@ -57,9 +57,9 @@ def boxes(item):
             yield from boxes(child)
 
 
-def repeats(graph):
-    """The number of members of each repeat, and the steps in one."""
-    found = (box for box in boxes(outline_of(graph).root) if box.kind == "repeat")
+def repeats(graph, **options):
+    """The number of copies in each repeat, and the leaves in one."""
+    found = (box for box in boxes(outline_of(graph, **options).root) if box.kind == "repeat")
     return [(len(box.children), len(span(box.children[0]))) for box in found]
 
 

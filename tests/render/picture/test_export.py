@@ -112,8 +112,8 @@ def test_each_stage_of_a_short_pipeline_is_a_box_and_a_long_one_folds():
 
 def test_shading_sums_over_repeats_and_is_darkest_for_the_greatest():
     dot = to_dot(LAYERS, color_by="parameters")
-    assert "576 parameters in all" in dot  # four layers of 16 x 8 + 16
-    assert re.search('576 parameters.*fillcolor="#f07832"', dot)
+    assert "144 parameters x 4" in dot  # four layers of 16 x 8 + 16
+    assert re.search('144 parameters.*fillcolor="#f07832"', dot)
     assert re.search('>relu<.*fillcolor="#ffffff"', dot)
 
 

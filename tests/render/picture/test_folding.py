@@ -38,7 +38,7 @@ def test_repeats_nest():
 def test_an_unnamed_block_starts_where_the_graph_is_narrow():
     outline = outline_of(stack({}, {}, {}))
     block = next(box for box in boxes(outline.root) if box.kind == "block")
-    assert [outline.steps[i].face.operator for i in span(block)] == ["layer_norm", "linear", "relu", "linear", "add"]
+    assert [outline.leaves[i].look.operator for i in span(block)] == ["layer_norm", "linear", "relu", "linear", "add"]
 
 
 def test_the_order_of_a_file_does_not_matter():
@@ -143,9 +143,9 @@ def nearly_periodic(draw):
 
 
 @given(nearly_periodic())
-def test_every_node_is_in_one_step_and_every_step_in_one_place(graph):
+def test_every_node_is_in_one_leaf_and_every_leaf_in_one_place(graph):
     outline = outline_of(graph)
-    assert sorted(name for step in outline.steps for name in step.nodes) == sorted(node.name for node in graph.nodes)
+    assert sorted(name for leaf in outline.leaves for name in leaf.nodes) == sorted(node.name for node in graph.nodes)
     for box in boxes(outline.root):
         assert [index for child in box.children for index in span(child)] == list(span(box))
 
@@ -159,7 +159,7 @@ def test_the_members_of_a_repeat_are_isomorphic(graph):
     outline = outline_of(graph)
     same_operands = nx.isomorphism.categorical_multiedge_match("operand", None)
     for repeat in (box for box in boxes(outline.root) if box.kind == "repeat"):
-        first, *others = (whole.subgraph(n for i in span(m) for n in outline.steps[i].nodes) for m in repeat.children)
+        first, *others = (whole.subgraph(n for i in span(m) for n in outline.leaves[i].nodes) for m in repeat.children)
         assert all(nx.is_isomorphic(first, other, dict.__eq__, same_operands) for other in others)
 
 
@@ -177,7 +177,7 @@ def test_the_members_of_a_repeat_are_isomorphic(graph):
 )
 def test_the_layers_of_real_exports_are_found(reference_data, name, counts):
     from ffcli.formats.source import Source
-    from ffcli.formats.structure import load_simplified
+    from ffcli.formats.structure import load_tidied
 
-    graph = load_simplified(Source(reference_data / "onnx" / "models" / f"{name}.onnx"))
+    graph = load_tidied(Source(reference_data / "onnx" / "models" / f"{name}.onnx"))
     assert [count for count, _ in repeats(graph)] == counts

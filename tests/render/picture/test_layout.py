@@ -3,8 +3,8 @@ import json
 import pytest
 
 from ffcli import Error
+from ffcli.render.picture.dot import struck_frames
 from ffcli.render.picture.export import to_png, to_svg
-from ffcli.render.picture.headroom import struck_frames
 from ffcli.render.picture.layout import Graphviz
 from tests.render.picture.samples import AWKWARD_NAMES, awkward, texts
 

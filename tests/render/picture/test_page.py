@@ -9,10 +9,14 @@ from itertools import combinations
 import pytest
 
 import ffcli
+from ffcli import GraphBuilder
+from ffcli.analysis.summary import summarize
+from ffcli.builder.assembler import keeping_going
 from ffcli.render.picture.export import to_html, to_svg
 from ffcli.render.picture.palette import FAMILIES
 from ffcli.sp import Dag
-from tests.render.picture.samples import AWKWARD_NAMES, awkward, groups, megatron, stack, tiles
+from ffcli.units import spell_count
+from tests.render.picture.samples import AWKWARD_NAMES, awkward, groups, megatron, stack, texts, tiles
 from tests.test_units import SPELLINGS
 
 playwright = pytest.importorskip("playwright.sync_api", reason="the page is tested with playwright")
@@ -38,7 +42,10 @@ def show(browser, tmp_path):
     page, file, faults = browser.new_page(), tmp_path / "page.html", []
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", faults.append)
-    page.on("request", lambda request: request.url != file.as_uri() and faults.append(request.url))
+    page.on(
+        "request",
+        lambda request: not request.url.startswith((file.as_uri(), "blob:", "data:")) and faults.append(request.url),
+    )
 
     def load(html):
         file.write_text(html, encoding="utf-8")
@@ -109,9 +116,167 @@ def test_search_finds_operators_and_says_when_nothing_matches(show, llama):
     expect(page.locator("#tally")).to_have_text("0 matches")
 
 
+def test_search_steps_through_all_its_matches_however_many(show, llama):
+    page = show(to_html(llama))
+    find(page, "linear")
+    expect(page.locator("#tally")).to_have_text("1 of 225")
+    page.keyboard.press("n")
+    expect(page.locator("#details h2")).to_have_text("layers.0.self_attn.k_proj")
+    page.click("#previous-match")
+    page.click("#previous-match")
+    expect(page.locator("#tally")).to_have_text("225 of 225")
+    expect(page.locator("#details h2")).to_have_text("lm_head")
+    page.focus("#search")
+    while (more := page.locator("#matches .more button")).count():
+        more.dispatch_event("click")
+    expect(page.locator("#matches li")).to_have_count(225)
+
+
+def forked():
+    b = GraphBuilder()
+    left, right = b.split(b.input([4, 8], name="x"), [4, 4], axis=1, name="halves")
+    return b.build(b.add(b.relu(left, name="one"), b.tanh(left, name="two"), name="sum"), b.exp(right, name="three"))
+
+
+@pytest.mark.parametrize(
+    ("graph", "query", "heading"),
+    [
+        (lambda: ffcli.load("llama"), "model.layers.3.mlp.down_proj.weight", "layers.3.mlp.down_proj.weight"),
+        (lambda: ffcli.load("gpt2"), "transformer.h.2.attn.c_attn", "h.2.attn.q_proj.weight"),
+        (lambda: ffcli.load("llama"), "layers/7/self_attn", "self_attn"),
+        (megatron, "all-reduce", "y"),
+        (forked, forked().nodes[1].outputs[1].name, forked().nodes[1].outputs[1].name),
+    ],
+)
+def test_search_finds_transformers_names_scopes_collectives_and_tensors(show, graph, query, heading):
+    page = show(to_html(graph()))
+    find(page, query)
+    expect(page.locator("#details h2")).to_have_text(heading)
+
+
+def lit(page):
+    return sorted(page.locator(".node.lit text.name").all_text_contents()), page.locator(".edge.lit").count()
+
+
+def test_a_node_lights_all_its_readers_and_an_output_or_an_edge_only_its_own(show):
+    graph = forked()
+    left, right = (tensor.name for tensor in graph.nodes[1].outputs)
+    page = show(to_html(graph))
+    tile(page, "halves").click()
+    assert lit(page) == (["one", "three", "two"], 3)
+    page.locator("#details").get_by_role("button", name=right).click()
+    assert lit(page) == (["halves", "three"], 1)
+    page.evaluate(
+        """() => view.links.find((link) => link.target.name === "two").element
+                 .dispatchEvent(new MouseEvent("click", { bubbles: true }))"""
+    )
+    expect(page.locator("#details h2")).to_have_text(left)
+    assert lit(page) == (["halves", "one", "two"], 2)
+
+
+def test_stepping_through_a_repeat_keeps_the_selection_and_names_the_copy(show, llama):
+    page = show(to_html(llama))
+    find(page, "layers.16.mlp.up_proj")
+    page.keyboard.press("]")
+    expect(page.locator("#details h2")).to_have_text("layers.17.mlp.up_proj")
+    expect(page.locator(".frame.repeat .remark")).to_have_text("showing layers.17")
+
+
+def test_keys_work_at_once_and_a_new_selection_is_in_sight(show, llama):
+    page = show(to_html(llama))
+    page.keyboard.press("]")
+    expect(page.locator(".frame.repeat .remark")).to_have_text("showing layers.1")
+    page.locator("#legend").scroll_into_view_if_needed()
+    page.locator("#panel").evaluate("panel => panel.scrollTop = 10000")
+    tile(page, "embed_tokens").click()
+    expect(page.locator("#details h2")).to_be_in_viewport()
+
+
+def state(page):
+    names = page.locator("#scene text.name, #scene text.remark").all_text_contents()
+    return names, page.locator("#details h2").text_content(), page.input_value("#colour"), page.input_value("#nesting")
+
+
+def test_a_link_a_reload_and_back_all_lead_to_the_same_view(show, llama):
+    page = show(to_html(llama))
+    steps = [
+        lambda: find(page, "layers.9.self_attn.k_proj"),
+        lambda: page.select_option("#colour", "parameters"),
+        lambda: page.get_by_role("button", name="self_attn", expanded=True).locator(".handle").click(),
+        lambda: page.select_option("#nesting", "sp"),
+    ]
+    seen = [(page.url, state(page))]
+    for step in steps:
+        step()
+        seen.append((page.url, state(page)))
+    assert len({url for url, _ in seen}) == len(seen)
+    page.reload()
+    for _, before in reversed(seen[1:]):
+        assert state(page) == before
+        page.go_back()
+    assert state(page) == seen[0][1]
+    page.goto("about:blank")
+    page.goto(seen[3][0])
+    assert state(page) == seen[3][1]
+
+
+def test_reset_restores_the_opening_view_which_is_readable_and_a_wrong_address_gives_it_too(show, llama):
+    page = show(to_html(llama))
+    opening = state(page), page.evaluate("camera.getTransform()")
+    assert opening[1]["scale"] >= 0.8
+    find(page, "lm_head")
+    page.click("#collapse")
+    page.click("#reset")
+    assert (state(page), page.evaluate("camera.getTransform()")) == opening
+    page.goto(page.url.partition("#")[0] + "#open=x.99999&copy=1-99.length-0&node=%00&box=-1&colour=constructor")
+    assert state(page) == opening[0]
+
+
+def test_the_view_is_saved_as_svg_and_as_png(show):
+    page = show(to_html(awkward()))
+    saved = {}
+    for kind in ("svg", "png"):
+        with page.expect_download() as download:
+            page.click(f"#save-{kind}")
+        saved[kind] = download.value.path().read_bytes()
+    assert set(AWKWARD_NAMES) <= set(texts(saved["svg"]))
+    assert b"rgb(119, 170, 221)" in saved["svg"]
+    assert saved["png"].startswith(b"\x89PNG")
+    assert int.from_bytes(saved["png"][16:20]) == pytest.approx(2 * page.evaluate("view.size.width"), abs=2)
+
+
+def test_the_series_parallel_structure_is_a_view_beside_the_scopes(show):
+    page = show(to_html(Dag("pqrs", ["pr", "ps", "qs"])))
+    page.select_option("#nesting", "sp")
+    expect(page.locator(".frame.parallel")).to_have_count(2)
+    expect(page.locator(".marked")).to_have_count(4)
+    assert page.locator(".added").count() > 0
+    expect(page.locator("#details")).to_contain_text("series-parallel structure: synchronize")
+
+
+def test_a_tile_has_one_copys_figure_and_the_whole_has_the_summarys(show):
+    graph = ffcli.load("llama", dims={"batch": 1, "seq": 256})
+    total = summarize(graph).total
+    page = show(to_html(graph, color_by="parameters"))
+    expect(tile(page, "up_proj")).to_contain_text(f"{spell_count(4096 * 14336)} parameters x 32")
+    expect(page.get_by_role("button", name="mlp", expanded=True)).to_contain_text("176M parameters x 32")
+    expect(page.locator("#details")).to_contain_text(f"parameters{spell_count(total.parameters.value)}")
+    expect(page.locator("#details")).to_contain_text(f"MACs{spell_count(total.macs.value)}")
+    assert page.evaluate("totalOf(data.measures.parameters, nesting.root)") == total.parameters.value
+
+
+def test_a_node_whose_shapes_do_not_fit_is_marked_even_in_a_closed_box(show):
+    with keeping_going():
+        b = GraphBuilder()
+        with b.scope("block"):
+            graph = b.build(b.relu(b.add(b.input([3]), b.input([4]), name="bad")))
+    assert any(line.startswith("error: ") for line in tiles(to_svg(graph))["bad"])
+    assert "error: " in to_svg(graph, depth=0)
+    expect(show(to_html(graph, depth=0)).locator(".marked")).to_contain_text("has an error")
+
+
 def test_the_keyboard_alone_opens_selects_turns_and_closes(show):
     page = show(to_html(stack({}, {}, {}, scoped=True), depth=0))
-    page.locator("#canvas").focus()
     for key in ("Tab", "Tab", "Enter", "]", "Tab", "Enter"):
         page.keyboard.press(key)
     expect(page.locator("#details h2")).to_have_text("layers.1.layer_norm")
@@ -127,7 +292,6 @@ def test_keys_wheel_and_dragging_move_the_drawing(show, llama):
         page.mouse.move(100, 400, steps=3)
         page.mouse.up()
 
-    page.locator("#canvas").focus()
     page.mouse.move(50, 300)
     keys = [lambda key=key: page.keyboard.press(key) for key in ("ArrowDown", "+", "0")]
     for move in (*keys, lambda: page.mouse.wheel(0, -200), drag):

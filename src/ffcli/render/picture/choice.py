@@ -1,118 +1,204 @@
-"""Choosing what a picture shows: the box that is its subject, and the boxes that are open."""
+"""Choosing what a picture shows: the box that is its subject, and the boxes that are open.
+
+By default boxes are opened greedily, those with the most work first, while the picture stays within a budget of
+tiles, rows and columns. Boxes that are alike, by name or by their operators, open together or not at all.
+"""
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, pairwise
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
+from ffcli.analysis.scopes import stem
 from ffcli.errors import Error, unknown
-from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, around, path_to, span
+from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, around, is_a, path_to, span
+from ffcli.render.picture.leaves import Leaf
 from ffcli.render.picture.outline import Outline
-from ffcli.render.picture.steps import Face, Step
 
-#: By default, boxes are opened while the picture has no more nodes than this, nor more of them one below another.
-MAX_TILES = 50
-MAX_ROWS = 32
+MAX_TILES = 56
+MAX_ROWS = 44
+MAX_COLUMNS = 6
+#: An edge that passes a row takes this much of a tile's width.
+_EDGE_COLUMNS = 0.25
+#: A box counts for this much of what it would one level further out, so that the picture has breadth before depth.
+_DEPTH_DISCOUNT = 0.7
+#: Of so many like boxes that cannot all be opened, the first is opened as an example.
+_MANY_ALIKE = 5
 
 
 class Choice(NamedTuple):
+    """What to show of an outline."""
+
     root: Box
-    #: For look-up only. A repeat is not in it: it is as open as the member that it shows.
+    #: For look-up only. A repeat is not in it: it is as open as the copy that it shows.
     opened: frozenset[Box]
-    #: The member that each repeat shows, if not its first.
-    members: dict[Box, Item]
-    #: The step that was asked for by name.
+    #: The copy that each repeat shows, if not its first.
+    copies: dict[Box, Item]
+    #: The leaf that was asked for by name.
     focus: int | None = None
+
+    def shown(self, item: Item) -> Item:
+        """What is drawn for an item: one copy for a repeat, and otherwise itself."""
+        if isinstance(item, Box) and item.kind == "repeat":
+            return self.copies.get(item, item.children[0])
+        return item
 
 
 def choose(outline: Outline, *, depth: int | None = None, focus: str | None = None, expand: bool = False) -> Choice:
+    """The view that the options of the same names ask for."""
     if depth is not None and (expand or depth < 0):
         cause = "--expand shows every level, so it cannot go with --depth"
         raise Error(cause if expand else f"the depth must be 0 or more, found {depth}")
-    root, step = (outline.root, None) if focus is None else _focused(outline, focus)
-    witness = outline.decomposition.witness if outline.decomposition else None
-    wanted = [i for i in span(root) if outline.steps[i].name in map(str, witness)] if witness else []
-    paths = [list(path_to(root, range(i, i + 1))) for i in ([step] if step is not None else wanted)]
-    pairs = (pair for path in paths for pair in pairwise(path))
-    members = {box: inner for box, inner in pairs if isinstance(box, Box) and box.kind == "repeat"}
-    choice = Choice(root, frozenset(), members, step)
-    top = shown(choice, root)
-    forced = {box for path in paths for box in path if isinstance(box, Box)}
-    if depth is None and not expand and len(span(top)) > MAX_TILES:
-        opened = _within_budget(outline.steps, choice, forced)
-    else:
-        opened = _to_depth(choice, top, depth)
-    return choice._replace(opened=frozenset(opened))
+    root, leaf = (outline.root, None) if focus is None else _focused(outline, focus)
+    wanted = _landmarks(outline, root) if leaf is None else [leaf]
+    paths = [list(path_to(root, range(index, index + 1))) for index in wanted]
+    copies = {}
+    for path in paths:
+        copies.update((box, inner) for box, inner in pairwise(path) if isinstance(box, Box) and box.kind == "repeat")
+    choice = Choice(root, frozenset(), copies, leaf)
+    if depth is None and not expand:
+        forced = {box for path in paths for box in path if isinstance(box, Box)}
+        return choice._replace(opened=_Budget(outline, choice, forced).spend())
+    return choice._replace(opened=frozenset(_to_depth(choice, choice.shown(root), depth)))
 
 
-def shown(choice: Choice, item: Item) -> Item:
-    """What is drawn for an item: one member for a repeat, and otherwise itself."""
-    if isinstance(item, Box) and item.kind == "repeat":
-        return choice.members.get(item, item.children[0])
-    return item
+def _landmarks(outline: Outline, root: Box) -> list[int]:
+    """The leaves that must be in sight: a witness, and nodes whose shapes could not be inferred."""
+    witness = set(map(str, outline.decomposition.witness or ())) if outline.decomposition else set()
+    leaves = outline.leaves
+    return [index for index in span(root) if leaves[index].nodes[0] in witness or leaves[index].look.fault][:8]
 
 
 def _to_depth(choice: Choice, item: Item, depth: int | None) -> Iterator[Box]:
     if isinstance(item, Box) and depth != -1:
         yield item
         for child in item.children:
-            yield from _to_depth(choice, shown(choice, child), None if depth is None else depth - 1)
+            yield from _to_depth(choice, choice.shown(child), None if depth is None else depth - 1)
 
 
-def _within_budget(steps: Sequence[Step], choice: Choice, forced: set[Box]) -> Iterator[Box]:
-    """Open first the boxes that stand for the most steps, which a repeated block does."""
-    top = shown(choice, choice.root)
-    queue = [(False, 0, 0, 1, [top])] if isinstance(top, Box) else []
-    arrival = count(1)
-    tiles = rows = 1
-    while queue:
-        optional, _, _, copies, boxes = heapq.heappop(queue)
-        wider = tiles + sum(len(box.children) - 1 for box in boxes)
-        taller = rows + sum(_rows(steps, box) - 1 for box in boxes)
-        if optional and (wider > MAX_TILES or taller > MAX_ROWS):
-            continue
-        tiles, rows = wider, taller
-        yield from boxes
-        for (free, times, size, _), peers in _peers(steps, choice, boxes, forced).items():
-            heapq.heappush(queue, (free, -copies * times * size, next(arrival), copies * times, peers))
+class _Size(NamedTuple):
+    tiles: int = 1
+    rows: int = 1
+    columns: float = 1
 
 
-def _peers(
-    steps: Sequence[Step], choice: Choice, boxes: Iterable[Box], forced: set[Box]
-) -> dict[tuple[bool, int, int, Face], list[Box]]:
-    """The boxes' children, with those together that look alike and so should be open or closed alike."""
-    peers: dict[tuple[bool, int, int, Face], list[Box]] = {}
-    for child in (child for box in boxes for child in box.children):
-        if isinstance(member := shown(choice, child), Box):
-            size = len(span(member))
-            key = (member not in forced, len(span(child)) // size, size, steps[member.start].face)
-            peers.setdefault(key, []).append(member)
-    return peers
+class _Budget:
+    def __init__(self, outline: Outline, choice: Choice, forced: set[Box]) -> None:
+        self._outline, self._choice, self._forced = outline, choice, forced
+        self._top = choice.shown(choice.root)
+        self._open_kinds: set[Hashable] = set()
+        self._kinds: dict[Box, Hashable] = {}
+        self._kind_of_operators: dict[tuple[str, ...], Hashable] = {}
+        self._inputs: dict[Box, list[set[int]]] = {}
 
+    def spend(self) -> frozenset[Box]:
+        """The boxes to open."""
+        if not isinstance(self._top, Box):
+            return frozenset()
+        if len(span(self._top)) <= MAX_ROWS:
+            return frozenset(_to_depth(self._choice, self._top, None))
+        self._forced.add(self._top)
+        refused: set[Hashable] = set()
+        while True:
+            closed: dict[Hashable, list[Box]] = {}
+            worth: dict[Hashable, float] = {}
+            for item, box, level in self._visible(self._top, 0):
+                if not self._is_open(box) and box.kind != "glue" and (kind := self._kind(box)) not in refused:
+                    closed.setdefault(kind, []).append(box)
+                    worth[kind] = worth.get(kind, 0) + self._outline.share_of_work(item) * _DEPTH_DISCOUNT**level
+            if not closed:
+                break
+            kind = max(worth, key=worth.__getitem__)
+            if not self._try(self._open_kinds, kind):
+                refused.add(kind)
+                if len(closed[kind]) >= _MANY_ALIKE:
+                    self._try(self._forced, closed[kind][0])
+        return frozenset([self._top, *(box for _, box, _ in self._visible(self._top, 0) if self._is_open(box))])
 
-def _rows(steps: Sequence[Step], box: Box) -> int:
-    """The longest chain among a box's children."""
-    row_of: dict[int, int] = {}
-    for child in map(span, box.children):
-        above = (row_of.get(source, 0) for index in child for source, _ in steps[index].reads)
-        row_of.update(dict.fromkeys(child, 1 + max(above, default=0)))
-    return max(row_of.values(), default=1)
+    def _try(self, chosen: set[Hashable] | set[Box], more: Hashable) -> bool:
+        """Adds to what is chosen, unless that takes the picture past a limit or further past one."""
+        before = self._size(self._top)
+        chosen.add(more)  # type: ignore[arg-type]
+        after = self._size(self._top)
+        limits = _Size(MAX_TILES, MAX_ROWS, MAX_COLUMNS)
+        if any(new > max(old, limit) for old, new, limit in zip(before, after, limits, strict=True)):
+            chosen.remove(more)  # type: ignore[arg-type]
+            return False
+        return True
+
+    def _is_open(self, box: Box) -> bool:
+        return box in self._forced or self._kind(box) in self._open_kinds
+
+    def _visible(self, frame: Box, level: int) -> Iterator[tuple[Item, Box, int]]:
+        """The boxes in sight, each after the item that it is drawn for, and with its level."""
+        for item in frame.children:
+            if isinstance(box := self._choice.shown(item), Box):
+                yield item, box, level
+                if self._is_open(box):
+                    yield from self._visible(box, level + 1)
+
+    def _kind(self, box: Box) -> Hashable:
+        """Equal for boxes with one name but for its numbers, and for those with the same operators in any sizes."""
+        if box not in self._kinds:
+            name: Hashable = box
+            if box.kind == "scope":
+                name = stem(".".join(box.scope[-2:] if box.scope and box.scope[-1].isdigit() else box.scope[-1:]))
+            elif box.kind in ("stage", "block"):
+                name = box.kind, box.scope
+            operators = tuple(leaf.look.operator for leaf in self._outline.leaves[box.start : box.stop])
+            self._kinds[box] = self._kind_of_operators.setdefault((box.kind, *operators), name)
+        return self._kinds[box]
+
+    def _size(self, item: Item) -> _Size:
+        """An estimate of an item's drawing, with each child as low as its readers let it be."""
+        box = self._choice.shown(item)
+        if not isinstance(box, Box) or not self._is_open(box):
+            return _Size()
+        sizes = [self._size(child) for child in box.children]
+        inputs = self._inputs_of_children(box)
+        # Rows are counted upwards from the bottom of the box.
+        bottom = [0] * len(sizes)
+        columns: Counter[int] = Counter()
+        for child in reversed(range(len(sizes))):
+            top = bottom[child] + sizes[child].rows
+            for row in range(bottom[child], top):
+                columns[row] += sizes[child].columns
+            for source in inputs[child]:
+                bottom[source] = max(bottom[source], top)
+        for child, sources in enumerate(inputs):
+            for source in sources:
+                for row in range(bottom[child] + sizes[child].rows, bottom[source]):
+                    columns[row] += _EDGE_COLUMNS
+        return _Size(sum(size.tiles for size in sizes), len(columns), max(columns.values(), default=1))
+
+    def _inputs_of_children(self, box: Box) -> list[set[int]]:
+        """For each child of a box, the earlier children that it reads."""
+        if box not in self._inputs:
+            child_of = [number for number, child in enumerate(box.children) for _ in span(child)]
+            inputs: list[set[int]] = [set() for _ in box.children]
+            for leaf, number in zip(self._outline.leaves[box.start : box.stop], child_of, strict=True):
+                for source, _ in leaf.reads:
+                    if source in span(box) and child_of[source - box.start] < number:
+                        inputs[number].add(child_of[source - box.start])
+            self._inputs[box] = inputs
+        return self._inputs[box]
 
 
 def _focused(outline: Outline, name: str) -> tuple[Box, int | None]:
-    """The smallest box around what has that name, and the step if it is only one."""
+    """The smallest box around what has that name, and the leaf if it is only one."""
     found = _find(outline, name)
-    boxes = [item for item in path_to(outline.root, range(found[0], found[-1] + 1)) if isinstance(item, Box)]
+    leaves = range(found[0], found[-1] + 1)
+    boxes = [item for item in path_to(outline.root, leaves) if isinstance(item, Box)]
     if len(found) > 1:
-        return _trimmed(boxes[-1], range(found[0], found[-1] + 1)), None
-    return next(box for box in reversed(boxes) if box.kind != "repeat"), found[0]
+        return _trimmed(boxes[-1], leaves), None
+    return next(box for box in reversed(boxes) if not is_a(box, "repeat")), found[0]
 
 
-def _trimmed(box: Box, steps: range) -> Box:
+def _trimmed(box: Box, leaves: range) -> Box:
     """Where a scope has no box of its own, as among compositions, one is made of the children that it touches."""
-    touched = [child for child in box.children if span(child).start < steps.stop and steps.start < span(child).stop]
+    touched = [child for child in box.children if span(child).start < leaves.stop and leaves.start < span(child).stop]
     if len(touched) == len(box.children):
         return box
     return around(box.kind if box.kind in ("series", "parallel", "repeat") else "section", touched, box.scope)
@@ -135,27 +221,20 @@ def _loose(name: str) -> str:
 
 
 def _names(outline: Outline) -> dict[str, list[int]]:
-    """The steps that go by each name: scopes and stages first, then nodes, then tensors."""
+    """The leaves that go by each name: scopes and stages first, then nodes, then titles, then tensors."""
     names: dict[str, list[int]] = {}
-    for index, step in enumerate(outline.steps):
-        for name in _scope_names(step):
+    for index, leaf in enumerate(outline.leaves):
+        for name in _scope_names(leaf):
             names.setdefault(name, []).append(index)
-    for name, index in _node_names(outline.steps):
-        names.setdefault(name, [index])
+    for index, leaf in enumerate(outline.leaves):
+        for name in (*leaf.nodes, leaf.title):
+            names.setdefault(name, [index])
     for tensor, node in outline.graph.producers.items() if outline.graph else ():
         if node.name in names:
             names.setdefault(tensor, names[node.name])
     return names
 
 
-def _scope_names(step: Step) -> Iterator[str]:
-    if step.stage is not None:
-        yield f"stage {step.stage}"
-    path = ""
-    for part in step.scope[:MAX_NESTING]:
-        path = f"{path}.{part}" if path else part
-        yield path
-
-
-def _node_names(steps: Sequence[Step]) -> Iterable[tuple[str, int]]:
-    return ((name, index) for index, step in enumerate(steps) for name in step.nodes)
+def _scope_names(leaf: Leaf) -> Sequence[str]:
+    scopes = [".".join(leaf.scope[:depth]) for depth in range(1, min(len(leaf.scope), MAX_NESTING) + 1)]
+    return scopes if leaf.stage is None else [f"stage {leaf.stage}", *scopes]

@@ -1,143 +1,355 @@
-"""Adding the boxes that structure alone gives: repeats, and sections of what is still too long."""
+"""Folding: nesting a model's leaves in boxes, so that a few dozen tiles can stand for any number of nodes.
+
+**The problem.** A model is a DAG of thousands of leaves, and a reader can take in about fifty things. Most of a
+model is a few blocks repeated, and its author has often named its parts. We want a tree of boxes over the leaves,
+such that any choice of open boxes gives a picture that is small and true. True means:
+
+1. every dependence between two drawn things is drawn, and none is invented;
+2. an acyclic model is drawn with no cycle;
+3. two models that are wired differently give different pictures, once their boxes are open.
+
+**The order.** The leaves are put in one topological order (`order.py`), and every box is a range of it. An edge
+then always runs from an earlier box to a later one, which gives (2).
+
+**The boxes** come from three sources, in this order.
+
+- *Names*: pipeline stages and scopes, or else the compositions of a series-parallel tree.
+- *Repeats* among the children of each box (`analysis/repeats.py`). A repeat is drawn as one copy marked "x N".
+- *Structure*, where a box still has too many children: glue, blocks between narrow places, and sections.
+
+**Edges of a repeat.** Drawing one copy merges edges, and that is where a picture can lie. The convention is that of a
+loop: an unmarked edge enters the first copy or leaves the last, and each copy's last leaf feeds the next copy where
+the unmarked edge enters. Every other edge says which copies it joins (`edges.py`), which gives (1) and (3). To keep
+such words rare, a repeat ends at a block whose result skips ahead, and a short U-Net is not folded at all.
+"""
 
 from __future__ import annotations
 
-import re
+import warnings
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise, takewhile
+from typing import NamedTuple
 
-from ffcli.render.picture.boxes import Box, Item, around, span
-from ffcli.render.picture.periods import Run, runs
-from ffcli.render.picture.steps import Step
-from ffcli.render.picture.wiring import Wiring
+from ffcli.analysis.repeats import Listing, Read, Repeat
+from ffcli.analysis.scopes import Scope, scope_tree, stem
+from ffcli.errors import Notice
+from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, around, is_a, span
+from ffcli.render.picture.leaves import Leaf, reordered
+from ffcli.render.picture.order import by_scope, canonical
+from ffcli.sp import Node, Tree
+from ffcli.sp.tree import pruned, walk
 
-#: A box with more children is cut into sections.
+#: A box with more children is divided.
 MAX_CHILDREN = 48
 _MAX_SECTIONS = 12
 _LEAST_SECTION = 5
-#: A repeat of unnamed blocks must take this many steps out of the picture to be worth its box.
-_LEAST_SAVED = 4
+_LEAST_GLUE = _LEAST_BLOCK = 4
+#: A repeat of unnamed blocks must take this many leaves out of the picture to be worth its box.
+_LEAST_HIDDEN = 4
 #: Three like branches are a query, a key and a value. Many are experts or heads.
 _LEAST_BRANCHES = 4
-#: Where like steps are wired in a longer pattern than they are listed in, it is sought up to this multiple.
-_MAX_MULTIPLE = 8
+#: Fewer blocks than this, each with a skip connection of its own, are drawn one by one.
+_LEAST_WITH_SKIPS = 6
+#: If scopes shrink a model by this factor, no other folding is tried.
+_WELL_FOLDED = 20
 
 
-def folded(steps: Sequence[Step], root: Box) -> Box:
-    return _Folder(steps).box(root)
+class Nesting(NamedTuple):
+    """Leaves in the order that the boxes' ranges refer to, and the box around them all."""
+
+    leaves: Sequence[Leaf]
+    root: Box
+
+
+def nest_by_scope(leaves: Sequence[Leaf], *, fold: bool = True) -> Nesting:
+    """By scopes, unless they cut through repeated blocks, as those do that an exporter or an optimizer left ragged."""
+    if not fold:
+        return _scope_boxes(leaves)
+    leaves = canonical(leaves)
+    scoped = _folded(_scope_boxes(leaves))
+    if _clutter(scoped.root) * _WELL_FOLDED < len(leaves) or not any(leaf.scope for leaf in leaves):
+        return scoped
+    bare = _folded(_scope_boxes(leaves, use_scopes=False))
+    if _clutter(bare.root) < _clutter(scoped.root):
+        sizes = _scope_sizes(leaves)
+        for block in _repeated_blocks(bare.root):
+            inside = _scope_sizes(bare.leaves[block.start : block.stop])
+            if any(count < min(len(span(block)), sizes[scope]) for scope, count in inside.items()):
+                return bare
+    return scoped
+
+
+def nest_by_composition(leaves: Sequence[Leaf], tree: Tree[Node] | None, *, fold: bool = True) -> Nesting:
+    """The leaves in the order of a series-parallel tree of their nodes, with a box for each composition."""
+    order: list[int] = []
+    stack: list[list[Item]] = [[]]
+    level = deepest = 0
+    index = {leaf.nodes[0]: place for place, leaf in enumerate(leaves)}
+    of_leaves = None if tree is None else pruned(tree, lambda name: index.get(str(name)))
+    for event, item in walk(of_leaves) if of_leaves is not None else ():
+        if event == "leaf":
+            stack[-1].append(len(order))
+            order.append(item)
+        elif event == "enter":
+            level += 1
+            deepest = max(deepest, level)
+            if level <= MAX_NESTING:
+                stack.append([])
+        else:
+            if level <= MAX_NESTING:
+                children = stack.pop()
+                stack[-1].append(around(item.kind, children, ()))
+            level -= 1
+    if deepest > MAX_NESTING:
+        warnings.warn(f"the tree has {deepest:,} levels, and only the outer {MAX_NESTING} are drawn", Notice, 2)
+    nesting = Nesting(reordered(leaves, order), Box("scope", 0, len(order), tuple(stack[0])))
+    return _folded(nesting) if fold else nesting
+
+
+class _Placed(NamedTuple):
+    """A leaf's index and its path, which starts with its stage if there are stages."""
+
+    position: int
+    scope: tuple[str, ...]
+
+
+def _scope_boxes(leaves: Sequence[Leaf], *, use_scopes: bool = True) -> Nesting:
+    """A box for each stage, and for each scope that holds several things."""
+    staged = bool(leaves) and leaves[0].stage is not None
+    paths = [leaf.scope[:MAX_NESTING] if use_scopes else () for leaf in leaves]
+    if staged:
+        paths = [(str(leaf.stage), *path) for leaf, path in zip(leaves, paths, strict=True)]
+    order = by_scope(leaves, paths)
+    tree = scope_tree((_Placed(position, paths[index]) for position, index in enumerate(order)), keep_order=True)
+    parts: Counter[tuple[str, ...]] = Counter()
+
+    def boxed(scope: Scope[_Placed]) -> Item:
+        children = [boxed(member) if isinstance(member, Scope) else member.position for member in scope.members]
+        is_stage = staged and scope.depth == 1
+        if len(children) == 1 and not is_stage:
+            return children[0]
+        parts[scope.path] += 1
+        remark = f"part {parts[scope.path]}" if parts[scope.path] > 1 else ""
+        return around("stage" if is_stage else "scope", children, scope.path[staged:], remark)
+
+    children = [boxed(member) if isinstance(member, Scope) else member.position for member in tree.members]
+    return Nesting(reordered(leaves, order), Box("scope", 0, len(leaves), tuple(children)))
+
+
+def _clutter(item: Item) -> int:
+    """The leaves that are left once each repeat counts as one copy, less one for each box that has a name."""
+    if isinstance(item, int):
+        return 1
+    return sum(map(_clutter, item.children[:1] if item.kind == "repeat" else item.children)) - (item.kind == "scope")
+
+
+def _repeated_blocks(box: Box) -> Iterator[Box]:
+    for child in box.children:
+        if isinstance(child, Box):
+            yield from [child] if (box.kind, child.kind) == ("repeat", "block") else _repeated_blocks(child)
+
+
+def _scope_sizes(leaves: Sequence[Leaf]) -> Counter[tuple[str, ...]]:
+    """How many of the leaves each scope holds, at any depth."""
+    sizes: Counter[tuple[str, ...]] = Counter()
+    for scope, count in Counter(leaf.scope[:MAX_NESTING] for leaf in leaves).items():
+        for depth in range(1, len(scope) + 1):
+            sizes[scope[:depth]] += count
+    return sizes
+
+
+def _folded(nesting: Nesting) -> Nesting:
+    return nesting._replace(root=_Folder(nesting.leaves).box(nesting.root))
 
 
 class _Folder:
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps = steps
-        self._wiring = Wiring(steps)
+    """Adds the boxes that structure alone gives, from the innermost box outwards."""
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        self._leaves = leaves
+        self._listing = Listing([leaf.look for leaf in leaves], [leaf.reads for leaf in leaves])
         self._tokens: dict[Hashable, int] = {}
         self._token_of: dict[Box, int] = {}
+        #: For each leaf, the last leaf that reads it.
+        self._last_reader = [-1] * len(leaves)
+        for (source, _), reader in self._listing.last_reader.items():
+            self._last_reader[source] = max(self._last_reader[source], reader)
 
     def box(self, box: Box) -> Box:
         children = [self.box(child) if isinstance(child, Box) else child for child in box.children]
         return replace(box, children=self._fold(children, box))
 
     def _fold(self, items: Sequence[Item], parent: Box) -> tuple[Item, ...]:
-        return self._sections(list(map(_unwrapped, self._repeats(items, parent))), parent)
+        items = self._with_repeats([_unwrapped(item) for item in items], parent)
+        if len(self._leaves) > MAX_CHILDREN and parent.kind not in ("series", "parallel"):
+            items = self._with_glue(items, parent)
+        if len(items) > MAX_CHILDREN:
+            items = self._with_blocks(items, parent)
+        return self._with_sections(items, parent)
+
+    # Repeats
 
     def _token(self, item: Item) -> int:
-        """Equal for items of like steps in like boxes. Names play no part, and wiring is compared later."""
+        """Equal for items of like leaves in like boxes. Names play no part, and wiring is compared later."""
         if isinstance(item, int):
-            return self._tokens.setdefault(self._steps[item].face, len(self._tokens))
+            return self._listing.kinds[item]
         if item not in self._token_of:
             key = (item.kind, *map(self._token, item.children))
-            self._token_of[item] = self._tokens.setdefault(key, len(self._tokens))
+            self._token_of[item] = self._tokens.setdefault(key, -1 - len(self._tokens))
         return self._token_of[item]
 
-    def _repeats(self, items: Sequence[Item], parent: Box) -> Sequence[Item]:
-        tokens = list(map(self._token, items))
+    def _with_repeats(self, items: Sequence[Item], parent: Box) -> Sequence[Item]:
+        tokens = [self._token(item) for item in items]
         if len(set(tokens)) == len(tokens):
             return items
-        taken = bytearray(len(items))
-        found: list[Run] = []
-        for run in sorted(runs(tokens), key=lambda run: -self._saved(items, run)):
-            for free in list(re.compile(b"\0+").finditer(taken, run.start, run.stop)):
-                for repeat in self._wired(items, Run(*free.span(), run.period)):
-                    taken[repeat.start : repeat.stop] = b"\1" * (repeat.stop - repeat.start)
-                    found.append(repeat)
+        bounds = [*(span(item).start for item in items), span(items[-1]).stop]
+        repeats = self._listing.repeats(
+            bounds, tokens, start_cost=self._seam, refine=lambda repeat: self._worth_folding(items, bounds, repeat)
+        )
         result: list[Item] = []
         done = 0
-        for start, stop, period in sorted(found):
-            members = [self._member(items[i : i + period], parent) for i in range(start, stop, period)]
-            result += [*items[done:start], around("repeat", members, parent.scope)]
+        for start, stop, period in repeats:
+            result += items[done:start]
+            result.append(around("repeat", self._copies(items[start:stop], period, parent), parent.scope))
             done = stop
         return [*result, *items[done:]]
 
-    def _member(self, items: Sequence[Item], parent: Box) -> Item:
-        return items[0] if len(items) == 1 else around("block", self._fold(items, parent), parent.scope)
+    def _copies(self, items: Sequence[Item], period: int, parent: Box) -> Sequence[Item]:
+        """One item for each block. All get the boxes that are found in the first, since one is drawn for all."""
+        if period == 1:
+            return items
+        first = around("block", self._fold(items[:period], parent), parent.scope)
+        given = {item: position for position, item in enumerate(items[:period])}
 
-    @staticmethod
-    def _block_size(items: Sequence[Item], run: Run) -> int:
-        return span(items[run.start + run.period - 1]).stop - span(items[run.start]).start
+        def copy(item: Item, number: int) -> Item:
+            if isinstance(item, int):
+                return item + number * len(span(first))
+            if item in given:
+                return items[given[item] + number * period]
+            return around(item.kind, [copy(child, number) for child in item.children], item.scope, item.remark)
 
-    def _saved(self, items: Sequence[Item], run: Run) -> int:
-        return ((run.stop - run.start) // run.period - 1) * self._block_size(items, run)
+        return [copy(first, number) for number in range(len(items) // period)]
 
-    def _wired(self, items: Sequence[Item], run: Run) -> list[Run]:
-        """The repeats within a run of like tokens, at the multiple of its period that hides the most."""
-        best: list[Run] = []
-        most = 0
-        for period in range(run.period, run.period * _MAX_MULTIPLE + 1, run.period):
-            longer = run._replace(period=period)
-            if run.stop - run.start < 2 * period or self._saved(items, longer) <= most:
-                break
-            repeats = list(self._stretches(items, self._aligned(items, longer)))
-            if (saved := sum(self._saved(items, repeat) for repeat in repeats)) > most:
-                best, most = repeats, saved
-        return best
-
-    def _aligned(self, items: Sequence[Item], run: Run) -> Run:
-        """A whole number of periods, starting where a block would."""
-        spare = (run.stop - run.start) % run.period
-        start = min(range(run.start, run.start + spare + 1), key=lambda i: (*self._seam(items[i]), -i))
-        return Run(start, start + run.stop - run.start - spare, run.period)
-
-    def _seam(self, item: Item) -> tuple[int, bool]:
+    def _seam(self, position: int) -> float:
         """How bad a place it is to start a box: a good one has few edges across it, and a layer after it."""
-        first = span(item).start
-        return self._wiring.widths[first], isinstance(item, int) and self._steps[first].face.family != "matrix"
+        return self._listing.widths[position] + (0 if self._leaves[position].look.family == "matrix" else 0.5)
 
-    def _stretches(self, items: Sequence[Item], run: Run) -> Iterator[Run]:
-        count = (run.stop - run.start) // run.period
-        first = span(items[run.start]).start
-        for blocks, chained in self._wiring.alike(first, self._block_size(items, run), count):
-            repeat = Run(run.start + blocks.start * run.period, run.start + blocks.stop * run.period, run.period)
-            if _numbered(items[repeat.start : repeat.stop]) or (
-                (chained or len(blocks) >= _LEAST_BRANCHES) and self._saved(items, repeat) >= _LEAST_SAVED
-            ):
-                yield repeat
+    def _worth_folding(self, items: Sequence[Item], bounds: Sequence[int], repeat: Repeat) -> Iterator[Repeat]:
+        """The parts of a repeat that are clearer folded."""
+        blocks = [range(bounds[start], bounds[start + repeat.period]) for start in range(*repeat)]
+        is_chain = "previous" in self._listing.origins(blocks[-1])
+        ends = self._ends_of_chain(blocks) if is_chain else [len(blocks)]
+        for first, stop in pairwise([0, *ends]):
+            part = repeat.blocks(first, stop)
+            if part.copies < 2:
+                continue
+            hides_enough = (part.copies - 1) * len(blocks[0]) >= _LEAST_HIDDEN
+            is_a_pattern = is_chain or part.copies >= _LEAST_BRANCHES
+            if _are_numbered(items[part.start : part.stop]) or (hides_enough and is_a_pattern):
+                yield part
 
-    def _sections(self, items: Sequence[Item], parent: Box) -> tuple[Item, ...]:
+    def _ends_of_chain(self, blocks: Sequence[range]) -> Sequence[int]:
+        """The numbers of blocks after which a chain is cut, so that what leaves a part leaves its last block."""
+        stop = blocks[-1].stop
+        exits = []
+        for block in blocks:
+            leaving = set()
+            for index in block:
+                if self._last_reader[index] >= stop or self._leaves[index].results:
+                    leaving.add(index - block.start)
+            exits.append(leaving)
+        from_every_block = set.intersection(*exits)
+        if len(blocks) < _LEAST_WITH_SKIPS and self._has_skips(blocks, from_every_block):
+            return range(1, len(blocks) + 1)
+        return [*(number for number in range(1, len(blocks)) if exits[number - 1] != from_every_block), len(blocks)]
+
+    def _has_skips(self, blocks: Sequence[range], exits: set[int]) -> bool:
+        """Whether each block feeds, or is fed by, a leaf of its own outside the chain, as in a U-Net."""
+        start, stop = blocks[0].start, blocks[-1].stop
+        for offset in exits:
+            readers = {self._last_reader[block.start + offset] for block in blocks}
+            if len(readers) > 1 and min(readers) >= stop:
+                return True
+        for offset in range(len(blocks[0])):
+            for reads in zip(*(self._leaves[block.start + offset].reads for block in blocks), strict=True):
+                sources = {read.source for read in reads}
+                if len(sources) > 1 and max(sources) < start:
+                    return True
+        return False
+
+    # Structure
+
+    def _with_glue(self, items: Sequence[Item], parent: Box) -> list[Item]:
+        """Boxes each run of leaves that has no layer in it and only one result."""
+        result: list[Item] = []
+        stop = len(items)
+        while stop:
+            start, last = stop - 1, items[stop - 1]
+            if isinstance(last, int) and not self._leaves[last].look.is_layer:
+                while start and self._only_feeds(items[start - 1], last):
+                    start -= 1
+            if _LEAST_GLUE <= stop - start < len(items):
+                inner = self._with_sections(items[start:stop], parent)
+                result.append(around("glue", inner, parent.scope, self._purpose(span(last).start)))
+            else:
+                start = stop - 1
+                result.append(last)
+            stop = start
+        return result[::-1]
+
+    def _only_feeds(self, item: Item, last: int) -> bool:
+        if isinstance(item, Box):
+            return False
+        leaf = self._leaves[item]
+        return not leaf.look.is_layer and not leaf.results and 0 <= self._last_reader[item] <= last
+
+    def _purpose(self, index: int) -> str:
+        """ "mask" for a leaf that an attention takes after its query, key and value."""
+        reader = self._leaves[self._last_reader[index]]
+        return "mask" if reader.look.family == "attention" and Read(index) in reader.reads[3:] else ""
+
+    def _with_blocks(self, items: Sequence[Item], parent: Box) -> list[Item]:
+        """Boxes what lies between the places that only one tensor crosses: an Inception module, a residual block."""
+        widths = [self._listing.widths[span(item).start] for item in items]
+        narrowest = max(1, min(widths[1:]))
+        cuts = [position for position in range(1, len(items)) if widths[position] <= narrowest]
+        result: list[Item] = []
+        for start, stop in pairwise([0, *cuts, len(items)]):
+            inside = items[start:stop]
+            if _LEAST_BLOCK <= len(inside) <= MAX_CHILDREN and not any(is_a(item, "repeat") for item in inside):
+                result.append(around("block", inside, parent.scope))
+            else:
+                result += inside
+        return result
+
+    def _with_sections(self, items: Sequence[Item], parent: Box) -> tuple[Item, ...]:
         """Repeats and the opening inputs are landmarks, which stay in sight while what lies between them is boxed."""
         if len(items) <= MAX_CHILDREN:
             return tuple(items)
         inputs = list(takewhile(self._is_source, items[:_MAX_SECTIONS]))
         result = inputs[:]
-        for repeats, group in groupby(items[len(inputs) :], lambda i: isinstance(i, Box) and i.kind == "repeat"):
+        for are_repeats, group in groupby(items[len(inputs) :], lambda item: is_a(item, "repeat")):
             stretch = list(group)
-            result += stretch if repeats or len(stretch) < _LEAST_SECTION else self._cut(stretch, parent)
-        return tuple(result if len(result) <= MAX_CHILDREN else self._cut(items, parent))
+            result += stretch if are_repeats or len(stretch) < _LEAST_SECTION else self._sections(stretch, parent)
+        return tuple(result if len(result) <= MAX_CHILDREN else self._sections(items, parent))
 
     def _is_source(self, item: Item) -> bool:
-        return isinstance(item, int) and not self._steps[item].reads
+        return isinstance(item, int) and not self._leaves[item].reads
 
-    def _cut(self, items: Sequence[Item], parent: Box) -> list[Box]:
+    def _sections(self, items: Sequence[Item], parent: Box) -> list[Box]:
         """Sections of about equal length, cut at the best seams."""
         length = max(len(items) // _MAX_SECTIONS, MAX_CHILDREN // 3)
         cuts = [0]
         while len(items) - cuts[-1] > length * 3 // 2:
             aim = cuts[-1] + length
             near = range(aim - length // 2, min(aim + length, len(items) - _LEAST_SECTION))
-            cuts.append(min(near, key=lambda i: (*self._seam(items[i]), abs(i - aim))))
-        parts = (self._sections(items[start:stop], parent) for start, stop in pairwise([*cuts, len(items)]))
-        return [around("section", part, parent.scope) for part in parts]
+            cuts.append(min(near, key=lambda cut: (self._seam(span(items[cut]).start), abs(cut - aim))))
+        sections = []
+        for start, stop in pairwise([*cuts, len(items)]):
+            sections.append(around("section", self._with_sections(items[start:stop], parent), parent.scope))
+        return sections
 
 
 def _unwrapped(item: Item) -> Item:
@@ -145,7 +357,11 @@ def _unwrapped(item: Item) -> Item:
     return item.children[0] if isinstance(item, Box) and item.kind == "scope" and len(item.children) == 1 else item
 
 
-def _numbered(items: Sequence[Item]) -> bool:
-    """Whether all are scopes whose names differ only in their digits."""
-    stems = {re.sub(r"\d+", "", "/".join(i.scope)) if isinstance(i, Box) and i.kind == "scope" else None for i in items}
-    return len(stems) == 1 and None not in stems
+def _are_numbered(items: Sequence[Item]) -> bool:
+    """Whether all are scopes whose names differ only in their numbers."""
+    stems = set()
+    for item in items:
+        if not isinstance(item, Box) or item.kind != "scope":
+            return False
+        stems.add(stem("/".join(item.scope)))
+    return len(stems) == 1

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ffcli.analysis.summary import Summary, summarize
 from ffcli.errors import Error, unknown
 from ffcli.ir.dim import Dim, product, substitute, symbols
 from ffcli.ir.dtype import BITS
 from ffcli.ir.graph import Graph, Node
-from ffcli.render.picture.steps import Step
+from ffcli.parallel.collectives import redistributions
+from ffcli.render.picture.leaves import Leaf, Remarks
 from ffcli.text import listing
 from ffcli.units import spell_bytes, spell_count, spell_seconds
 
@@ -30,8 +31,8 @@ class Measure(NamedTuple):
     #: The symbols that were given `ASSUMED_SIZE`.
     assumed: tuple[str, ...] = ()
 
-    def total(self, steps: Iterable[Step]) -> float | None:
-        values = [self.values[name] for step in steps for name in step.nodes]
+    def total(self, leaves: Iterable[Leaf]) -> float | None:
+        values = [self.values[name] for leaf in leaves for name in leaf.nodes]
         return None if None in values else sum(filter(None, values))
 
     def amount(self, value: float) -> str:
@@ -50,6 +51,7 @@ class Measures:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+        self._known: dict[Metric, Measure] = {}
 
     @property
     def available(self) -> list[Metric]:
@@ -60,6 +62,32 @@ class Measures:
         return summarize(self._graph)
 
     def of(self, metric: Metric) -> Measure:
+        """One measure, for every node."""
+        if metric not in self._known:
+            self._known[metric] = self._measure(metric)
+        return self._known[metric]
+
+    @cached_property
+    def remarks(self) -> Remarks:
+        """The collectives that each redistribution is."""
+        collectives = {}
+        for run in redistributions(self._graph) if self._graph.mesh else ():
+            words = [f"{step.kind.replace('_', '-')} over {step.axis}" for step in run.steps if step.kind]
+            collectives[run.result] = ", ".join(words)
+        return Remarks(collectives, {})
+
+    def plan_figures(self) -> dict[str, Any] | None:
+        """A plan's breakdowns and choices. Its file may have been edited, so only what has the expected form counts."""
+        if self._graph.plan is None:
+            return None
+        figures = {}
+        for key in ("time", "memory", "choices"):
+            if isinstance(part := self._graph.plan.get(key), Mapping):
+                kinds = (int, float, str) if key == "choices" else (int, float)
+                figures[key] = [(name, value) for name, value in part.items() if isinstance(value, kinds)]
+        return figures
+
+    def _measure(self, metric: Metric) -> Measure:
         match metric:
             case "macs":
                 macs = {name: counts.macs.value for name, counts in self.summary.counts.items()}

@@ -1,56 +1,61 @@
-"""An order of steps that depends on structure alone, so that like blocks read alike whatever a file's order."""
+"""The order of a picture's leaves. It is always topological, so boxes over ranges of it never form a cycle.
+
+`canonical` depends on structure alone, so that like blocks read alike whatever a file's order. `by_scope` then
+brings each scope's leaves together, as far as the edges let it.
+"""
 
 from __future__ import annotations
 
+import heapq
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from ffcli.ir.names import common_prefix
-from ffcli.render.picture.steps import Face, Step, reordered
+from ffcli.render.picture.leaves import Leaf, Look, reordered
 
-#: Like steps that read one tensor belong to different blocks if they are this many steps apart.
+#: Like leaves that read one tensor belong to different blocks if they are this many edges apart.
 _BLOCK_DEPTH = 4
 
 
-def canonical(steps: Sequence[Step]) -> list[Step]:
-    """Each step as late as it can come, but for those that many blocks share, which come first.
+def canonical(leaves: Sequence[Leaf]) -> list[Leaf]:
+    """Each leaf as late as it can come, but for those that many blocks share, which come first.
 
     An exporter computes a mask where the first layer needs it, which would make that layer unlike the rest.
-    Such steps leave the layer's scope too.
+    Such leaves leave the layer's scope too.
     """
-    overall = _depths(steps, ())
-    shared = _shared(steps, overall)
-    # A long way to a shared step would order the first block's operands unlike those of the later ones.
-    depth = _depths(steps, shared)
-    read = {source for step in steps for source, _ in step.reads}
-    sinks = [index for index in range(len(steps)) if index not in read]
+    overall = _depths(leaves, ())
+    shared = _shared(leaves, overall)
+    # A long way to a shared leaf would order the first block's operands unlike those of the later ones.
+    depth = _depths(leaves, shared)
+    read = {source for leaf in leaves for source, _ in leaf.reads}
+    sinks = [index for index in range(len(leaves)) if index not in read]
     deepest = sorted(sinks, key=overall.__getitem__)[-1:]
-    order = _depth_first(steps, depth, [*sorted(shared, key=overall.__getitem__), *deepest, *sinks])
-    return reordered(_hoisted(steps, shared), order)
+    order = _depth_first(leaves, depth, [*sorted(shared, key=overall.__getitem__), *deepest, *sinks])
+    return reordered(_hoisted(leaves, shared), order)
 
 
-def _depths(steps: Sequence[Step], ignored: Container[int]) -> list[int]:
-    """The longest chain that ends at each step, among those that pass no ignored one."""
+def _depths(leaves: Sequence[Leaf], ignored: Container[int]) -> list[int]:
+    """The longest chain that ends at each leaf, among those that pass no ignored one."""
     depth: list[int] = []
-    for step in steps:
-        depth.append(1 + max((depth[source] for source, _ in step.reads if source not in ignored), default=0))
+    for leaf in leaves:
+        depth.append(1 + max((depth[source] for source, _ in leaf.reads if source not in ignored), default=0))
     return depth
 
 
-def _shared(steps: Sequence[Step], depth: Sequence[int]) -> dict[int, list[int]]:
-    """The steps that several blocks read in the same way, each with those readers.
+def _shared(leaves: Sequence[Leaf], depth: Sequence[int]) -> dict[int, list[int]]:
+    """The leaves that several blocks read in the same way, each with those readers.
 
     Readers that are far apart from the inputs are in different blocks. So may those be that are far apart only
     from the outputs, as with an encoder's result; but a query and a value are too, and that happens in each block.
     """
-    uses: dict[tuple[int, Face, int], list[int]] = {}
-    height = [0] * len(steps)
-    for index in reversed(range(len(steps))):
-        for position, (source, _) in enumerate(steps[index].reads):
-            uses.setdefault((source, steps[index].face, position), []).append(index)
+    uses: dict[tuple[int, Look, int], list[int]] = {}
+    height = [0] * len(leaves)
+    for index in reversed(range(len(leaves))):
+        for position, (source, _) in enumerate(leaves[index].reads):
+            uses.setdefault((source, leaves[index].look, position), []).append(index)
             height[source] = max(height[source], height[index] + 1)
     forks = {use: readers for use, readers in uses.items() if len(readers) > 1}
-    kinds = {use: (steps[use[0]].face, *use[1:], _spread(readers, height)) for use, readers in forks.items()}
+    kinds = {use: (leaves[use[0]].look, *use[1:], _spread(readers, height)) for use, readers in forks.items()}
     times = Counter(kinds.values())
     shared: dict[int, list[int]] = {}
     for use, readers in reversed(forks.items()):
@@ -63,10 +68,10 @@ def _spread(indices: Sequence[int], levels: Sequence[int]) -> int:
     return max(levels[i] for i in indices) - min(levels[i] for i in indices)
 
 
-def _depth_first(steps: Sequence[Step], depth: Sequence[int], roots: Sequence[int]) -> list[int]:
-    """A step after all that it reads, the longest chain first."""
+def _depth_first(leaves: Sequence[Leaf], depth: Sequence[int], roots: Sequence[int]) -> list[int]:
+    """A leaf after all that it reads, the longest chain first."""
     order = []
-    seen = bytearray(len(steps))
+    seen = bytearray(len(leaves))
     stack = list(reversed(roots))
     while stack:
         index = stack.pop()
@@ -74,28 +79,90 @@ def _depth_first(steps: Sequence[Step], depth: Sequence[int], roots: Sequence[in
             order.append(~index)
         elif not seen[index]:
             seen[index] = True
-            sources = [source for source, _ in reversed(steps[index].reads)]
+            sources = [source for source, _ in reversed(leaves[index].reads)]
             stack += [~index, *sorted(sources, key=depth.__getitem__)]
     return order
 
 
-def _hoisted(steps: Sequence[Step], shared: dict[int, list[int]]) -> list[Step]:
-    """Move a shared step out of the scope of one of its readers, and with it the steps that only feed it."""
-    result = list(steps)
+def _hoisted(leaves: Sequence[Leaf], shared: dict[int, list[int]]) -> list[Leaf]:
+    """Move a shared leaf out of the scope of one of its readers, and with it the leaves that only feed it."""
+    result = list(leaves)
     moving: dict[int, tuple[str, ...]] = {}
     staying: set[int] = set()
-    for index in reversed(range(len(steps))) if shared else ():
-        step = steps[index]
+    for index in reversed(range(len(leaves))) if shared else ():
+        leaf = leaves[index]
         outer = None if index in staying else moving.get(index)
         if index in shared:
-            scopes = [steps[reader].scope for reader in shared[index]]
+            scopes = [leaves[reader].scope for reader in shared[index]]
             common = common_prefix(scopes)
             branches = {scope[: len(common) + 1] for scope in scopes}
-            if len(branches) > 1 and step.scope[: len(common) + 1] in branches:
-                outer = step.scope[: len(common) + 1]
-        if outer and step.scope[: len(outer)] == outer:
-            result[index] = step._replace(scope=outer[:-1])
-            moving.update((source, outer) for source, _ in step.reads)
+            if len(branches) > 1 and leaf.scope[: len(common) + 1] in branches:
+                outer = leaf.scope[: len(common) + 1]
+        if outer and leaf.scope[: len(outer)] == outer:
+            result[index] = leaf._replace(scope=outer[:-1])
+            moving.update((source, outer) for source, _ in leaf.reads)
         else:
-            staying.update(source for source, _ in step.reads)
+            staying.update(source for source, _ in leaf.reads)
     return result
+
+
+def by_scope(leaves: Sequence[Leaf], paths: Sequence[tuple[str, ...]]) -> list[int]:
+    """A topological order in which the leaves of each scope lie side by side, given each leaf's path of scopes.
+
+    That cannot be where a path leaves a scope and comes back, as with a module that is called twice. Such a scope
+    is left in several parts.
+    """
+    order: list[int] = []
+    pending = [(list(range(len(leaves))), 0)]
+    while pending:
+        indices, depth = pending.pop()
+        if len(indices) == 1:
+            order += indices
+            continue
+        groups: dict[str | int, list[int]] = {}
+        for index in indices:
+            groups.setdefault(paths[index][depth] if depth < len(paths[index]) else index, []).append(index)
+        parts = list(groups.values())
+        if [index for part in parts for index in part] != indices:
+            parts = list(_schedule(leaves, parts))
+        pending += [(part, depth + 1) for part in reversed(parts)]
+    return order
+
+
+def _schedule(leaves: Sequence[Leaf], groups: list[list[int]]) -> Iterator[list[int]]:
+    """Kahn's algorithm on groups of leaves. Where every group waits for another, one is split."""
+    group_of = {index: number for number, group in enumerate(groups) for index in group}
+    waiting = [0] * len(groups)
+    awaited_by: dict[int, list[int]] = {}
+    for index, number in group_of.items():
+        for source, _ in leaves[index].reads:
+            if group_of.get(source, number) != number:
+                waiting[number] += 1
+                awaited_by.setdefault(source, []).append(number)
+
+    def place(number: int) -> tuple[int, int]:
+        # A scope goes where its middle is, since a few of its leaves may come far earlier or later than the rest.
+        return groups[number][len(groups[number]) // 2], number
+
+    ready = sorted(place(number) for number in range(len(groups)) if not waiting[number])
+    awaited = iter(sorted(awaited_by))
+    while group_of:
+        if ready:
+            part = groups[heapq.heappop(ready)[1]]
+            for index in part:
+                del group_of[index]
+        else:
+            # The earliest leaf that another group waits for needs only leaves of its own group.
+            number = group_of[next(index for index in awaited if index in group_of)]
+            part = []
+            for index in groups[number]:
+                if not any(source in group_of for source, _ in leaves[index].reads):
+                    part.append(index)
+                    del group_of[index]
+            groups[number] = [index for index in groups[number] if index in group_of]
+        yield part
+        for index in part:
+            for number in awaited_by.get(index, ()):
+                waiting[number] -= 1
+                if not waiting[number]:
+                    heapq.heappush(ready, place(number))

@@ -2,86 +2,148 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 
-from ffcli.ir.graph import Graph
-from ffcli.render.picture.boxes import MAX_NESTING, Box, Item
-from ffcli.render.picture.folding import folded
-from ffcli.render.picture.nesting import by_composition, by_scope
-from ffcli.render.picture.operators import dag_steps, graph_steps
-from ffcli.render.picture.order import canonical
-from ffcli.render.picture.steps import Step
-from ffcli.sp import Dag, Decomposition
-
-#: If scopes shrink a model by this factor, no other folding is tried.
-_WELL_FOLDED = 20
+from ffcli.analysis.structure import has_work
+from ffcli.ir.frozen import FrozenMap
+from ffcli.ir.graph import Graph, mesh_size
+from ffcli.render.picture.boxes import Box, Item, is_a, span
+from ffcli.render.picture.folding import nest_by_composition, nest_by_scope
+from ffcli.render.picture.layers import Layers
+from ffcli.render.picture.leaves import Leaf, dag_leaves, graph_leaves
+from ffcli.render.picture.measures import Measures
+from ffcli.sp import Comparison, Dag, Decomposition
+from ffcli.text import counted, listing
+from ffcli.units import spell_bytes, spell_count, spell_seconds
 
 
 @dataclass(frozen=True)
 class Outline:
+    """A model's leaves, and the boxes over them."""
+
     subject: Graph | Dag
-    steps: Sequence[Step]
+    leaves: Sequence[Leaf]
     root: Box
+    #: None for a plain DAG.
+    measures: Measures | None = None
     #: Given if the boxes are its compositions and not the scopes.
     decomposition: Decomposition | None = None
 
     @property
     def graph(self) -> Graph | None:
+        """The model, unless the subject is a plain DAG."""
         return self.subject if isinstance(self.subject, Graph) else None
+
+    @property
+    def name(self) -> str:
+        """What the subject calls itself."""
+        return self.graph.name if self.graph else "DAG"
+
+    def share_of_work(self, item: Item) -> float:
+        """An item's share of the multiply-accumulates, of the parameters and of the leaves, on average."""
+        leaves = span(item)
+        shares = [(running[leaves.stop] - running[leaves.start]) / running[-1] for running in self._running_totals]
+        return sum(shares) / len(shares)
+
+    @cached_property
+    def _running_totals(self) -> list[list[float]]:
+        amounts = [[1.0] * len(self.leaves)]
+        if self.measures:
+            for measure in (self.measures.of("macs"), self.measures.of("parameters")):
+                amounts.append([measure.total([leaf]) or 0.0 for leaf in self.leaves])
+        return [list(accumulate(each, initial=0.0)) for each in amounts if any(each)]
+
+    def by_composition(self, decomposition: Decomposition) -> Outline:
+        """The same leaves, nested as a series-parallel tree of the subject says."""
+        leaves, root = nest_by_composition(self.leaves, decomposition.tree)
+        return replace(self, leaves=leaves, root=root, decomposition=decomposition)
+
+    def devices_of(self, item: Item) -> str:
+        """`devices 8-15` for a stage, or for a repeat of stages, of a plan that says where its stages run."""
+        box = item.children[0] if isinstance(item, Box) and item.kind == "repeat" else item
+        if not is_a(box, "stage") or self.graph is None or self.graph.plan is None:
+            return ""
+        stages = {self.leaves[index].stage for index in span(item)}
+        records = self.graph.plan.get("stages")
+        ranges = set()
+        for record in records if isinstance(records, Sequence) else ():
+            match record:
+                case {"stage": int(stage), "first_device": int(first), "devices": int(count)} if stage in stages:
+                    ranges.add((first, first + count - 1))
+        joined: list[tuple[int, int]] = []
+        for first, last in sorted(ranges):
+            joined.append((joined.pop()[0] if joined and first <= joined[-1][1] + 1 else first, last))
+        words = [str(first) if first == last else f"{first}\N{EN DASH}{last}" for first, last in joined]
+        is_one = len(joined) == 1 and joined[0][0] == joined[0][1]
+        return f"{'device' if is_one else 'devices'} {listing(words, 4)}" if words else ""
+
+    def captions(self) -> Iterator[str]:
+        """The sentences above the picture: how the model is spread over devices, and what an SP method did."""
+        if self.graph:
+            yield from _device_captions(self.graph)
+        if self.decomposition:
+            yield from _method_captions(self.decomposition)
+            if self.graph and not has_work(self.graph):
+                yield "each node costs 1, since not every size is known"
 
 
 def outline_of(
-    subject: Graph | Dag, *, absorb: bool = True, fold: bool = True, decomposition: Decomposition | None = None
+    subject: Graph | Dag,
+    *,
+    imported: bool = False,
+    expand: bool = False,
+    fold: bool = True,
+    decomposition: Decomposition | None = None,
 ) -> Outline:
-    """Without `absorb` every node is a step, and without `fold` there are no repeats and no sections."""
+    """With `expand` every node is a leaf, and without `fold` the only boxes are the scopes or the compositions."""
     witness = frozenset(map(str, decomposition.witness or ())) if decomposition else frozenset()
     if isinstance(subject, Dag):
-        steps = dag_steps(subject, witness)
+        measures, leaves = None, dag_leaves(subject, witness)
     else:
-        steps = graph_steps(subject, expand=not absorb, apart=witness)
+        measures = Measures(subject)
+        layers = Layers(subject, expand=expand, imported=imported, apart=witness)
+        leaves = graph_leaves(layers, measures.remarks, every_mapping=expand, apart=witness)
     if decomposition:
-        steps, root = by_composition(steps, decomposition.tree)
-        return Outline(subject, steps, folded(steps, root) if fold else root, decomposition)
-    return Outline(subject, *(_best_folding(canonical(steps)) if fold else by_scope(steps)))
+        return Outline(subject, *nest_by_composition(leaves, decomposition.tree, fold=fold), measures, decomposition)
+    return Outline(subject, *nest_by_scope(_without_wrappers(leaves) if imported else leaves, fold=fold), measures)
 
 
-def _best_folding(steps: Sequence[Step]) -> tuple[Sequence[Step], Box]:
-    """By scopes, unless they cut through repeated blocks, as those do that an exporter or an optimizer left ragged."""
-    scoped, root = by_scope(steps)
-    root = folded(scoped, root)
-    if _clutter(root) * _WELL_FOLDED < len(steps) or not any(step.scope for step in steps):
-        return scoped, root
-    plain, bare = by_scope([step._replace(scope=()) for step in steps])
-    bare = folded(plain, bare)
-    scopes = {step.name: step.scope for step in steps}
-    plain = [step._replace(scope=scopes[step.name]) for step in plain]
-    if _clutter(bare) < _clutter(root):
-        sizes = Counter(_scopes(plain))
-        if any(_straddles(plain[block.start : block.stop], sizes) for block in _blocks(bare)):
-            return plain, bare
-    return scoped, root
+def _without_wrappers(leaves: Sequence[Leaf]) -> Sequence[Leaf]:
+    """Leaves out the scopes that hold every layer, such as the module that was wrapped around a model to export it."""
+    while True:
+        outermost = {leaf.scope[:1] for leaf in leaves if leaf.look.is_layer and leaf.reads}
+        if len(outermost) != 1 or not (wrapper := outermost.pop()) or any(leaf.scope[1:2] == ("0",) for leaf in leaves):
+            return leaves
+        leaves = [
+            leaf._replace(scope=leaf.scope[1:], title=leaf.title.removeprefix(f"{wrapper[0]}."))
+            if leaf.scope[:1] == wrapper
+            else leaf
+            for leaf in leaves
+        ]
 
 
-def _clutter(item: Item) -> int:
-    """The steps that are left once each repeat counts as one member, less one for each box that has a name."""
-    if isinstance(item, int):
-        return 1
-    return sum(map(_clutter, item.children[:1] if item.kind == "repeat" else item.children)) - (item.kind == "scope")
+def _device_captions(graph: Graph) -> Iterator[str]:
+    if graph.mesh:
+        axes = " x ".join(f"{name} {size}" for name, size in graph.mesh)
+        yield f"mesh of {counted(mesh_size(graph.mesh), 'device')}: {axes}"
+    seconds, peak = ((graph.plan or FrozenMap()).get(key) for key in ("step_seconds", "peak_bytes"))
+    if isinstance(seconds, int | float) and isinstance(peak, int | float):
+        yield f"estimated: {spell_seconds(seconds)} a step, {spell_bytes(peak)} on the fullest device"
 
 
-def _blocks(box: Box) -> Iterator[Box]:
-    for child in box.children:
-        if isinstance(child, Box):
-            yield from [child] if child.kind == "block" else _blocks(child)
+def _method_captions(result: Decomposition) -> Iterator[str]:
+    added = f", {counted(len(result.added_orderings), 'barrier')} added" if result.method == "synchronize" else ""
+    yield f"series-parallel structure: {result.method}{added}"
+    yield _compared("critical path", result.critical_path)
+    yield _compared("work", result.work)
+    if result.witness:
+        yield "the witness has the paths a → c, a → d, b → d and no other"
 
 
-def _scopes(steps: Sequence[Step]) -> Iterator[tuple[str, ...]]:
-    """Each scope once for each step in it, at any depth."""
-    return (step.scope[:level] for step in steps for level in range(1, min(len(step.scope), MAX_NESTING) + 1))
-
-
-def _straddles(block: Sequence[Step], sizes: Counter[tuple[str, ...]]) -> bool:
-    """Whether a scope overlaps the block, with neither inside the other."""
-    return any(count < min(len(block), sizes[scope]) for scope, count in Counter(_scopes(block)).items())
+def _compared(what: str, measure: Comparison) -> str:
+    graph, tree = (f"{value:,.10g}" if value < 1e7 else spell_count(value) for value in measure)
+    change = f" ({measure.tree / measure.graph - 1:+.1%})" if measure.graph and measure.tree != measure.graph else ""
+    return f"{what}: {graph} in the graph, {tree} in the tree{change}"

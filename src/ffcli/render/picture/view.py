@@ -3,51 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ffcli.render.picture.boxes import Box, Item, span
-from ffcli.render.picture.choice import Choice, shown
+from ffcli.analysis.repeats import Read
+from ffcli.render.picture.boxes import Box, Item, span, title
+from ffcli.render.picture.choice import Choice
+from ffcli.render.picture.edges import Edge, folded_edges
+from ffcli.render.picture.leaves import Port
 from ffcli.render.picture.outline import Outline
-from ffcli.render.picture.steps import Port, Read
-from ffcli.render.picture.titles import title
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A frame if it has children, and else a tile: a step or a closed box. It stands for `copies` like it."""
+    """A frame if it has children, and else a tile: a leaf or a closed box. It stands for `copies` like it."""
 
     id: str
     item: Item
     title: str
     copies: int = 1
     children: tuple[Part, ...] = ()
+    #: For a stage, the devices that run it.
+    devices: str = ""
+
+    @property
+    def size(self) -> int:
+        """The number of leaves in all its copies."""
+        return len(span(self.item)) * self.copies
 
 
-class Link(NamedTuple):
-    """The tensors that go from one tile to another, each with the step's output that it is."""
+@dataclass(frozen=True, eq=False)
+class Link:
+    """The tensors that go from one tile to another, and the words that say which copies they join."""
 
     source: Part
     target: Part
-    ports: dict[Read, Port]
+    remarks: tuple[str, ...]
+    ports: dict[Read, Port] = field(default_factory=dict)
+
+
+class Ordering(NamedTuple):
+    """What a series-parallel method added: every tile in `after` waits for every tile in `before`."""
+
+    before: tuple[Part, ...]
+    after: tuple[Part, ...]
+
+    @property
+    def needs_bar(self) -> bool:
+        """Whether a bar between its two sides takes fewer arrows than one for each pair."""
+        return len(self.before) * len(self.after) > len(self.before) + len(self.after)
 
 
 class View:
+    """The parts that a choice leaves in sight, and what joins them."""
+
     def __init__(self, outline: Outline, choice: Choice, *, whole_names: bool = False) -> None:
         self.outline, self.choice = outline, choice
         self._whole_names = whole_names
         self._count = 0
-        #: The tile that stands for each step.
-        self._tiles: list[Part | None] = [None] * len(outline.steps)
-        #: For each step, the repeats around it and which of their members it is in, outermost first.
-        self._turns: list[tuple[tuple[Box, int], ...]] = [()] * len(outline.steps)
-        #: Tiles for the steps beyond the chosen box that are joined to it.
+        #: The tile that stands for each leaf, in whichever copy of a repeat. None is outside the chosen box.
+        self.tiles: list[Part | None] = [None] * len(outline.leaves)
+        #: Tiles for the leaves beyond the chosen box that are joined to it.
         self.neighbours: dict[int, Part] = {}
         self.top = self._part(choice.root, ())
-        self.links = self._links()
-
-    def tile(self, step: int) -> Part | None:
-        return self._tiles[step]
+        self.links: list[Link] = []
+        #: For each tile, what it reads from the copy before, where that is not understood.
+        self.carried: dict[Part, list[Link]] = {}
+        self._add_links(folded_edges(outline.leaves, choice.root))
+        self.orderings = self._orderings()
 
     def parts(self, within: Part | None = None) -> Iterator[Part]:
         """Outermost first."""
@@ -56,50 +79,61 @@ class View:
             yield (part := stack.pop())
             stack += reversed(part.children)
 
-    def joins(self, source: int, target: int) -> bool:
-        """Whether an edge between two steps shows. One from a repeat's block to the next does not."""
-        turns = zip(self._turns[source], self._turns[target], strict=False)
-        fork = next(((a, b) for a, b in turns if a != b), None)
-        return self._tiles[source] is not self._tiles[target] and not (fork and fork[0][0] is fork[1][0])
-
-    def _new(self, item: Item, name: str, copies: int = 1, children: Iterable[Part] = ()) -> Part:
+    def _new(self, item: Item, name: str, copies: int = 1, children: Iterable[Part] = (), devices: str = "") -> Part:
         inner = tuple(children)
         self._count += 1
-        return Part(f"n{self._count}", item, name, copies, inner)
+        return Part(f"n{self._count}", item, name, copies, inner, devices)
 
     def _part(self, item: Item, outer: tuple[str, ...]) -> Part:
-        member = shown(self.choice, item)
-        copies = len(item.children) if isinstance(item, Box) and member is not item else 1
-        name = title(self.outline.steps, item, () if self._whole_names and isinstance(item, int) else outer)
-        inner = member.children if isinstance(member, Box) and member in self.choice.opened else ()
-        scope = member.scope if isinstance(member, Box) and member.kind == "scope" else outer
-        part = self._new(member, name, copies, (self._part(child, scope) for child in inner))
-        steps = span(member)
-        if not inner:
-            self._tiles[steps.start : steps.stop] = [part] * len(steps)
-        if isinstance(item, Box) and copies > 1:
-            turns = self._turns[steps.start : steps.stop]
-            self._turns[item.start : item.stop] = [((item, i), *turn) for i in range(copies) for turn in turns]
-            self._tiles[item.start : item.stop] = self._tiles[steps.start : steps.stop] * copies
+        shown = self.choice.shown(item)
+        copies = len(span(item)) // len(span(shown)) if shown is not item else 1
+        name = title(self.outline.leaves, item, () if self._whole_names and isinstance(item, int) else outer)
+        inner = shown.children if isinstance(shown, Box) and shown in self.choice.opened else ()
+        scope = shown.scope if isinstance(shown, Box) and shown.kind == "scope" else outer
+        children = (self._part(child, scope) for child in inner)
+        part = self._new(shown, name, copies, children, self.outline.devices_of(item))
+        one, every = span(shown), span(item)
+        tiles = self.tiles[one.start : one.stop] if inner else [part] * len(one)
+        self.tiles[every.start : every.stop] = tiles * copies
         return part
 
-    def _links(self) -> list[Link]:
-        steps, inside = self.outline.steps, span(self.choice.root)
-        links: dict[tuple[Part, Part], Link] = {}
-        for index, step in enumerate(steps):
-            for read in step.reads:
-                if (index in inside or read.source in inside) and self.joins(read.source, index):
-                    ends = (self._tile_or_neighbour(read.source), self._tile_or_neighbour(index))
-                    link = links.get(ends) or links.setdefault(ends, Link(*ends, {}))
-                    link.ports[self._in_first_member(read)] = steps[read.source].face.ports[read.port]
-        return list(links.values())
+    def _add_links(self, edges: Iterable[Edge]) -> None:
+        links: dict[tuple[Part, Part, tuple[str, ...], bool], Link] = {}
+        for edge in edges:
+            source, target = self._tile_or_neighbour(edge.source), self._tile_or_neighbour(edge.target)
+            is_hidden = edge.loop <= target.size if edge.loop else source is target
+            if is_hidden:
+                continue
+            remarks = tuple(remark.text for remark in edge.remarks if remark.shows(source.size, target.size))
+            key = source, target, remarks, bool(edge.loop)
+            if key not in links:
+                links[key] = Link(source, target, remarks)
+                (self.carried.setdefault(target, []) if edge.loop else self.links).append(links[key])
+            for port in edge.ports:
+                links[key].ports[Read(edge.source, port)] = self.outline.leaves[edge.source].look.ports[port]
 
-    def _in_first_member(self, read: Read) -> Read:
-        """One name for the like outputs of a repeat's members."""
-        shift = sum(turn * len(span(repeat.children[0])) for repeat, turn in self._turns[read.source])
-        return Read(read.source - shift, read.port)
-
-    def _tile_or_neighbour(self, step: int) -> Part:
-        if tile := self._tiles[step] or self.neighbours.get(step):
+    def _tile_or_neighbour(self, leaf: int) -> Part:
+        if tile := self.tiles[leaf] or self.neighbours.get(leaf):
             return tile
-        return self.neighbours.setdefault(step, self._new(step, self.outline.steps[step].name))
+        return self.neighbours.setdefault(leaf, self._new(leaf, self.outline.leaves[leaf].title))
+
+    def _orderings(self) -> list[Ordering]:
+        """Those that `synchronize` added, less the ones within a tile or from one copy of a repeat to the next."""
+        found: dict[Ordering, None] = {}
+        for barrier in added_barriers(self.outline):
+            before, after = (tuple(dict.fromkeys(filter(None, (self.tiles[i] for i in side)))) for side in barrier)
+            if before and after and max(span(t.item).start for t in before) < min(span(t.item).start for t in after):
+                found[Ordering(before, after)] = None
+        return list(found)
+
+
+def added_barriers(outline: Outline) -> Iterator[tuple[list[int], list[int]]]:
+    """For each barrier that `synchronize` added, the leaves before it and those that wait at it."""
+    result = outline.decomposition
+    if result is None or result.method != "synchronize":
+        return
+    index = {leaf.nodes[0]: place for place, leaf in enumerate(outline.leaves)}
+    for barrier in result.added_orderings:
+        before, after = ([index[str(name)] for name in side if str(name) in index] for side in barrier)
+        if before and after:
+            yield before, after

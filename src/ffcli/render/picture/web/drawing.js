@@ -5,6 +5,7 @@ const LINE = 14;
 const PADDING = 10;
 const HANDLE = 24;
 const MAX_LABEL = 120;
+const MAX_OUTPUTS = 3;
 
 const ruler = document.createElement("canvas").getContext("2d");
 
@@ -20,49 +21,85 @@ function shape(parent, tag, attributes, text) {
   return element;
 }
 
-/** Gives each part its `name`, `badge`, `lines` and `fill`. The panel has a name in full, however long. */
+const shortened = (text) => (text.length > MAX_LABEL ? `${text.slice(0, MAX_LABEL)}…` : text);
+
+/** What one copy of a part costs, with the number of copies: `218M parameters x 32`. */
+function costLine(part, measure) {
+  const one = measure ? totalOf(measure, part.shown) : 0;
+  if (one === 0) return "";
+  return `${quantity(one, measure.unit)} ${measure.noun}`.trim() + (part.times > 1 ? ` x ${part.times}` : "");
+}
+
+/** For each tile, lines for the model's outputs that it makes. Of a repeat, the copy on show speaks if it has any. */
+function outputLines(view) {
+  const outputs = new Map();
+  for (const [leaf, port] of data.results) {
+    const tile = view.tiles[positionOf(leaf)];
+    if (!outputs.has(tile)) outputs.set(tile, []);
+    outputs.get(tile).push(data.firstTensor[leaf] + port);
+  }
+  for (const [tile, tensors] of outputs) {
+    const own = tensors.filter((tensor) => holds(tile.shown, positionOf(makerOf(tensor))));
+    const listed = own.length ? own : tensors;
+    const lines = listed.map((tensor) => `output ${tensorName(tensor)} ${portOf(tensor).lines.join(", ")}`);
+    outputs.set(tile, lines.length > MAX_OUTPUTS ? [`${lines.length} outputs`] : lines);
+  }
+  return outputs;
+}
+
+/** Gives each part its `name`, `badge`, `remark`, `lines` and `fill`. The panel has a name in full, however long. */
 function describe(view, measure) {
   const totals = new Map();
-  const results = new Map();
-  measure?.values.forEach((value, step) => {
-    const sum = totals.get(view.tiles[step]);
-    totals.set(view.tiles[step], sum === null || value === null ? null : (sum ?? 0) + value);
+  const faulty = new Set();
+  view.tiles.forEach((tile, position) => {
+    if (lookOf(leafAt(position)).fault) faulty.add(tile);
+    if (measure) totals.set(tile, (totals.get(tile) ?? 0) + (measure.values[leafAt(position)] ?? 0));
   });
-  for (const [step, port] of data.results) {
-    if (!results.has(view.tiles[step])) results.set(view.tiles[step], []);
-    results.get(view.tiles[step]).push(faceOf(step).ports[port].lines.join(", "));
-  }
   view.greatest = [...totals.values()].reduce((a, b) => Math.max(a, b), 0);
+  const outputs = outputLines(view);
   for (const part of view.parts) {
-    const title = titleOf(part.item) + (part.item.shown ? ` (showing number ${part.item.shown + 1})` : "");
-    const [total, outputs = []] = [totals.get(part), results.get(part)];
-    const face = isBox(part.member) ? null : faceOf(part.member);
-    part.name =
-      (face ? "" : part.children.length ? "▾ " : "▸ ") +
-      title.slice(0, MAX_LABEL) +
-      (title.length > MAX_LABEL ? "…" : "");
+    const [title, isFrame] = [titleOf(part.item), part.children.length > 0];
+    const look = isBox(part.shown) ? null : lookOf(leafAt(part.shown));
+    const roles = (nesting.witness ?? []).filter(([position]) => view.tiles[position] === part).map(([, role]) => role);
+    const about = [part.item.shown ? `showing ${copyName(part.item)}` : "", part.shown.remark, costLine(part, measure)];
+    part.name = (look ? "" : isFrame ? "▾ " : "▸ ") + shortened(title);
     part.badge = copiesOf(part.item) > 1 ? `x ${copiesOf(part.item)}` : "";
+    part.remark = isFrame ? about.filter(Boolean).join(" · ") : "";
+    part.isMarked = faulty.has(part) || roles.length > 0;
     part.lines = [
-      ...(face ? face.lines.filter((line) => line !== title) : [part.member.contents]),
-      outputs.length > 1 ? `${outputs.length} outputs` : outputs.map((lines) => `output ${lines}`).join(),
-      measure && total !== 0 && total !== undefined ? `${quantity(total, measure.unit)} ${measure.noun}` : "",
-    ].filter(Boolean);
-    const share = (total ?? 0) / (view.greatest || 1);
-    part.fill = measure ? data.shades[Math.round(share * (data.shades.length - 1))] : data.families[face?.family]?.fill;
+      ...(look ? look.lines.filter((line) => line !== title) : [part.shown.contents]),
+      ...part.carried,
+      ...(outputs.get(part) ?? []),
+      ...(isFrame ? [] : about),
+      roles.length ? `witness ${roles.join(", ")}` : "",
+      faulty.has(part) ? (look ? `error: ${look.fault}` : "has an error") : "",
+    ]
+      .filter(Boolean)
+      .map(shortened);
+    const share = (totals.get(part) ?? 0) / (view.greatest || 1);
+    part.fill = measure ? data.shades[Math.round(share * (data.shades.length - 1))] : data.families[look?.family]?.fill;
   }
 }
 
 const badgeWidth = (part) => (part.badge ? widthOf(part.badge, "name") + 12 : 0);
-const headWidth = (part) => widthOf(part.name, "name") + badgeWidth(part) + 2 * PADDING;
+const remarkWidth = (part) => (part.remark ? widthOf(part.remark, "line") + PADDING : 0);
+const headWidth = (part) => widthOf(part.name, "name") + badgeWidth(part) + remarkWidth(part) + 2 * PADDING;
 
-function linkLines(link) {
-  const kinds = [...new Set([...link.ports].map((port) => port.lines.join("\n")))].filter(Boolean);
-  return kinds.length > 2 ? [`${kinds.length} shapes`] : kinds.flatMap((kind) => kind.split("\n"));
+function shapeLines(link) {
+  const kinds = [...new Set([...link.ports.values()].map((port) => port.lines.join("\n")))].filter(Boolean);
+  return kinds.length > 2 ? [`${link.ports.size} tensors`] : kinds.flatMap((kind) => kind.split("\n"));
 }
 
-/** Gives each part a `place` (its centre and size) and each link a `route`, and returns the size of the whole. */
+/** The innermost frame around some tiles, if there is one. */
+function frameAround(tiles) {
+  let frame = tiles[0].parent;
+  while (frame && !tiles.every((tile) => holds(frame.shown, startOf(tile.shown)))) frame = frame.parent;
+  return frame;
+}
+
+/** Gives each part and bar a `place` (its centre and size) and each link a `route`. Returns the size of the whole. */
 function layOut(view) {
-  const graph = new dagre.graphlib.Graph({ compound: true });
+  const graph = new dagre.graphlib.Graph({ compound: true, multigraph: true });
   graph.setGraph({ nodesep: 24, edgesep: 14, ranksep: 2 * HANDLE, marginx: 16, marginy: 16 });
   for (const part of view.parts) {
     // dagre gives a frame no room for its name, so its first child keeps that much free.
@@ -74,19 +111,27 @@ function layOut(view) {
   }
   const labelled = new Set();
   for (const link of view.links) {
-    const key = `${link.source.id} ${linkLines(link)}`;
-    link.lines = labelled.has(key) ? [] : linkLines(link);
-    labelled.add(key);
-    const width = Math.max(0, ...link.lines.map((line) => widthOf(line, "edge")));
-    graph.setEdge(link.source.id, link.target.id, {
-      width,
-      height: Math.max(0, link.lines.length - 2) * 11 + 1,
-      labeloffset: 5,
-    });
+    const tensors = [...link.ports.keys()];
+    link.lines = [...(tensors.every((tensor) => labelled.has(tensor)) ? [] : shapeLines(link)), ...link.remarks];
+    tensors.forEach((tensor) => labelled.add(tensor));
+  }
+  view.orderings = [];
+  for (const bar of view.barriers) {
+    graph.setNode(bar.id, { width: 80, height: 4 });
+    const frame = frameAround([...bar.before, ...bar.after]);
+    if (frame) graph.setParent(bar.id, frame.id);
+    for (const source of bar.before) view.orderings.push({ key: "added", source, target: bar, lines: [] });
+    for (const target of bar.after) view.orderings.push({ key: "added", source: bar, target, lines: [] });
+  }
+  const edges = [...view.links, ...view.orderings];
+  for (const { source, target, lines, key } of edges) {
+    const width = Math.max(0, ...lines.map((line) => widthOf(line, "edge")));
+    graph.setEdge(source.id, target.id, { width, height: Math.max(0, lines.length - 2) * 11 + 1, labeloffset: 5 }, key);
   }
   dagre.layout(graph);
   for (const part of view.parts) part.place = { ...graph.node(part.id), ...(part.children.length ? {} : part.size) };
-  for (const link of view.links) link.route = graph.edge(link.source.id, link.target.id);
+  for (const bar of view.barriers) bar.place = graph.node(bar.id);
+  for (const edge of edges) edge.route = graph.edge(edge.source.id, edge.target.id, edge.key);
   return view.parts.length ? graph.graph() : { width: 1, height: 1 };
 }
 
@@ -110,35 +155,47 @@ function curve({ source, target, route }) {
 }
 
 function drawLink(layer, link) {
-  const spread = ["sums", "pieces", "whole"].find((kind) => [...link.ports].some((port) => port.spread === kind));
-  const group = shape(layer, "g", { class: `edge ${spread}` });
-  shape(group, "path", { d: curve(link) });
+  const ports = [...link.ports.values()];
+  const stroke = ["sums", "pieces", "whole"].find((kind) => ports.some((port) => port.stroke === kind));
+  const group = shape(layer, "g", { class: `edge ${stroke}` });
+  shape(group, "path", { class: "line", d: curve(link) });
+  shape(group, "path", { class: "reach", d: curve(link) }); // wider, to be easy to click
   const { x, y, width } = link.route;
-  link.lines.forEach((line, i) =>
-    shape(group, "text", { x: x - width / 2, y: y + (i - link.lines.length / 2) * 11 + 9 }, line),
-  );
+  link.lines.forEach((line, i) => {
+    const place = { x: x - width / 2, y: y + (i - link.lines.length / 2) * 11 + 9 };
+    shape(group, "text", link.remarks.includes(line) ? { ...place, class: "copies" } : place, line);
+  });
+  return group;
+}
+
+function drawOrderings(layer, view) {
+  for (const edge of view.orderings) shape(layer, "path", { class: "added", d: curve(edge) });
+  for (const { x, y, width, height } of view.barriers.map((bar) => bar.place)) {
+    shape(layer, "rect", { class: "barrier", x: x - width / 2, y: y - height / 2, width, height });
+  }
 }
 
 const groundOf = (frame) => (frame.level % 2 ? "ground odd" : "ground");
 
 function drawGround(layer, frame) {
   const { x, y, width, height } = frame.place;
-  shape(layer, "rect", { class: groundOf(frame), x: x - width / 2, y: y - height / 2, width, height, rx: 8 });
+  return shape(layer, "rect", { class: groundOf(frame), x: x - width / 2, y: y - height / 2, width, height, rx: 8 });
 }
 
 function drawPart(layer, part) {
   const { x, y, width, height } = part.place;
   const open = part.children.length > 0;
   const classes = [open ? "frame" : "node", part.badge && "repeat", !open && part.fill && "coloured"];
+  classes.push(part.isMarked && "marked", ["series", "parallel"].includes(part.shown.kind) && part.shown.kind);
   const group = shape(layer, "g", {
     class: classes.filter(Boolean).join(" "),
     transform: `translate(${x - width / 2} ${y - height / 2})`,
     tabindex: 0,
     role: "button",
     "aria-label": [titleOf(part.item), part.badge, ...part.lines].filter(Boolean).join(", "),
-    ...(isBox(part.member) ? { "aria-expanded": open } : {}),
+    ...(isBox(part.shown) ? { "aria-expanded": open } : {}),
   });
-  if (!open && isBox(part.member)) shape(group, "rect", { class: "behind", x: 4, y: -4, width, height, rx: 8 });
+  if (!open && isBox(part.shown)) shape(group, "rect", { class: "behind", x: 4, y: -4, width, height, rx: 8 });
   const outline = shape(group, "rect", { class: "outline", width, height, rx: 8 });
   if (!open && part.fill) outline.style.fill = part.fill;
   const head = headWidth(part) - 2 * PADDING;
@@ -151,10 +208,13 @@ function drawPart(layer, part) {
   if (part.badge) {
     const badge = shape(group, "g", {
       class: "badge",
-      transform: `translate(${left + head - badgeWidth(part) + 6} 4)`,
+      transform: `translate(${left + head - remarkWidth(part) - badgeWidth(part) + 6} 4)`,
     });
     shape(badge, "rect", { width: badgeWidth(part) - 4, height: 17, rx: 4 });
     shape(badge, "text", { x: badgeWidth(part) / 2 - 2, y: 12.5 }, part.badge);
+  }
+  if (part.remark) {
+    shape(group, "text", { class: "remark", x: left + head - remarkWidth(part) + PADDING, y: 17 }, part.remark);
   }
   if (!open) part.lines.forEach((line, i) => shape(group, "text", { x: width / 2, y: 31 + i * LINE }, line));
   return group;
@@ -166,8 +226,9 @@ function draw(scene, measure) {
   describe(view, measure);
   view.size = layOut(view);
   scene.replaceChildren();
-  for (const part of view.parts) if (part.children.length) drawGround(scene, part);
-  for (const link of view.links) drawLink(scene, link);
+  for (const part of view.parts) if (part.children.length) part.ground = drawGround(scene, part);
+  for (const link of view.links) link.element = drawLink(scene, link);
+  drawOrderings(scene, view);
   for (const part of view.parts) part.element = drawPart(scene, part);
   return view;
 }

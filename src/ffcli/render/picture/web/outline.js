@@ -1,18 +1,12 @@
-// The model as page.py wrote it, and the part of it that is open. An item is a box (an object) or a step (an index).
+// The model as page.py wrote it, and the part of it that is open.
+//
+// A leaf has a number, by which the flat lists of `data` go. A nesting (the scopes, or the series-parallel structure)
+// puts the leaves in an order of its own. An item of a nesting is a box (an object) or a leaf's position (a number).
 
 const data = JSON.parse(document.getElementById("data").textContent);
+const LEAVES = data.look.length;
 
-const isBox = (item) => typeof item === "object";
-const startOf = (item) => (isBox(item) ? item.start : item);
-const stopOf = (item) => (isBox(item) ? item.stop : item + 1);
-const faceOf = (step) => data.faces[data.face[step]];
-const nameOf = (step) => data.names[data.firstNode[step]];
-const titleOf = (item) =>
-  isBox(item) ? item.title : nameOf(item).replace(new RegExp(`^.{${data.prefix[item]}}`, "su"), "");
-
-/** What is drawn for an item: one member for a repeat, and otherwise itself. */
-const memberOf = (item) => (item.kind === "repeat" ? item.children[item.shown ?? 0] : item);
-const copiesOf = (item) => (item.kind === "repeat" ? item.children.length : 1);
+const range = (start, stop) => Array.from({ length: stop - start }, (_, i) => start + i);
 
 /** The last index below `count` whose `valueAt` is at most `value`. */
 function bisect(count, valueAt, value) {
@@ -25,97 +19,177 @@ function bisect(count, valueAt, value) {
   return low;
 }
 
-const childIndex = (box, step) => bisect(box.children.length, (i) => startOf(box.children[i]), step);
-const stepOfNode = (node) => bisect(data.face.length, (step) => data.firstNode[step], node);
+// Leaves and tensors. A tensor is a leaf's output, and has a number too.
 
-/** The boxes around a step, outermost first. */
-function boxesAround(step) {
+const lookOf = (leaf) => data.looks[data.look[leaf]];
+const nameOf = (leaf) => data.names[data.firstNode[leaf]];
+const fullTitleOf = (leaf) => data.titles[leaf] || nameOf(leaf);
+const leafOfNode = (node) => bisect(LEAVES, (leaf) => data.firstNode[leaf], node);
+const makerOf = (tensor) => bisect(LEAVES, (leaf) => data.firstTensor[leaf], tensor);
+const tensorsOf = (leaf) => range(data.firstTensor[leaf], data.firstTensor[leaf + 1]);
+const tensorName = (tensor) => data.tensors[tensor] || nameOf(makerOf(tensor));
+const portOf = (tensor) => lookOf(makerOf(tensor)).ports[tensor - data.firstTensor[makerOf(tensor)]];
+const tensorRead = (read) => data.firstTensor[data.readSource[read]] + data.readPort[read];
+const inputsOf = (leaf) => [...new Set(range(data.firstRead[leaf], data.firstRead[leaf + 1]).map(tensorRead))];
+
+/** Calls `visit` with the tensor, the leaf that makes it and the leaf that reads it, for every edge. */
+function forEachRead(visit) {
+  for (let leaf = 0; leaf < LEAVES; leaf++) {
+    for (let read = data.firstRead[leaf]; read < data.firstRead[leaf + 1]; read++) {
+      visit(tensorRead(read), data.readSource[read], leaf);
+    }
+  }
+}
+
+/** For each of some tensors, the leaves that read it. */
+function readersOf(tensors) {
+  const readers = new Map(tensors.map((tensor) => [tensor, new Set()]));
+  forEachRead((tensor, _, leaf) => readers.get(tensor)?.add(leaf));
+  return readers;
+}
+
+// Boxes
+
+const isBox = (item) => typeof item === "object";
+const startOf = (item) => (isBox(item) ? item.start : item);
+const stopOf = (item) => (isBox(item) ? item.stop : item + 1);
+const sizeOf = (item) => stopOf(item) - startOf(item);
+const holds = (item, position) => startOf(item) <= position && position < stopOf(item);
+/** What is drawn for an item: one copy for a repeat, and otherwise itself. */
+const shownOf = (item) => (item.kind === "repeat" ? item.children[item.shown ?? 0] : item);
+const copiesOf = (item) => (item.kind === "repeat" ? item.children.length : 1);
+const childIndex = (box, position) => bisect(box.children.length, (i) => startOf(box.children[i]), position);
+
+/** The nesting that is on show. */
+let nesting;
+const leafAt = (position) => nesting.order?.[position] ?? position;
+const positionOf = (leaf) => nesting.positions?.[leaf] ?? leaf;
+
+/** Changes to a nesting by its name. On first use its boxes are numbered, and how they start is noted. */
+function useNesting(name) {
+  nesting = data.nestings[name];
+  if (nesting.boxes) return;
+  Object.assign(nesting, { name, boxes: [], positions: nesting.order && new Array(LEAVES) });
+  nesting.order?.forEach((leaf, position) => (nesting.positions[leaf] = position));
+  const number = (box) => {
+    Object.assign(box, { id: nesting.boxes.length, atFirst: { open: box.open, shown: box.shown } });
+    nesting.boxes.push(box);
+    box.children.filter(isBox).forEach(number);
+  };
+  number(nesting.root);
+}
+
+function titleOf(item) {
+  return isBox(item) ? item.title : [...fullTitleOf(leafAt(item))].slice(nesting.prefix[item]).join("");
+}
+
+/** A copy of a repeat by its own name, or by its place if it has none. */
+function copyName(repeat) {
+  const shown = shownOf(repeat);
+  return shown.path || !isBox(shown) ? titleOf(shown) : `copy ${(repeat.shown ?? 0) + 1} of ${copiesOf(repeat)}`;
+}
+
+/** The boxes around an item, outermost first. */
+function boxesAround(item) {
   const boxes = [];
-  for (let item = data.root; isBox(item); item = item.children[childIndex(item, step)]) boxes.push(item);
+  for (let box = nesting.root; isBox(box) && box !== item; box = box.children[childIndex(box, startOf(item))]) {
+    boxes.push(box);
+  }
   return boxes;
 }
 
-function* boxesIn(box) {
-  yield box;
-  for (const child of box.children) if (isBox(child)) yield* boxesIn(child);
-}
-
-/** Opens all that hides an item, and turns each repeat to the member that has it. */
+/** Opens all that hides an item, and turns each repeat to the copy that has it. */
 function reveal(item) {
-  for (const box of boxesAround(startOf(item))) {
-    if (box === item) break;
+  for (const box of boxesAround(item)) {
     if (box.kind === "repeat") turn(box, childIndex(box, startOf(item)) - (box.shown ?? 0));
     else box.open = true;
   }
 }
 
-/** Shows another member of a repeat, opened as the last one was. */
+/** Shows another copy of a repeat, opened as the last one was. Returns each old item's counterpart. */
 function turn(repeat, by) {
+  const counterparts = new Map();
   const copy = (from, to) => {
+    counterparts.set(from, to);
     if (!isBox(from)) return;
     Object.assign(to, { open: from.open, shown: from.shown });
     from.children.forEach((child, i) => copy(child, to.children[i]));
   };
-  const old = memberOf(repeat);
+  const old = shownOf(repeat);
   repeat.shown = ((repeat.shown ?? 0) + by + copiesOf(repeat)) % copiesOf(repeat);
-  copy(old, memberOf(repeat));
-}
-
-function* readsOf(step) {
-  for (let i = data.firstRead[step]; i < data.firstRead[step + 1]; i++) yield [data.readSource[i], data.readPort[i]];
+  copy(old, shownOf(repeat));
+  return counterparts;
 }
 
 /** A measure's sum over an item, or null if any of it is unknown. */
 function totalOf(measure, item) {
-  const values = measure.values.slice(startOf(item), stopOf(item));
-  return values.includes(null) ? null : values.reduce((sum, value) => sum + value, 0);
+  let sum = 0;
+  for (let position = startOf(item); position < stopOf(item); position++) {
+    const value = measure.values[leafAt(position)];
+    if (value === null) return null;
+    sum += value;
+  }
+  return sum;
 }
+
+// The view
 
 /**
  * The parts that show, parents first, and the links between the tiles among them. A part is a frame if it has
- * children, and otherwise a tile. `tiles` has the tile that stands for each step, in whichever member of a repeat.
+ * children, and otherwise a tile; it stands for `times` like it, counting the repeats around it. `tiles` has the
+ * tile that stands for each position, in whichever copy of a repeat.
  */
 function currentView() {
   const parts = [];
-  const tiles = new Array(data.face.length).fill(null);
+  const tiles = new Array(LEAVES).fill(null);
   const add = (item, parent) => {
-    const member = memberOf(item);
-    const part = { id: `p${parts.length}`, item, member, parent, level: parent ? parent.level + 1 : 0, children: [] };
+    const shown = shownOf(item);
+    const [level, times] = parent ? [parent.level + 1, parent.times] : [0, 1];
+    const part = { id: `p${parts.length}`, item, shown, parent, level, times: times * copiesOf(item) };
+    Object.assign(part, { children: [], carried: [] });
     parts.push(part);
-    if (member.open) part.children = member.children.map((child) => add(child, part));
-    else tiles.fill(part, startOf(member), stopOf(member));
-    const size = stopOf(member) - startOf(member);
-    for (let start = startOf(item); start < stopOf(item); start += size) {
-      if (start !== startOf(member)) tiles.copyWithin(start, startOf(member), stopOf(member));
+    if (shown.open) part.children = shown.children.map((child) => add(child, part));
+    else tiles.fill(part, startOf(shown), stopOf(shown));
+    for (let start = startOf(item); start < stopOf(item); start += sizeOf(shown)) {
+      if (start !== startOf(shown)) tiles.copyWithin(start, startOf(shown), stopOf(shown));
     }
     return part;
   };
-  data.root.children.forEach((item) => add(item, null));
-  return { parts, tiles, links: linksBetween(tiles) };
+  nesting.root.children.forEach((item) => add(item, null));
+  const links = linksBetween(tiles);
+  return { parts, tiles, links, barriers: barriersBetween(tiles) };
 }
 
+/** As view.py does: edges.py has folded the edges, and what is left is to drop those that a closed box hides. */
 function linksBetween(tiles) {
   const links = new Map();
-  tiles.forEach((target, step) => {
-    for (let i = data.firstRead[step]; i < data.firstRead[step + 1]; i++) {
-      const source = tiles[data.readSource[i]];
-      if (source === target || crossesMembers(source, data.readSource[i], step)) continue;
-      const key = source.id + target.id;
-      if (!links.has(key)) links.set(key, { source, target, ports: new Set() });
-      links.get(key).ports.add(faceOf(data.readSource[i]).ports[data.readPort[i]]);
+  for (const [from, ports, to, allRemarks, loop] of nesting.edges) {
+    const [source, target] = [tiles[from], tiles[to]];
+    if (loop ? loop <= sizeOf(target.item) : source === target) continue;
+    const fits = (tile, repeat) => !repeat || sizeOf(tile.item) <= repeat;
+    const remarks = allRemarks.filter(([, ours, theirs]) => fits(source, ours) && fits(target, theirs)).map(([text]) => text);
+    if (loop) {
+      const words = [`reads ${titleOf(source.item)} of the copy before`, ...remarks].join(", ");
+      if (!target.carried.includes(words)) target.carried.push(words);
+      continue;
     }
-  });
+    const key = JSON.stringify([source.id, target.id, remarks]);
+    if (!links.has(key)) links.set(key, { key, source, target, remarks, ports: new Map() });
+    for (const port of ports) links.get(key).ports.set(`${from}:${port}`, lookOf(leafAt(from)).ports[port]);
+  }
   return [...links.values()];
 }
 
-/** Whether an edge goes from one member of a repeat to another. Only one member is drawn, so it does not show. */
-function crossesMembers(tile, source, target) {
-  for (let item = data.root; isBox(item) && item !== tile.item;) {
-    const index = childIndex(item, source);
-    if (index !== childIndex(item, target)) return item.kind === "repeat";
-    item = item.children[index];
+/** The orderings that were added to make the graph series-parallel, where they lie between tiles. */
+function barriersBetween(tiles) {
+  const barriers = new Map();
+  for (const sides of nesting.barriers) {
+    const [before, after] = sides.map((side) => [...new Set(side.map((position) => tiles[position]))]);
+    const isForward = before.every((a) => after.every((b) => startOf(a.item) < startOf(b.item)));
+    const id = [before, after].map((side) => side.map((tile) => tile.id)).join("-");
+    if (isForward) barriers.set(id, { id, before, after });
   }
-  return false;
+  return [...barriers.values()];
 }
 
 /** A count, bytes ("B") or seconds ("s"), as `ffcli/units.py` spells them. */

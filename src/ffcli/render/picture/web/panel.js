@@ -1,6 +1,10 @@
-// What stands beside the drawing: the details of the selection, a plan's breakdown, the legend and search results.
+// What stands beside the drawing: the details of the selection, and the legend.
+//
+// A selection is { item, node, tensors }: an item of the nesting; for a leaf, which of its nodes was meant; and the
+// tensors that are followed, if those were chosen and not the leaf as a whole.
 
-const MAX_LISTED = 50;
+/** A long list shows this many entries at first, and as many more each time that it is asked. */
+const LISTED_AT_ONCE = 50;
 
 function tag(name, ...children) {
   const element = document.createElement(name);
@@ -20,102 +24,125 @@ function section(heading, rows) {
   return rows.length ? [tag("h3", heading), tag("dl", ...cells)] : [];
 }
 
-const operatorOf = (node) => data.details[data.detail[node]]?.[0] ?? faceOf(stepOfNode(node)).operator;
-
-/** A list entry that calls `go` with an item, and for a step with the node that was meant. */
-function entry(name, remark, go) {
-  const button = tag("button", tag("span", name), tag("span", remark));
-  button.addEventListener("click", go);
-  return tag("li", button);
+/** A list entry that calls `onclick`. */
+function entry(name, remark, onclick) {
+  return tag("li", Object.assign(tag("button", tag("span", name), tag("span", remark)), { onclick }));
 }
 
-const nodeEntry = (node, go) => entry(data.names[node], operatorOf(node), () => go(stepOfNode(node), node));
-
-function nodeList(heading, nodes, go) {
-  const more = nodes.length > MAX_LISTED ? [tag("p", `and ${nodes.length - MAX_LISTED} more`)] : [];
-  const entries = nodes.slice(0, MAX_LISTED).map((node) => nodeEntry(node, go));
-  return nodes.length ? [tag("h3", heading), tag("ul", ...entries), ...more] : [];
+/** Adds an entry for each thing to a list. Those of a long tail are made only when they are asked for. */
+function fill(list, things, entryOf, start = 0) {
+  const stop = start + LISTED_AT_ONCE;
+  list.append(...things.slice(start, stop).map((thing, i) => entryOf(thing, start + i)));
+  if (stop < things.length) {
+    const more = entry(`${(things.length - stop).toLocaleString("en")} more…`, "", () => {
+      more.remove();
+      fill(list, things, entryOf, stop);
+      list.children[stop].firstChild.focus({ preventScroll: true });
+    });
+    more.className = "more";
+    list.append(more);
+  }
+  return list;
 }
 
+const listSection = (heading, things, entryOf) => (things.length ? [tag("h3", heading), fill(tag("ul"), things, entryOf)] : []);
+
+/** A leaf's own node goes by what is drawn, such as a collective's name; a node inside it, by its operator. */
+function operatorOf(node) {
+  const leaf = leafOfNode(node);
+  return node === data.firstNode[leaf] ? lookOf(leaf).operator : data.sheets[data.sheet[node]][0];
+}
+
+const nodeSelection = (node) => ({ item: positionOf(leafOfNode(node)), node });
+const tensorSelection = (tensors) => ({ item: positionOf(makerOf(tensors[0])), tensors });
+
+const nodeEntry = (node) => entry(data.names[node], operatorOf(node), () => goTo(nodeSelection(node)));
+const leafEntry = (leaf) => entry(fullTitleOf(leaf), lookOf(leaf).operator, () => goTo({ item: positionOf(leaf) }));
+const tensorEntry = (tensor) => entry(tensorName(tensor), portOf(tensor).lines[0] ?? "", () => goTo(tensorSelection([tensor])));
+
+/** Each tensor, with its readers below it. */
+function tensorsWithReaders(heading, tensors) {
+  const readers = readersOf(tensors);
+  return listSection(heading, tensors, (tensor) => {
+    const item = tensorEntry(tensor);
+    item.append(fill(tag("ul"), [...readers.get(tensor)], leafEntry));
+    return item;
+  });
+}
+
+/** What one copy of an item costs, and what all its copies do. */
 function costSection(item) {
-  const costs = Object.entries(data.measures).map(([metric, measure]) => [metric, measure, totalOf(measure, item)]);
-  // For the whole of a plan, its own breakdown has the time and the memory.
-  const wanted = ([, measure, total]) => total !== 0 && (measure.noun || item !== data.root || !data.plan.time);
-  const rows = costs.filter(wanted).map(([metric, measure, total]) => {
-    const whole = (measure.whole ??= totalOf(measure, data.root));
-    const share = total && whole && item !== data.root ? ` (${((100 * total) / whole).toFixed(1)}% of all)` : "";
-    const remarks = [measure.noun ? "" : measure.meaning, measure.proviso]
-      .filter(Boolean)
-      .map((text) => tag("p", text));
-    return [measure.noun || metric, quantity(total, measure.unit) + share, ...remarks];
-  });
-  return section(copiesOf(item) > 1 ? `Cost of all ${copiesOf(item)}` : "Cost", rows);
+  const isWhole = item === nesting.root;
+  const times = [...boxesAround(item), item].reduce((product, box) => product * copiesOf(box), 1);
+  const rows = [];
+  for (const [metric, measure] of Object.entries(data.measures)) {
+    const one = totalOf(measure, shownOf(item));
+    // For the whole of a plan, its own breakdown has the time and the memory.
+    if (one === 0 || (isWhole && data.plan && !measure.noun)) continue;
+    const whole = (measure.whole ??= totalOf(measure, nesting.root));
+    const remarks = [measure.noun ? "" : measure.meaning, measure.proviso];
+    if (one && whole && !isWhole && (measure.noun || !data.plan)) {
+      const share = `${((100 * one * times) / whole).toFixed(1)}% of the model`;
+      remarks.unshift(times > 1 ? `x ${times} = ${quantity(one * times, measure.unit)}, ${share}` : share);
+    }
+    rows.push([measure.noun || metric, quantity(one, measure.unit), ...remarks.filter(Boolean).map((text) => tag("p", text))]);
+  }
+  return section(times > 1 ? `Cost of one copy, of ${times}` : "Cost", rows);
 }
 
-function stepDetails(step, node, go) {
-  const sheet = Object.entries(data.details[data.detail[node]]?.[1] ?? {});
-  const first = data.firstNode[step];
-  const inside = Array.from({ length: data.firstNode[step + 1] - first }, (_, i) => first + i).filter(
-    (n) => n !== node,
-  );
-  const readers = [];
-  data.readSource.forEach((source, read) => {
-    if (source === step) readers.push(bisect(data.face.length, (reader) => data.firstRead[reader], read));
-  });
-  const heads = (steps) => [...new Set(steps)].map((other) => data.firstNode[other]);
-  const own = [
-    ...costSection(step),
-    ...nodeList("Reads", heads([...readsOf(step)].map(([source]) => source)), go),
-    ...nodeList("Read by", heads(readers), go),
-  ];
+function leafDetails(position, chosenNode) {
+  const leaf = leafAt(position);
+  const [own, ...inside] = range(data.firstNode[leaf], data.firstNode[leaf + 1]);
+  const node = chosenNode ?? own;
+  const sheet = Object.entries(data.sheets[data.sheet[node]]?.[1] ?? {}).flatMap(([heading, rows]) => section(heading, rows));
+  const others = listSection("Drawn in the same tile", [own, ...inside].filter((other) => other !== node), nodeEntry);
+  if (node !== own) return [tag("h2", data.names[node]), tag("p", operatorOf(node)), ...sheet, ...others];
   return [
-    tag("h2", data.names[node]),
-    tag("p", operatorOf(node)),
-    ...sheet.flatMap(([heading, rows]) => section(heading, rows)),
-    ...(node === first ? own : []),
-    ...nodeList("Drawn in the same tile", inside, go),
+    tag("h2", fullTitleOf(leaf)),
+    tag("p", lookOf(leaf).operator + (data.titles[leaf] ? `; the node ${nameOf(leaf)}` : "")),
+    ...costSection(position),
+    ...sheet,
+    ...listSection("Reads", inputsOf(leaf), tensorEntry),
+    ...tensorsWithReaders("Makes, and is read by", tensorsOf(leaf)),
+    ...others,
   ];
 }
 
-function memberChooser(repeat, onTurn) {
-  const button = (text, by) => Object.assign(tag("button", text), { onclick: () => onTurn(by) });
-  const which = `${(repeat.shown ?? 0) + 1} of ${copiesOf(repeat)}: ${titleOf(memberOf(repeat))}`;
-  return [tag("h3", "Block shown"), tag("p", which), button("Previous", -1), " ", button("Next", 1)];
+function tensorDetails(tensors) {
+  if (tensors.length > 1) return [tag("h2", `${tensors.length} tensors`), ...tensorsWithReaders("Each, and its readers", tensors)];
+  const [tensor] = tensors;
+  const { lines, sizes } = portOf(tensor);
+  return [
+    tag("h2", tensorName(tensor)),
+    tag("p", ["tensor", ...lines].join(" ")),
+    ...section("Sizes", sizes),
+    ...listSection("Made by", [makerOf(tensor)], leafEntry),
+    ...listSection("Read by", [...readersOf(tensors).get(tensor)], leafEntry),
+  ];
 }
 
-function showDetails({ item, node }, go, onTurn) {
-  const member = memberOf(item);
-  const name = item === data.root ? data.title : titleOf(item);
-  const remarks = [member.contents, ...(item === data.root ? data.captions : [])].filter(Boolean);
-  document
-    .getElementById("details")
-    .replaceChildren(
-      ...(isBox(member)
-        ? [tag("h2", name), ...remarks.map((remark) => tag("p", remark)), ...costSection(item)]
-        : stepDetails(member, node ?? data.firstNode[member], go)),
-      ...(copiesOf(item) > 1 ? memberChooser(item, onTurn) : []),
-    );
+function boxDetails(item) {
+  const shown = shownOf(item);
+  const isWhole = item === nesting.root;
+  const remarks = [shown.contents, shown.remark, ...(isWhole ? nesting.captions : [])].filter(Boolean);
+  return [tag("h2", isWhole ? data.title : titleOf(item)), ...remarks.map((text) => tag("p", text)), ...costSection(item)];
 }
 
-function breakdown(heading, parts, unit) {
-  const greatest = Math.max(...parts.map(([, value]) => value)) || 1;
-  const bar = (value) => painted("div", "bar", { width: `${(100 * value) / greatest}%` });
-  return section(
-    heading,
-    parts.map(([name, value]) => [name.replaceAll("_", " "), quantity(value, unit), bar(value)]),
-  );
+function copyChooser(repeat) {
+  const button = (text, by) => Object.assign(tag("button", text), { onclick: () => turnRepeat(repeat, by) });
+  return [tag("h3", `Copy on show, of ${titleOf(repeat)}`), tag("p", copyName(repeat)), button("Previous", -1), " ", button("Next", 1)];
 }
 
-function showPlan() {
-  const { time = [], memory = [], choices = [] } = data.plan;
-  document.getElementById("plan").replaceChildren(
-    ...breakdown("Time of a step, estimated", time, "s"),
-    ...breakdown("Memory of the fullest device, estimated", memory, "B"),
-    ...section(
-      "Choices",
-      choices.map(([name, value]) => [name, String(value)]),
-    ),
-  );
+/** The innermost repeat that an item is, or lies in. */
+const repeatAround = (item) => [...boxesAround(item), item].findLast((box) => box.kind === "repeat");
+
+function showDetails({ item, node, tensors }) {
+  const shown = shownOf(item);
+  const [heading, ...rest] = tensors ? tensorDetails(tensors) : isBox(shown) ? boxDetails(item) : leafDetails(shown, node);
+  const repeat = repeatAround(item);
+  rest.splice(1, 0, ...(repeat ? copyChooser(repeat) : []));
+  document.getElementById("details").replaceChildren(heading, ...rest);
+  document.getElementById("panel").scrollTop = 0;
 }
 
 function showLegend(view, measure) {
@@ -125,40 +152,13 @@ function showLegend(view, measure) {
     meaning: quantity(share * view.greatest, measure?.unit ?? ""),
   }));
   const rows = (measure ? shades : Object.values(data.families)).map(({ fill, meaning }) => [patch(fill), meaning]);
-  const spreads = new Set(data.faces.flatMap((face) => face.ports.map((port) => port.spread)));
+  const ports = view.links.flatMap((link) => [...link.ports.values()]);
+  const strokes = new Set(ports.map((port) => port.stroke));
   if (view.parts.some((part) => part.badge)) rows.push(["x N", "N alike, drawn once"]);
-  if (spreads.has("pieces")) rows.push(["━━", "on several devices"], ["n/4", "size n in 4 slices"]);
-  if (spreads.has("sums")) rows.push(["┅┅", "partial sums"]);
-  const remark = measure ? [tag("p", `Shaded by ${measure.meaning}, summed over repeats ${measure.proviso}`)] : [];
+  if (strokes.has("pieces")) rows.push(["━━", "on several devices"], ["n/4", "size n in 4 slices"]);
+  if (strokes.has("sums")) rows.push(["┅┅", "partial sums"]);
+  if (view.barriers.length) rows.push(["- - -", "added ordering"]);
+  rows.push(...new Map(ports.flatMap((port) => port.sizes)));
+  const remark = measure ? [tag("p", `Shaded by ${measure.meaning}, over all copies ${measure.proviso}`)] : [];
   document.getElementById("legend").replaceChildren(...section("Legend", rows), ...remark);
-}
-
-let searchIndex;
-
-/** Lists the scopes and nodes that have every word of `query` in their name or operator, exact matches first. */
-function showMatches(query, go) {
-  searchIndex ??= {
-    names: data.names.map((name) => name.toLowerCase()),
-    scopes: [...boxesIn(data.root)].filter((box) => box.path),
-  };
-  const whole = query.trim().toLowerCase();
-  const words = whole.split(/\s+/);
-  const ranked = [[], [], []];
-  const consider = (name, operator, target) => {
-    if (!words.every((word) => name.includes(word) || operator.includes(word))) return;
-    ranked[name === whole ? 0 : operator === whole || name.endsWith(whole) ? 1 : 2].push(target);
-  };
-  if (whole) {
-    for (const box of searchIndex.scopes) consider(box.path.toLowerCase(), "", box);
-    searchIndex.names.forEach((name, node) => consider(name, operatorOf(node).toLowerCase(), node));
-  }
-  const found = ranked.flat();
-  const entries = found
-    .slice(0, MAX_LISTED)
-    .map((hit) => (isBox(hit) ? entry(hit.path, "scope", () => go(hit)) : nodeEntry(hit, go)));
-  const tally = found.length === 1 ? "1 match" : `${found.length.toLocaleString("en")} matches`;
-  document.getElementById("tally").textContent =
-    tally + (found.length > MAX_LISTED ? `; the first ${MAX_LISTED} are listed` : "");
-  document.getElementById("matches").replaceChildren(...entries);
-  document.getElementById("results").hidden = !whole;
 }
