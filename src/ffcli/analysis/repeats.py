@@ -276,10 +276,3 @@ class _Search(NamedTuple):
         for blocks in self.listing.wired_alike(Repeat(start, stop, second - start)):
             repeat = run.blocks(blocks.start, blocks.stop)
             yield from self.refine(repeat) if self.refine else [repeat]
-
-
-def __getattr__(name: str) -> object:
-    """The names that have moved to `scopes`, until their users import them from there."""
-    if name not in ("Line", "Scope", "outline", "relative", "scope_tree"):
-        raise AttributeError(name)
-    return getattr(__import__("ffcli.analysis.scopes", fromlist=[name]), name)

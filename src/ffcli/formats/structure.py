@@ -9,7 +9,7 @@ from ffcli.sp import Dag
 
 
 def load_simplified(source: Source) -> Graph:
-    """The model. One that was exported is simplified, since the nodes that compute its sizes would hide its structure."""
+    """The model. An exported one is simplified, since the nodes that compute its sizes would hide its structure."""
     graph = source.load()
     if not source.is_exported:
         return graph
