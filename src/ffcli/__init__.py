@@ -23,6 +23,7 @@ __all__ = [
     "sp",
     "sp_decompose",
     "substitute",
+    "summary",
     "to_dot",
     "to_html",
     "to_json",
@@ -34,7 +35,9 @@ __all__ = [
 if TYPE_CHECKING:
     from ffcli import sp
     from ffcli.analysis.structure import decompose as sp_decompose
-    from ffcli.api import cost, load, parallelize
+    from ffcli.api import cost, parallelize
+    from ffcli.formats.load import load
+    from ffcli.formats.summary_file import summary
     from ffcli.builder.config import ModelConfig
     from ffcli.builder.layers import GraphBuilder
     from ffcli.errors import Error
@@ -58,12 +61,13 @@ else:
         "Tensor": "ir.tensor:Tensor",
         "cost": "api:cost",
         "decompose_ops": "rewrite.decompose:decompose_ops",
-        "load": "api:load",
+        "load": "formats.load:load",
         "parallelize": "api:parallelize",
         "simplify": "rewrite.simplify:simplify",
         "sp": "sp:",
         "sp_decompose": "analysis.structure:decompose",
         "substitute": "rewrite.substitute:substitute",
+        "summary": "formats.summary_file:summary",
         "to_dot": "render.picture.export:to_dot",
         "to_html": "render.picture.export:to_html",
         "to_json": "formats.graph_file:to_json",

@@ -35,12 +35,13 @@ COMMANDS = {
         "cost": "plan",
         "verify": "verify",
         "export-placements": "placements",
+        "calibrate": "machines",
     },
     "Catalogues": {
         "list-models": "catalogues",
         "list-ops": "catalogues",
         "list-rules": "rewrite",
-        "list-machines": "plan",
+        "list-machines": "machines",
         "schema": "catalogues",
     },
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from ffcli.ir.dim import Dim, exact_quotient, product
@@ -45,8 +46,16 @@ class Splits:
 
     def outer(self, name: str) -> set[str]:
         """The factors that must be fully split before this one may be."""
-        dimensions = (factors for term in (*self.operands, *self.outputs) for factors in term)
-        return {outer for factors in dimensions if name in factors for outer in factors[: factors.index(name)]}
+        return self._outer.get(name, set())
+
+    @cached_property
+    def _outer(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
+        for term in (*self.operands, *self.outputs):
+            for factors in term:
+                for index, name in enumerate(factors[1:], 1):
+                    found.setdefault(name, set()).update(factors[:index])
+        return found
 
     def contiguous(self, degrees: Mapping[str, int]) -> bool:
         """Whether splitting by these degrees leaves every slice in one block."""
@@ -54,6 +63,8 @@ class Splits:
 
     def scattered(self, degrees: Mapping[str, int]) -> list[str]:
         """The factors that are split although one outside them is not split fully."""
+        if not self._outer:
+            return []
         full = {name for name, split in self.allowed.items() if degrees.get(name, 1) == split.size}
         return [name for name, degree in degrees.items() if degree > 1 and not self.outer(name) <= full]
 

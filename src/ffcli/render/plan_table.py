@@ -1,4 +1,4 @@
-"""A plan explained on the terminal, and the table of machines."""
+"""A plan explained on the terminal."""
 
 from __future__ import annotations
 
@@ -8,61 +8,98 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
+from ffcli.costs.accuracy import describe_error
+from ffcli.costs.machine import read_machine
 from ffcli.ir.frozen import thaw
 from ffcli.ir.graph import Graph
-from ffcli.plan.candidates import Candidate
-from ffcli.plan.choices import Choices
-from ffcli.plan.machine import MEASURED_ERROR, PRESETS
+from ffcli.ops.attention import Attending
+from ffcli.parallel.routes import is_padded_weight
 from ffcli.render.terminal import Columns, Facts, paragraph
+from ffcli.search.adaptation import REPEATED
+from ffcli.search.search import Candidate
+from ffcli.step.choices import Choices
+from ffcli.step.mesh import TENSOR
+from ffcli.step.workload import Workload
 from ffcli.units import spell_bytes, spell_seconds
 
 _BAR = 24
 
 
 def plan_table(graph: Graph, runners_up: Sequence[Candidate] = (), rewrites: Sequence[str] = ()) -> RenderableType:
+    """The layout, where time and memory go, the other plans that were considered, and how far to trust it all."""
     plan = thaw(graph.plan)
     machine = plan["machine"]
-    memory = f"{spell_bytes(plan['peak_bytes'])} of {spell_bytes(machine['memory_bytes'])} on the fullest device"
-    facts = {
-        "model": f"{graph.name}, batch {plan['workload']['batch']:,}",
-        "machine": f"{machine['devices']:,} x {machine['name']}, {machine['devices_per_node']} to a node",
-        "layout": str(Choices(**plan["choices"])),
-        "layers": _layers(graph),
-        "note": _repetition(graph),
-        "rewrites": ", ".join(rewrites),
-        "step": f"{spell_seconds(plan['step_seconds'])} (estimate); {_throughput(plan['throughput'])}",
-        "memory": f"{memory} (estimate)" + ("" if plan["fits"] else ": it does not fit"),
-    }
+    facts = [
+        ("model", f"{graph.name}, batch {plan['workload']['batch']:,}"),
+        ("machine", f"{machine['devices']:,} x {machine['name']}, {machine['devices_per_node']} to a node"),
+        ("workload", f"{Workload.parse(plan['workload'])}, {_loss(plan)}"),
+        ("layout", str(Choices(**plan["choices"]))),
+        ("layers", _layers(graph)),
+        *(("note", note) for note in _notes(graph, plan)),
+        ("rewrites", ", ".join(rewrites)),
+        ("step", f"{spell_seconds(plan['step_seconds'])} (estimate); {_throughput(plan['throughput'])}"),
+        ("memory", _memory(plan)),
+        ("peak", _moment(plan)),
+    ]
     columns = ("compared with", "step", "vs plan", "memory", "layout")
     return Group(
-        Facts(list(facts.items())),
+        Facts(facts),
         "",
         _shares("time", {name: (seconds, spell_seconds(seconds)) for name, seconds in plan["time"].items()}),
         "",
-        _shares("memory", {name: (size, spell_bytes(size)) for name, size in plan["memory"].items()}),
+        _shares("live at the peak", {name: (size, spell_bytes(size)) for name, size in plan["memory"].items()}),
         "",
         Columns(columns, list(_rivals(plan, runners_up)), right=columns[1:4]),
         "",
-        paragraph(f"These are estimates. {MEASURED_ERROR}", "dim"),
+        paragraph(f"These are estimates. {_error(graph, plan)}", "dim"),
     )
 
 
-def machines_table() -> RenderableType:
-    columns = ("preset", "device", "TFLOP/s", "memory", "memory GB/s", "in node GB/s", "between GB/s", "constants of")
-    rows = [
-        (
-            name,
-            p.device,
-            f"{p.flops / 1e12:,.0f}",
-            spell_bytes(p.memory_bytes),
-            *(f"{rate / 1e9:,.0f}" for rate in p[3:6]),
-            p.fitted_on,
-        )
-        for name, p in PRESETS.items()
-    ]
-    notes = "Peak figures, with eight devices to a node; bandwidths are per device, each way. Write h100:64 for 64."
-    sources = Facts([(name, preset.source) for name, preset in PRESETS.items()])
-    return Group(Columns(columns, rows, right=columns[2:7]), "", paragraph(notes, "dim"), "", sources)
+def _loss(plan: Mapping[str, Any]) -> str:
+    if plan["logits"] is None:
+        return "no loss"
+    name = "chunked cross-entropy" if plan["workload"]["loss"] == "chunked" else "cross-entropy"
+    return f"{name} on a sliced vocabulary" if plan["choices"]["loss_parallel"] else name
+
+
+def _memory(plan: Mapping[str, Any]) -> str:
+    peak, reserve = spell_bytes(plan["peak_bytes"]), spell_bytes(plan["reserve_bytes"])
+    text = f"{peak} (estimate) and {reserve} in reserve, of {spell_bytes(plan['machine']['memory_bytes'])}"
+    return text if plan["fits"] else f"{text}: it does not fit"
+
+
+def _moment(plan: Mapping[str, Any]) -> str:
+    stage, phase, node = (plan["peak"][key] for key in ("stage", "phase", "node"))
+    when = "in the optimizer's update" if phase == "update" else f"in the {phase} pass of {node or 'the loss'}"
+    return f"{when}, in stage {stage}" if len(plan["stages"]) > 1 else when
+
+
+def _error(graph: Graph, plan: Mapping[str, Any]) -> str:
+    operators = {node.op.name for node in graph.nodes}
+    is_language_model = "embedding" in operators and any(isinstance(node.op, Attending) for node in graph.nodes)
+    machine, stack = read_machine(plan["machine"]), plan["workload"]["stack"]
+    return describe_error(stack, machine, is_language_model=is_language_model, has_experts="experts" in operators)
+
+
+def _notes(graph: Graph, plan: Mapping[str, Any]) -> Iterator[str]:
+    degree = plan["choices"]["tensor"]
+    if degree > 1 and not _slices_along_the_tensor_axis(graph):
+        yield f"nothing is split along the tensor axis, so its {degree:,} devices repeat the same work"
+    padded = next((node for node in graph.nodes if is_padded_weight(graph, node)), None)
+    if padded:
+        yield f"the vocabulary is padded from {graph.tensors[padded.inputs[0]].shape[0]:,} to {padded.outputs[0].shape[0]:,}"
+    repeated = next((node for node in graph.nodes if node.name.endswith(REPEATED) and node.inputs), None)
+    if repeated:
+        yield f"the {graph.tensors[repeated.inputs[0]].shape[-3]} key heads are copied to make {repeated.outputs[0].shape[-3]}"
+    if plan["microbatch_statistics"]:
+        yield "batch norms see one microbatch's statistics at a time, not the whole batch's"
+    if plan["cannot_launch"]:
+        yield f"the {plan['workload']['stack']} stack cannot launch this plan: {plan['cannot_launch']}"
+
+
+def _slices_along_the_tensor_axis(graph: Graph) -> bool:
+    layouts = {tensor.type.layout for tensor in graph.tensors.values()}
+    return any(axis.startswith(TENSOR.name) for layout in layouts for axes in layout.shard for axis in axes)
 
 
 def _throughput(rates: Mapping[str, Any]) -> str:
@@ -75,21 +112,14 @@ def _layers(graph: Graph) -> str:
     """How the tensor axis divides the layers that have a weight matrix."""
     counts: Counter[str] = Counter()
     for node in graph.nodes:
-        axis = next((axis for axis in node.mapping if "tensor" in axis.mesh_axes), None)
-        if axis and node.op.family == "matrix":
+        axis = next(
+            (axis for axis in node.mapping if any(name.startswith(TENSOR.name) for name in axis.mesh_axes)), None
+        )
+        if axis and node.op.family == "matrix" and node.op.name != "experts":
             by_weight = len(axis.inputs) > 1 and isinstance(axis.inputs[1], int)
             sliced = "row-parallel" if axis.outputs[0] == "sum" else "column-parallel"
-            counts[sliced if by_weight else "replicated" if axis.outputs[0] == "copy" else "data-parallel"] += 1
+            counts[sliced if by_weight else "data-parallel" if axis.outputs[0] == 0 else "replicated"] += 1
     return ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
-
-
-def _repetition(graph: Graph) -> str:
-    """Says so if the tensor axis only holds copies, as it does where the model is too small or does not divide."""
-    degree = dict(graph.mesh).get("tensor", 1)
-    roles = (tensor.type.parallel.role_on("tensor") for tensor in graph.tensors.values() if tensor.type.parallel)
-    if degree == 1 or any(isinstance(role, int) for role in roles):
-        return ""
-    return f"nothing is split along the tensor axis, so its {degree:,} devices repeat the same work"
 
 
 def _shares(heading: str, parts: Mapping[str, tuple[float, str]]) -> Columns:
@@ -119,4 +149,5 @@ def _rivals(plan: Mapping[str, Any], runners_up: Sequence[Candidate]) -> Iterato
             cause = "there is one device" if plan["machine"]["devices"] == 1 else "the sizes do not divide"
             yield name, "", "", "", f"cannot be applied: {cause}"
     for other in runners_up:
-        yield row("runner-up", other.seconds, other.peak_bytes, other.fits, other.choices)
+        name = "cannot launch" if other.refusal else "runner-up"
+        yield row(name, other.seconds, other.peak_bytes, other.fits, other.choices)

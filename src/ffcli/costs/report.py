@@ -1,0 +1,161 @@
+"""A priced step, node by node and moment by moment, for pictures."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from functools import cached_property
+from typing import NamedTuple
+
+from ffcli.costs.hardware import Hardware
+from ffcli.costs.schedule import StepMemory
+from ffcli.costs.step import price_step
+from ffcli.ir.graph import Graph
+from ffcli.ir.names import common_prefix
+from ffcli.ops.experts import Experts
+from ffcli.parallel.routes import Redistribution, redistributions
+from ffcli.step.instructions import Kernel, element_bytes
+from ffcli.step.lowering import Block
+from ffcli.step.parameters import footprint, replication
+from ffcli.step.reading import origins
+from ffcli.step.step import Step
+
+
+class Sent(NamedTuple):
+    """One collective of a redistribution's forward pass, for one microbatch."""
+
+    kind: str
+    axes: tuple[str, ...]
+    #: The larger of what a device holds before and after.
+    bytes: float
+    #: Its whole time, of which computation may hide some.
+    seconds: float
+
+
+class Span(NamedTuple):
+    """A stretch of one device's time: a segment's pass, or what ends the step."""
+
+    #: `forward`, `backward` (with any recomputation and the loss), `gradient_sync` or `update`.
+    phase: str
+    #: The scope that the segment's nodes share, or its last node's name. None for what ends the step.
+    label: str | None
+    start: float
+    seconds: float
+    #: The part of `seconds` in which it waits for collectives on activations.
+    waiting: float
+    #: The most that is live within it.
+    memory: StepMemory
+
+
+class Report:
+    """The figures of a plan. Names are those of the plan's graph."""
+
+    def __init__(self, graph: Graph, step: Step, hardware: Hardware) -> None:
+        self.graph, self.step, self.hardware = graph, step, hardware
+        self.schedule = price_step(step, hardware)
+
+    @cached_property
+    def dtypes(self) -> dict[str, str]:
+        """The type that each tensor is trained in."""
+        info = self.step.model.info
+        return {name: info[origin].dtype for name, origin in self._origins.items() if name}
+
+    @cached_property
+    def seconds(self) -> dict[str, float]:
+        """The seconds of each node's kernels on one device in a whole step: forward, recomputed and backward."""
+        seconds: dict[str, float] = defaultdict(float)
+        for number, block in self._blocks():
+            twins = self.step.pipeline.partition.twins(number)
+            for instruction in (*block.forward, *block.recompute, *block.backward):
+                if isinstance(instruction, Kernel) and instruction.node is not None:
+                    seconds[twins[instruction.node]] += self.step.microbatches * self.hardware.kernel_seconds(
+                        instruction
+                    )
+        return dict(seconds)
+
+    @cached_property
+    def bytes(self) -> dict[str, float]:
+        """What one device keeps for each node: a weight with its gradient and state, or activations in flight."""
+        step, model = self.step, self.step.model
+        held: dict[str, float] = defaultdict(float)
+        for name, node in model.weights.items():
+            if name in model.readers:
+                parameter = step.parameter(name)
+                shards = step.mesh.size(replication(parameter, step.choices, step.mesh).shard_axes)
+                held[node.name] = sum(footprint(parameter, step.workload, step.choices, shards))
+        for number, block in self._blocks():
+            twins, stage = step.pipeline.partition.twins(number), step.pipeline.stage_of[number]
+            in_flight = self.schedule.in_flight(stage % step.pipeline.width)[stage // step.pipeline.width]
+            written: set[object] = set()
+            for instruction in (*block.recompute, *block.backward):
+                for tensor in instruction.reads:
+                    owner = tensor.base or tensor
+                    if owner not in written and owner.use == "activations":
+                        written.add(owner)
+                        held[twins.get(owner.name, twins[instruction.node or next(iter(twins))])] += (
+                            in_flight * owner.resident
+                        )
+                written.update(instruction.writes)
+        return dict(held)
+
+    @cached_property
+    def collectives(self) -> dict[str, list[Sent]]:
+        """The collectives of each redistribution, by the name of the tensor that it ends in."""
+        return {run.result: self._sent(run) for run in redistributions(self.graph)}
+
+    @cached_property
+    def timeline(self) -> list[Span]:
+        """One microbatch going forward and back through the stage in which memory peaks, and the end of the step.
+
+        A step has `step.microbatches` of those, so the spans do not add up to its time.
+        """
+        schedule, step = self.schedule, self.step
+        peak, time = schedule.peak(), schedule.time()
+        first, spans, clock = step.pipeline.stage_of.index(peak.stage), [], 0.0
+        for moment, memory in schedule.walk(peak.stage):
+            block = schedule.blocks[step.pipeline.partition.kinds[first + moment.segment]]
+            waiting = block.forward_collectives if moment.phase == "forward" else block.backward_collectives
+            computing = block.forward if moment.phase == "forward" else block.recompute + block.backward + block.loss
+            spans.append(
+                Span(moment.phase, self._label(first + moment.segment), clock, computing + waiting, waiting, memory)
+            )
+            clock += computing + waiting
+        lasting = schedule.lasting(step.pipeline.hosts[peak.host])
+        spans.append(Span("gradient_sync", None, clock, time.gradient_sync, time.gradient_sync, lasting))
+        spans.append(Span("update", None, clock + time.gradient_sync, time.optimizer, 0.0, lasting))
+        return spans
+
+    @cached_property
+    def _origins(self) -> dict[str, str]:
+        return origins(self.graph)
+
+    def _blocks(self) -> list[tuple[int, Block]]:
+        return [(number, self.step.examples[kind]) for number, kind in enumerate(self.step.pipeline.partition.kinds)]
+
+    def _label(self, number: int) -> str:
+        nodes = [self.step.model.nodes[place] for place in self.step.segments[number].nodes]
+        return ".".join(common_prefix([node.scope for node in nodes])) or nodes[-1].name
+
+    def _sent(self, run: Redistribution) -> list[Sent]:
+        """Around a mixture of experts, the graph's gather and reduction stand for all-to-alls of the routed tokens."""
+        step, mesh = self.step, self.step.mesh
+        info = step.model.info[self._origins[run.source]]
+        size = math.prod(info.shape) * element_bytes(info.dtype) / (step.microbatches if info.batched else 1)
+        neighbours = (self.graph.producers[run.source], *self.graph.consumers[run.result])
+        mixture = (
+            next((node for node in neighbours if isinstance(node.op, Experts)), None) if mesh.expert_axes else None
+        )
+        sent = []
+        for transition in run.transitions:
+            is_routing = mixture and not info.from_weights and set(transition.axes) <= set(mesh.expert_axes)
+            if transition.kind and not is_routing:
+                sent.append(self._timed(transition.kind, transition.axes, size / transition.share(mesh.sizes)))
+        if mixture and (run.source == mixture.outputs[0].name or run.result == mixture.inputs[0]):
+            place = step.model.makers[self._origins[mixture.outputs[0].name]][0]
+            shards = mesh.size(axis for axes in step.sharding.nodes[place].inputs[0].shard for axis in axes)
+            chosen = step.model.kinds[place].operands[1].shape[-1]
+            sent.append(self._timed("all_to_all", mesh.expert_axes, size * chosen / shards))
+        return sent
+
+    def _timed(self, kind: str, axes: tuple[str, ...], size: float) -> Sent:
+        return Sent(kind, axes, size, self.hardware.network.seconds(kind, size, *self.step.mesh.group(axes)))

@@ -1,0 +1,85 @@
+"""What a segment's weights, gradients and optimizer state cost one device, in bytes and in seconds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ffcli.costs.hardware import Hardware
+from ffcli.step.choices import Choices
+from ffcli.step.instructions import element_bytes
+from ffcli.step.parameters import Parameter, exchanges, footprint, replication, storage
+from ffcli.step.workload import Workload
+
+
+class StateCost(NamedTuple):
+    """The cost of some parameters."""
+
+    # Bytes that last from step to step.
+    weights: float
+    gradients: float
+    optimizer: float
+    #: Under FSDP: the bytes of the weights while they are gathered, and of their gradients while those are reduced.
+    gathered: float
+    reducing: float
+    # Seconds for each microbatch: FSDP's traffic, and adding gradients to their buffers.
+    forward_traffic: float
+    backward_traffic: float
+    accumulating: float
+    # Seconds once a step: reducing gradients, updating, and gathering the new weights.
+    reduction: float
+    update: float
+    gathering: float
+
+
+def price_state(
+    parameters: Iterable[Parameter], workload: Workload, choices: Choices, hardware: Hardware, *, accumulates: bool
+) -> StateCost:
+    """The cost of one segment's parameters. `accumulates` says that a step has several microbatches."""
+    mesh = choices.mesh
+    weights = gradients = optimizer = gathered = reducing = accumulated = updated = 0.0
+    messages: dict[tuple[str, str, tuple[str, ...]], float] = {}
+    for parameter in parameters:
+        groups = replication(parameter, choices, mesh)
+        shards, kept = mesh.group(groups.shard_axes).devices, storage(parameter, workload)
+        elements, stored = math.prod(parameter.shape), footprint(parameter, workload, choices, shards)
+        for exchange in exchanges(parameter, workload, choices, groups, shards):
+            key = exchange.moment, exchange.kind, exchange.axes
+            messages[key] = messages.get(key, 0.0) + exchange.elements * exchange.element_bytes
+        if choices.shard_weights and shards > 1:
+            gathered += elements * kept.weight
+            reducing += elements * kept.gradient
+        width = element_bytes(parameter.dtype)
+        if parameter.trainable and not parameter.is_accumulated_in_place and (accumulates or kept.gradient > width):
+            accumulated += elements * (width + kept.gradient) + (stored.gradients if accumulates else 0)
+        if parameter.is_owned:
+            weights += stored.weights
+            gradients += stored.gradients
+            optimizer += stored.optimizer
+            if parameter.trainable:
+                # The gradient is read to clip it and to use it, and cleared. The rest is read and written.
+                touched = 2 * kept.gradient + 2 * (kept.master + kept.moments) + (1 if kept.master else 2) * kept.weight
+                updated += elements / shards * touched + stored.gradients
+
+    seconds = {"forward": 0.0, "backward": 0.0, "update": 0.0}
+    gathering = 0.0
+    for (moment, kind, axes), size in messages.items():
+        taken = hardware.network.seconds(kind, size, *mesh.group(axes))
+        if (moment, kind) == ("update", "all_gather"):
+            gathering += taken
+        else:
+            seconds[moment] += taken
+    return StateCost(
+        weights=weights,
+        gradients=gradients,
+        optimizer=optimizer,
+        gathered=gathered,
+        reducing=reducing,
+        forward_traffic=seconds["forward"],
+        backward_traffic=seconds["backward"],
+        accumulating=hardware.kernels.memory(accumulated) if accumulated else 0.0,
+        reduction=seconds["update"],
+        update=hardware.kernels.memory(updated) if updated else 0.0,
+        gathering=gathering,
+    )

@@ -1,0 +1,1 @@
+"""One training step, spelt out: a model, a workload and a strategy, lowered to kernels and collectives."""
