@@ -3,6 +3,7 @@
 import math
 
 from ffcli.rewrite.decompose import decompose_ops
+from tests.rewrite import recognition_samples
 
 INF = math.inf
 
@@ -76,6 +77,11 @@ def gemm(b, *operands, **attributes):
 
 def image(b, x):
     return b.reshape(b.transpose(x, [0, 2, 1]), [x.shape[0], 8, x.shape[1], 1])
+
+
+def routed(b, x):
+    scores, indices = b.topk(b.softmax(b.linear(x, 4)), 2)
+    return b.experts(x, indices, scores, experts=4, hidden_features=3)
 
 
 def data_parallel(b, x):
@@ -203,6 +209,7 @@ SAMPLES = {
     "decompose-fake_quantize_per_tensor_affine": [lambda b, x: b.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15)],
     "decompose-gelu": [lambda b, x: [b.gelu(x), b.gelu(x, "tanh")]],
     "decompose-onnx-norms": [lambda b, x: b.onnx(x, type="LpNormalization", opset=13)],
+    "decompose-experts": [routed],
     "decompose-silu": [lambda b, x: b.silu(x)],
     "decompose-softmax": [lambda b, x: b.softmax(x, 1)],
     "decompose-log_softmax": [lambda b, x: b.log_softmax(x, 0)],
@@ -226,3 +233,5 @@ SAMPLES = {
         lambda b, x: [b.rotary_embedding(x), b.rotary_embedding(x, frequencies=[1, 0.5, 0.2, 0.1], magnitude=1.5)]
     ],
 }
+for rule, more in recognition_samples.SAMPLES.items():
+    SAMPLES[rule] = [*SAMPLES.get(rule, ()), *more]

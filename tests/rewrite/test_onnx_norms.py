@@ -41,6 +41,10 @@ CASES = [
     (17, ROWS, f'y = {MS}SkipLayerNormalization <epsilon = 0.1> (x, s, w, "", c)', FEATURES),
     (17, ROWS, f"y, m, r = {MS}SkipLayerNormalization (x, s, w)", FEATURES),
     (17, ROWS, f'y, "", r, t = {MS}SkipSimplifiedLayerNormalization (x, s, w, c)', FEATURES),
+    (17, ROWS, f"y = {MS}GatedRMSNorm (x, w, s)", {"w": (2,)}),
+    (17, ROWS, f'y = {MS}GatedRMSNorm <activation = "sigmoid"> (x, w, s)', {"w": (4,)}),
+    (17, ROWS, f"y = {MS}BranchwiseRMSNorm <num_branches = 2> (x, w)", {"w": (4,)}),
+    (17, ROWS, f"y = {MS}BranchwiseRMSNorm (x, w)", {"w": (4,)}),
     (17, IDS, f"y, n, t = {MS}EmbedLayerNormalization (i, s, words, places, kinds, w, b, k)", TABLES),
     (17, IDS, f'y, n = {MS}EmbedLayerNormalization (i, "", words, places, "", w, b, "", k)', TABLES),
     (

@@ -8,23 +8,12 @@ from typing import NamedTuple
 from ffcli.errors import Error, unknown
 from ffcli.ir.op import find_operator
 from ffcli.rewrite.rule import Rule
-from ffcli.rewrite.rules import algebra, attention, cleanup, recognition, redistribution
+from ffcli.rewrite.rules import algebra, cleanup, redistribution
 from ffcli.rewrite.rules.decompositions import DECOMPOSITIONS
 from ffcli.rewrite.rules.onnx_norms import ONNX_NORMS
 from ffcli.rewrite.rules.parallelizing import DIVISIBLE, FIRST_FIT, FORMS, Division, parallelizing
+from ffcli.rewrite.rules.recognition import RECOGNITION
 from ffcli.text import quote
-
-#: In this order a layer norm is found before the RMS norm that is part of it.
-RECOGNITION = [
-    *attention.ATTENTION,
-    *recognition.SOFTMAX,
-    *recognition.LAYER_NORM,
-    *recognition.RMS_NORM,
-    *recognition.GELU,
-    *recognition.SILU,
-    *recognition.LINEAR,
-    *recognition.UNFLATTEN,
-]
 
 
 class Entry(NamedTuple):

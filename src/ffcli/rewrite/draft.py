@@ -20,7 +20,8 @@ class Draft(Assembler):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph.mesh)
         self.graph = graph
-        self.sizes.constraints.update(dict.fromkeys(graph.constraints))
+        for constraint in graph.constraints:
+            self.sizes.assume(constraint)
         self.sizes.reserve(graph.symbols)
         for size in dict.fromkeys(size for tensor in graph.tensors.values() for size in tensor.type.shape or ()):
             if isinstance(size, Expr):
@@ -164,7 +165,8 @@ class Draft(Assembler):
     def result(self) -> Graph:
         """The graph as it stands. It has no plan, since a plan prices the graph that it was made for."""
         self.nodes = {node.name: node for node in self.in_order()}
-        return replace(self.finish(self.graph.name, self.graph.outputs), values=self.graph.values)
+        graph = self.finish(self.graph.name, self.graph.outputs)
+        return replace(self.graph, nodes=graph.nodes, constraints=graph.constraints, plan=None)
 
     def _link(self, node: Node, step: int) -> None:
         self.nodes[node.name] = node

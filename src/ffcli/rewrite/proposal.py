@@ -117,7 +117,7 @@ def _check(draft: Draft, rule: Rule, proposal: Proposal) -> None:
     if not results:
         raise Declined("it changes nothing")
     for old, new in results.items():
-        _check_type(old, draft.tensors[old].type, draft.tensors[new].type)
+        _check_type(old, draft.tensors[old].type, draft.tensors[new].type, respells=rule.respells)
         if draft.is_stored(new) and not draft.is_stored(old) and any(map(is_raising, draft.readers(old))):
             raise Declined(_STORED)
     raised = {node.outputs[0].name for node in nodes if is_raising(node)}
@@ -131,7 +131,7 @@ def _check(draft: Draft, rule: Rule, proposal: Proposal) -> None:
         raise Declined("the replacement reads what it replaces, which would make a cycle")
 
 
-def _check_type(name: str, old: TensorType, new: TensorType) -> None:
+def _check_type(name: str, old: TensorType, new: TensorType, *, respells: bool) -> None:
     if old[:3] == new[:3]:
         return
     hint = "a rule must keep the shape and the type of each tensor that it replaces"
@@ -142,6 +142,7 @@ def _check_type(name: str, old: TensorType, new: TensorType) -> None:
         raise Error(f"it changes the type of {quote(name)} from {old.dtype} to {new.dtype}", hint=hint)
     if len(old.dims) != len(new.dims) or not all(map(same_size, old.dims, new.dims)):
         raise Error(f"it changes {shapes}", hint=hint)
-    if old.shape != new.shape:
+    if old.shape != new.shape and not respells:
         raise Declined(f"it would respell {shapes}")
-    raise Declined(f"it would change {quote(name)} from {old.degrees} to {new.degrees}")
+    if old.parallel != new.parallel:
+        raise Declined(f"it would change {quote(name)} from {old.degrees} to {new.degrees}")

@@ -44,6 +44,8 @@ class Rule:
     where: Lines = ()
     #: Whether the replacement may add to the graph's constraints.
     assumes: bool = False
+    #: Whether the replacement may have another formula for the same size. The tensor keeps the one that it had.
+    respells: bool = False
     #: Whether it leaves alone the nodes that come from any such rule.
     once: bool = False
     #: The file that a user's rule comes from. A replacement that does not fit is then an error.

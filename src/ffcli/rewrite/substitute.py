@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from ffcli.errors import Error, unknown
 from ffcli.ir.graph import Graph
-from ffcli.rewrite.catalogue import RECOGNITION, Catalogue
+from ffcli.rewrite.catalogue import Catalogue
 from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.engine import Engine, Site
 from ffcli.rewrite.rule import Rule
 from ffcli.rewrite.rules import cleanup
+from ffcli.rewrite.rules.recognition import RECOGNITION
 from ffcli.rewrite.simplify import clean
 from ffcli.text import listing, quote
 

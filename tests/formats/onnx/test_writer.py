@@ -61,9 +61,3 @@ def test_the_external_data_is_not_written_over(cli, proto, tmp_path):
     weights = (tmp_path / "m.data").read_bytes()
     assert "where the model's weights" in cli("export-onnx", tmp_path / "m.onnx", "-o", tmp_path / "m.data").err
     assert (tmp_path / "m.data").read_bytes() == weights
-
-
-def test_a_model_of_another_kind_is_refused(cli):
-    result = cli("export-onnx", "gpt2")
-    assert result.code == 1
-    assert "this is not one" in result.err

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from mmap import mmap
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
@@ -20,7 +21,7 @@ _INPUT, _OUTPUT, _INFO = (
 )
 
 
-def with_shapes(data: bytes, graph: Graph) -> bytes:
+def with_shapes(data: bytes | mmap, graph: Graph) -> bytes:
     """`data`, with the type that `graph` has for each input, output and top-level node output."""
     model = list(fields(memoryview(data)))
     inside = [piece for field in model if field.number == _GRAPH for piece in _graph_pieces(field.payload, graph)]
@@ -29,7 +30,7 @@ def with_shapes(data: bytes, graph: Graph) -> bytes:
     return b"".join([*(field.whole for field in model[:first]), header(_GRAPH, sum(map(len, inside))), *inside, *after])
 
 
-def external_files(data: bytes) -> list[str]:
+def external_files(data: bytes | mmap) -> list[str]:
     """The names of the files that the model's initializers are in."""
     graphs = (field.payload for field in fields(memoryview(data)) if field.number == _GRAPH)
     tensors = (field.payload for graph in graphs for field in fields(graph) if field.number == _INITIALIZER)

@@ -10,7 +10,8 @@ from ffcli.ir.dim import Dim, maximum, product
 from ffcli.ir.dtype import BITS, is_float
 from ffcli.ir.tensor import axis_indices
 from ffcli.lazy import np
-from ffcli.ops.attention import Attention, MultiHeadAttention, RotaryEmbedding
+from ffcli.ops.attention import ApplyRotary, Attention, MultiHeadAttention, RotaryEmbedding
+from ffcli.ops.experts import Experts
 from ffcli.ops.matrix import Linear
 from ffcli.ops.movement import Triu
 from ffcli.ops.norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm, Softmax
@@ -146,6 +147,8 @@ def _layer_norm(b: Builder, op: LayerNorm, x: Value, *weights: Value) -> Value:
 def _rms_norm(b: Builder, op: RmsNorm, x: Value, *weights: Value) -> Value:
     """x * rsqrt(mean(x * x) + eps) * weight"""
     x = widened(x)
+    if op.zero_centered:
+        weights = tuple(weight.cast(x.dtype) + 1 for weight in weights)
     return affine(x * b.rsqrt((x * x).reduce("mean", op.axes) + op.eps), axis_indices(op.axes, x.rank), *weights)
 
 
@@ -177,20 +180,31 @@ def _group_norm(b: Builder, op: GroupNorm, x: Value, *weights: Value) -> tuple[V
 
 
 @decomposes("attention")
-def _attention(b: Builder, op: Attention, query: Value, key: Value, value: Value, mask: Value | None = None) -> Value:
+def _attention(b: Builder, op: Attention, query: Value, key: Value, value: Value, *rest: Value) -> Value:
     """softmax(query @ transpose(key) * scale + mask) @ value, with zeros for a query that sees no key."""
+    sinks, mask = op.sinks_and_mask(rest)
     query, key, value = (_repeated(widened(x), query.shape[-3]) for x in (query, key, value))
     scores = query @ key.swap() * _scale(b, op, query)
+    if op.softcap:
+        scores = b.tanh(scores / op.softcap) * op.softcap
     shape = scores.shape
     if mask:
         mask = _fitted(mask, shape)
         scores = b.where(mask, scores, -math.inf) if mask.dtype == "bool" else scores + mask.cast(scores.dtype)
     if op.causal or op.window:
-        scores = b.where(_visible(b, op, *shape[-2:]), scores, -math.inf)
-    weights = b.softmax(scores, axis=-1)
-    if mask or op.window:
+        scores = b.where(visible_keys(b, op, *shape[-2:]), scores, -math.inf)
+    weights = _softmax_with_sinks(b, scores, sinks) if sinks else b.softmax(scores, axis=-1)
+    if (mask or op.window) and not sinks:
         weights = b.where(b.equal(scores.reduce("max", [-1]), -math.inf), 0, weights)
     return (b.dropout(weights, rate=op.dropout) if op.dropout else weights) @ value
+
+
+def _softmax_with_sinks(b: Builder, scores: Value, sinks: Value) -> Value:
+    """Each head's sink takes its share of the weight, and is then left out."""
+    sinks = sinks.cast(scores.dtype).unsqueeze(1, 2)
+    top: Value = b.max(scores.reduce("max", [-1]), sinks)
+    powers = b.exp(scores - top)
+    return powers / (powers.reduce("sum", [-1]) + b.exp(sinks - top))
 
 
 def _repeated(x: Value, heads: Dim) -> Value:
@@ -217,7 +231,8 @@ def _fitted(mask: Value, scores: Sequence[Dim]) -> Value:
     return mask.builder.slice(mask, axes=undecided, starts=[0] * len(undecided), ends=[scores[a] for a in undecided])
 
 
-def _visible(b: Builder, op: Attention, queries: Dim, keys: Dim) -> Value:
+def visible_keys(b: Builder, op: Attention, queries: Dim, keys: Dim) -> Value:
+    """Which keys each query sees, by their positions alone."""
     distance = b.arange(end=queries).unsqueeze(1) - b.arange(end=keys)
     if not op.window:
         return b.greater_equal(distance, 0)
@@ -243,17 +258,70 @@ def _multi_head_attention(b: Builder, op: MultiHeadAttention, *operands: Value) 
     return y + biases[1] if biases else y
 
 
-@decomposes("rotary_embedding")
-def _rotary_embedding(b: Builder, op: RotaryEmbedding, x: Value) -> Value:
-    """Rotate each pair of features by its position times its frequency."""
+def rotations(b: Builder, op: RotaryEmbedding, x: Value) -> tuple[Value, Value]:
+    """The cosine and the sine for each position and pair of features."""
     positions, half = x.shape[-2], x.shape[-1] // 2
     # Angles reach the length of the sequence, where single precision would leave them few good digits.
     if op.frequencies:
         frequencies = b.constant(value=op.frequencies, dtype="float64")
     else:
         frequencies = b.exp(b.arange(end=half, dtype="float64") / half * -math.log(op.theta))
+    if op.long_frequencies:
+        is_long = b.greater(b.number(positions, "int64"), op.short_positions)
+        frequencies = b.where(is_long, b.constant(value=op.long_frequencies, dtype="float64"), frequencies)
     angles = b.arange(end=positions, dtype="float64").unsqueeze(1) * frequencies
     waves = (b.cos(angles), b.sin(angles))
     cos, sin = ((wave if op.magnitude == 1 else wave * op.magnitude).cast(x.dtype) for wave in waves)
-    first, second = x.split([half, half], axis=-1)
+    return cos, sin
+
+
+@decomposes("rotary_embedding")
+def _rotary_embedding(b: Builder, op: RotaryEmbedding, x: Value) -> Value:
+    """Rotate each pair of features by its position times its frequency."""
+    cos, sin = rotations(b, op, x)
+    half = x.shape[-1] // 2
+    if op.interleaved:
+        first, second = x.reshape(*x.shape[:-1], half, 2).split([1, 1], axis=-1)
+        cos, sin = cos.unsqueeze(-1), sin.unsqueeze(-1)
+    else:
+        first, second = x.split([half, half], axis=-1)
     return b.concat(first * cos - second * sin, second * cos + first * sin, axis=-1).reshape(*x.shape)
+
+
+@decomposes("experts")
+def _experts(b: Builder, op: Experts, x: Value, indices: Value, scores: Value, *weights: Value) -> Value:
+    """Every expert on every token, weighed by a score that is zero where it was not chosen."""
+    named = dict(zip(op.weight_names(), weights, strict=True))
+    tokens = product(x.shape[:-1])
+
+    def project(rows: Value, name: str) -> Value:
+        """To `[experts, tokens, outputs]`."""
+        y = rows @ named[name].swap()
+        return y + named[f"{name}_bias"].unsqueeze(1) if op.use_bias else y
+
+    rows = x.reshape(tokens, x.shape[-1])
+    hidden = _expert_activation(b, op, project(rows, "gate_proj" if op.gated else "up_proj"))
+    if op.gated:
+        up = project(rows, "up_proj")
+        up = b.clip(up, min=-op.limit, max=op.limit) if op.limit else up
+        hidden = hidden * (up + op.up_offset if op.up_offset else up)
+    routed = (tokens, indices.shape[-1])
+    chosen = b.equal(b.arange(end=op.experts).unsqueeze(1, 2), indices.cast("int64").reshape(*routed))
+    shares = b.where(chosen, scores.reshape(*routed), 0).reduce("sum", [-1]).cast(x.dtype)
+    return (project(hidden, "down_proj") * shares).reduce("sum", [0], keepdims=False).reshape(*x.shape)
+
+
+def _expert_activation(b: Builder, op: Experts, x: Value) -> Value:
+    x = b.clip(x, max=op.limit) if op.limit else x
+    (y,) = b.apply(op.activation_op(), [x if op.alpha == 1 else x * op.alpha])
+    y = y if op.alpha == 1 else y / op.alpha
+    return y * y if op.hidden_activation == "relu2" else y
+
+
+@decomposes("apply_rotary")
+def _apply_rotary(b: Builder, op: ApplyRotary, x: Value, cos: Value, sin: Value) -> Value:
+    """x * cos + turned * sin, where each pair (a, b) of features is turned into (-b, a)."""
+    half = x.shape[-1] // 2
+    pairs = x.reshape(*x.shape[:-1], half, 2) if op.interleaved else x
+    first, second = pairs.split([1, 1] if op.interleaved else [half, half], axis=-1)
+    return x * cos + b.concat(-second, first, axis=-1).reshape(*x.shape) * sin

@@ -1,0 +1,1 @@
+"""Writing any graph as ONNX. `formats.onnx.export` says how the parts fit."""
