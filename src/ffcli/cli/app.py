@@ -27,6 +27,7 @@ COMMANDS = {
         "export-dot": "pictures",
         "export-svg": "pictures",
         "export-png": "pictures",
+        "export-pdf": "pictures",
         "export-html": "pictures",
     },
     "Rewrite": {"simplify": "rewrite", "decompose-ops": "rewrite", "substitute": "rewrite"},

@@ -23,7 +23,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from ffcli.costs.hardware import Hardware
@@ -112,13 +112,30 @@ class Search:
                 return Result(smallest, [])
         return None
 
+    def fitting(self, pins: Pins, progress: Progress | None = None) -> Candidate | None:
+        """The best strategy that fits, if there is one. This is quicker than `run` where there is none."""
+        for last_resort in (False, True):
+            if found := self._fitting(self.space(pins, last_resort=last_resort), progress, 0):
+                return self._preferred(found)
+        return None
+
     @property
     def needs_launchable(self) -> bool:
         """Whether a plan that the stack can launch always wins. Otherwise it wins only a near tie."""
         return self.model.is_language_model or self.model.workload.stack == MEGATRON.name
 
+    @cached_property
+    def _least_state_bytes(self) -> float:
+        """What all the devices together must hold, however it is divided: master weights and optimizer state."""
+        alone = Choices(microbatch=self.model.batch.size)
+        pricer = self.pricer(alone)
+        states = zip(pricer.problem.blocks.counts, pricer.states(pricer.replica(alone), alone), strict=True)
+        return sum(count * max(state.weights, state.optimizer + state.gradients) for count, state in states)
+
     def _fitting(self, space: Space, progress: Progress | None, runners_up: int) -> list[Candidate]:
         """The candidates that may be chosen or shown. Those that the stack cannot launch must be the faster."""
+        if self._least_state_bytes > self.hardware.room * self.hardware.machine.devices:
+            return []
         found = _BranchAndBound(self, space, launchable=True, runners_up=runners_up).run(progress)
         if not found:
             return _BranchAndBound(self, space, launchable=False).run(progress)
