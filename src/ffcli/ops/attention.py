@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from pydantic import model_validator
@@ -144,14 +145,15 @@ class Attention(Attending):
 
     def pytorch(self, at: Piece, query: Array, key: Array, value: Array, *rest: Array) -> Array:
         sinks, mask = self.sinks_and_mask(rest)
+        rate = self.dropout if at.random else 0.0
         if self.softcap or self.use_sinks:  # PyTorch's kernel has neither
             weights = self._weights(torch, at.output.start[-2], query, key, sinks, mask)
-            return weights.to(value.dtype) @ _repeated(torch, value, query.shape[-3])
+            return F.dropout(weights, rate).to(value.dtype) @ _repeated(torch, value, query.shape[-3])
         plain = mask is None and self.window is None and at.output.start[-2] == 0
         bias = None if plain else self._bias(torch, at.output.start[-2], query, key, mask).to(query.dtype)
         query, key, value = (x.expand(*at.output.size[:-3], *x.shape[-3:]) for x in (query, key, value))
         return F.scaled_dot_product_attention(
-            query, key, value, bias, is_causal=self.causal and plain, scale=self.scale, enable_gqa=True
+            query, key, value, bias, rate, is_causal=self.causal and plain, scale=self.scale, enable_gqa=True
         )
 
     def _weights(self, library: Any, first: int, query: Array, key: Array, sinks: Array, mask: Array) -> Array:
@@ -278,7 +280,8 @@ class MultiHeadAttention(Attending):
         return self._attend(np, attend, *operands)
 
     def pytorch(self, at: Piece, *operands: Array) -> Array:
-        return self._attend(torch, F.scaled_dot_product_attention, *operands)
+        attend = partial(F.scaled_dot_product_attention, dropout_p=self.dropout if at.random else 0.0)
+        return self._attend(torch, attend, *operands)
 
     def _attend(self, library: Any, attend: Any, *operands: Array) -> Array:
         inputs, weight, biases = operands[:3], operands[3].T, operands[4:]
