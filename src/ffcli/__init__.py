@@ -27,16 +27,20 @@ __all__ = [
     "to_dot",
     "to_html",
     "to_json",
+    "to_onnx",
     "to_svg",
     "to_v1",
+    "transformers_names",
     "verify",
 ]
 
 if TYPE_CHECKING:
     from ffcli import sp
     from ffcli.analysis.structure import decompose as sp_decompose
+    from ffcli.analysis.transformers_names import transformers_names
     from ffcli.api import cost, parallelize
     from ffcli.formats.load import load
+    from ffcli.formats.onnx.export import to_onnx
     from ffcli.formats.summary_file import summary
     from ffcli.builder.config import ModelConfig
     from ffcli.builder.layers import GraphBuilder
@@ -71,8 +75,10 @@ else:
         "to_dot": "render.picture.export:to_dot",
         "to_html": "render.picture.export:to_html",
         "to_json": "formats.graph_file:to_json",
+        "to_onnx": "formats.onnx.export:to_onnx",
         "to_svg": "render.picture.export:to_svg",
         "to_v1": "formats.v1.writer:to_v1",
+        "transformers_names": "analysis.transformers_names:transformers_names",
         "verify": "run.verify:verify",
     }
 
