@@ -51,17 +51,18 @@ def test_a_narrow_type_upstream_widens_the_tolerance():
     assert verify(through_half(1.001), through_half(1)).ok
 
 
-def test_constants_rounded_to_a_narrow_type_do_not_add_up_with_depth():
+def test_steps_within_the_tolerance_add_up_to_the_error_that_is_reported():
     def chain(factor):
         def body(b, x):
-            for _ in range(100):
+            for _ in range(32):
                 x = b.scalar_mul(x, factor)
             return x
 
         return model(body, dtype="bfloat16")
 
-    assert verify(chain(1.09375), chain(1.097)).ok  # the first is the second's nearest bfloat16
-    assert not verify(chain(1.2), chain(1.097)).ok
+    (output,) = verify(chain(1 + 1 / 64), chain(1)).outputs
+    assert output.difference
+    assert output.error == pytest.approx((1 + 1 / 64) ** 32 - 1)
 
 
 def test_a_small_error_at_the_start_of_a_deep_model_shows_at_its_end():
@@ -116,12 +117,13 @@ def test_a_task_reads_only_its_own_device():
 def test_values_suit_their_uses_and_depend_only_on_name_and_seed():
     b = GraphBuilder()
     ids = b.cast(b.reshape(b.repartition(b.input([8, 50], "int32", name="ids"), 0, 2), [400]), "int64")
+    seen = b.cast(b.input([4, 9], "int64", name="seen"), "float32")
     y = b.batch_norm(b.embedding(ids, 7, 16), statistics="running", name="bn")
-    graph = b.build(y, b.cast(b.input([4, 9], "int64", name="attention_mask"), "float32"))
+    graph = b.build(y, b.softmax(b.scalar_mul(b.scalar_sub(seen, 1), 1e4)))
     values = SeededValues(graph)
     assert set(values["ids"].flat) == set(range(7))
-    assert set(values["attention_mask"].flat) == {0, 1}
-    assert values["attention_mask"][:, 0].all()
+    assert set(values["seen"].flat) == {0, 1}
+    assert values["seen"][:, 0].all()
     assert (values["bn.running_var"] > 0).all()
     assert all(len(set(values[name])) == 16 for name in ("bn.weight", "bn.bias"))
     assert np.array_equal(values["ids"], SeededValues(scaled(1), graph)["ids"])

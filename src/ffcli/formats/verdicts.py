@@ -15,7 +15,16 @@ if TYPE_CHECKING:
 
 
 def numpy_json(verdict: Verdict) -> str:
-    return _json(verdict, "numpy", {"tensors_in_pieces": len(verdict.pieces)})
+    own = {
+        "runs": [{"dims": dict(run.dims), "scale": run.draw.scale} for run in verdict.runs],
+        "weights": {
+            side: origins._asdict() for side, origins in zip(("model", "reference"), verdict.origins, strict=False)
+        },
+        "tensors_in_pieces": len(verdict.pieces),
+        "microbatch": verdict.microbatch and _comparison(verdict.microbatch),
+        "notes": list(verdict.notes),
+    }
+    return _json(verdict, "numpy", own)
 
 
 def torch_json(verdict: TorchVerdict) -> str:
@@ -45,7 +54,8 @@ def _json(verdict: Verdict | TorchVerdict, backend: str, own: dict[str, Any]) ->
 
 
 def _comparison(comparison: Comparison) -> dict[str, Any]:
-    return {**comparison._asdict(), "error": comparison.error and float(f"{comparison.error:.2g}")}
+    error, tolerance = (x and float(f"{x:.2g}") for x in (comparison.error, comparison.tolerance))
+    return {**comparison._asdict(), "error": error, "tolerance": tolerance}
 
 
 def _traffic(row: Traffic) -> dict[str, Any]:

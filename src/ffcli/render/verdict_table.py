@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 
 from ffcli.ir.graph import mesh_size
-from ffcli.render.terminal import Columns, paragraph
+from ffcli.render.terminal import Columns, Facts, paragraph
 from ffcli.run.compare import Comparison, worst
 from ffcli.run.pytorch.traffic import Traffic
 from ffcli.run.pytorch.verdict import TorchVerdict
@@ -23,9 +23,16 @@ def numpy_table(verdict: Verdict) -> RenderableType:
         found = worst(verdict.pieces)
         what = found.tensor if found.difference else counted(len(verdict.pieces), "tensor")
         checks.insert(0, (f"{what} in pieces", "the whole run", found))
+    if verdict.microbatch:
+        checks.append(("a microbatch", "the whole batch", verdict.microbatch))
     rows = [(what, other, *_figures(found), "differs" if found.difference else "ok") for what, other, found in checks]
     nothing = "The model runs, and its shapes hold. It has no tensor in pieces; --against compares it with another."
-    return Group(_checks(rows) if rows else nothing, paragraph(f"with {_values(verdict)}"))
+    runs = "; ".join(dict.fromkeys(filter(None, map(str, verdict.runs))))
+    facts = [("runs", f"{len(verdict.runs)} with seed={verdict.seed}" + f": {runs}" * bool(runs))]
+    for label, origins in zip(("weights", "reference's"), verdict.origins, strict=False):
+        places = zip(origins, ("its own", "from the other model", "drawn from the seed"), strict=True)
+        facts.append((label, ", ".join(f"{count:,} {place}" for count, place in places if count)))
+    return Group(_checks(rows) if rows else paragraph(nothing), "", Facts(facts), *map(paragraph, verdict.notes))
 
 
 def torch_table(verdict: TorchVerdict) -> RenderableType:
@@ -52,7 +59,7 @@ def _figures(found: Comparison) -> tuple[str, str]:
     return "" if found.error is None else f"{found.error:.2g}", f"{found.tolerance:.2g}"
 
 
-def _values(verdict: Verdict | TorchVerdict) -> str:
+def _values(verdict: TorchVerdict) -> str:
     return ", ".join(f"{name}={size}" for name, size in (*verdict.dims.items(), ("seed", verdict.seed)))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ffcli.errors import CannotRun
+from ffcli.errors import CannotRun, Error
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import TensorType, integer_shape, spell_shape
 from ffcli.ops.attention import Attending
@@ -22,6 +22,8 @@ MAX_ELEMENTS = 5 * 10**9
 MAX_TASKS = 5 * 10**6
 
 _BYTES = 8
+#: The multiply-accumulates that take as long as making one element of a tensor, and as starting one node.
+_MACS_PER_ELEMENT, _MACS_PER_NODE = 100, 10**6
 #: Arrays the size of a result that a reference, and then the comparison, hold at one time.
 _TEMPORARIES = 6
 _ADVICE = (
@@ -29,9 +31,9 @@ _ADVICE = (
 )
 
 
-def check_budget(graphs: Sequence[Graph], waiting: int = 0) -> None:
-    """Refuse graphs that cannot be run side by side. `waiting` counts the elements kept for comparison."""
-    need, have = sum(map(peak_bytes, graphs)) + waiting * _BYTES, memory_bytes()
+def check_budget(graphs: Sequence[Graph]) -> None:
+    """Refuse graphs that cannot be run side by side."""
+    need, have = sum(map(peak_bytes, graphs)), memory_bytes()
     if need > have:
         largest = max((t for graph in graphs for t in graph.tensors.values()), key=lambda t: elements(t.type))
         raise CannotRun(
@@ -47,6 +49,16 @@ def check_budget(graphs: Sequence[Graph], waiting: int = 0) -> None:
     ):
         if total > limit:
             raise CannotRun(f"the run's {total:.3g} {noun} are past the limit of {limit:.3g}", hint=_ADVICE)
+
+
+def effort(graphs: Sequence[Graph]) -> int:
+    """A measure of the time that the graphs take to run, in multiply-accumulates."""
+    total = 0
+    for graph in graphs:
+        for node, _ in schedule(graph, graph.outputs):
+            made = sum(elements(tensor.type) for tensor in node.outputs) + _scores(graph, node)
+            total += _macs(graph, node) + made * _MACS_PER_ELEMENT + _MACS_PER_NODE
+    return max(total, 1)
 
 
 def peak_bytes(graph: Graph) -> int:
@@ -84,16 +96,27 @@ def _scratch(graph: Graph, node: Node) -> int:
     """The elements that a node needs while it runs, beside its operands and results."""
     ins, outs = graph.operand_types(node), [tensor.type for tensor in node.outputs]
     own = sum(map(elements, outs)) * (_TEMPORARIES if node.operands else 1)
-    if isinstance(node.op, Attending) and all(t.shape is not None for t in ins):
-        own += _TEMPORARIES * _known(node.op.scores(*(t.dims for t in ins))[:1])
+    if scores := _scores(graph, node):
+        blocks = 1 if vars(node.op)["dropout"] or node.op.name != "attention" else _known(ins[0].dims[-2:-1]) // 256
+        own += _TEMPORARIES * scores // max(blocks, 1)
     summands = sum(2 * elements(t) * t.degrees.sum for t in ins if t.degrees.sum > 1)
     # Raising operators hand out views of one array, but every other task makes its own.
     views = node.op.name in ("replicate", "repartition")
     return own + summands + sum(elements(t) * t.degrees.sum * t.degrees.copy for t in outs if t.parallel and not views)
 
 
+def _scores(graph: Graph, node: Node) -> int:
+    types = graph.operand_types(node)
+    if not isinstance(node.op, Attending) or any(tensor.shape is None for tensor in types[:3]):
+        return 0
+    return _known(node.op.scores(*(tensor.shape or () for tensor in types))[:1])
+
+
 def _macs(graph: Graph, node: Node) -> int:
     output = node.outputs[0].type
     shapes = [integer_shape(t.shape) for t in (output, *graph.operand_types(node))]
-    macs = 0 if None in shapes else _known([node.op.macs(*shapes)])
+    try:
+        macs = 0 if None in shapes else _known([node.op.macs(*shapes)])
+    except Error:  # they are not known, as for an `If` whose branches differ
+        macs = 0
     return macs * (1 + output.degrees.copy if output.parallel else 1)

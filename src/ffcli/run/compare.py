@@ -25,7 +25,7 @@ class Comparison(NamedTuple):
     """How one tensor compares with its reference."""
 
     tensor: str
-    #: The largest error of an element, relative to its size plus the tensor's median size. None if there is none.
+    #: The largest error of an element, relative to its size or, if larger, the tensor's median size. None if infinite.
     error: float | None
     tolerance: float
     #: In words, how they differ. None if they agree.
@@ -41,11 +41,6 @@ def tolerance(dtype: str | None) -> float:
     if dtype is None or not is_float(dtype):
         return 0.0
     return min(float(ml_dtypes.finfo(numpy_dtype(dtype)).eps) * (4 if BITS[dtype] == 16 else 1), 0.25)
-
-
-def rounding_within(allowed: float) -> float:
-    """The part of a tolerance that one operator's rounded constants account for. Narrow types have little more."""
-    return allowed / (2 if allowed > FLOAT32_TOLERANCE else 30)
 
 
 def tolerances(graph: Graph) -> dict[str, float]:
@@ -96,7 +91,7 @@ def _errors(found: Array, expected: Array, slack: Array) -> Array:
     scale = np.median(sample[:: 1 + len(sample) // 10_007]) if len(sample) else 0.0
     with np.errstate(all="ignore"):
         excess = np.abs(found - expected) - slack
-        errors = np.nan_to_num(excess / (sizes + scale), nan=np.inf, posinf=np.inf)
+        errors = np.nan_to_num(excess / np.maximum(sizes, scale), nan=np.inf, posinf=np.inf)
     return np.where((excess <= 0) | (found == expected) | (np.isnan(found) & np.isnan(expected)), 0.0, errors)
 
 

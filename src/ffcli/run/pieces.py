@@ -91,7 +91,8 @@ def _computed(
                 arrays[i] = fetch(pieces, device if mesh else index, quote(node.operands[i]))
                 regions[i] = Region.of(ins[i], index[:-2])
         indices = [_index(t, node.mapping, task, [a.outputs[i] for a in node.mapping]) for i, t in enumerate(outs)]
-        at = Piece(regions, [Region.of(tensor, index[:-2]) for tensor, index in zip(outs, indices, strict=True)])
+        written = [Region.of(tensor, index[:-2]) for tensor, index in zip(outs, indices, strict=True)]
+        at = Piece(regions, written, step.random)
         for pieces, index, result in zip(made, indices, compute(node.op, at, arrays), strict=True):
             pieces[device if mesh else index] = result
     return made

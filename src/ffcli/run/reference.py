@@ -1,112 +1,192 @@
-"""Following a second model beside the one that is checked, and comparing tensors of the same name."""
+"""Comparing a model with a reference, end to end, and telling rounding from a real difference.
+
+Each model runs by itself, and only their outputs decide. Models that are equal on paper can still come apart: a
+constant is rounded in one of them, and the model amplifies that, or it tips a tie in an argmax or a quantizer.
+So outputs that differ get a second look, in two ways:
+
+- The tolerance is raised to a multiple of what the models' own types cost them. That is measured, by running each
+  again with every tensor rounded to its type.
+- Where an operator that decides something has operands that differ by no more than the tolerance, the model takes
+  the reference's decision, and is compared again.
+
+The error that is reported is always the first, untouched one.
+"""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from ffcli.errors import Error, Notice
+import numpy as np
+
+from ffcli.errors import CannotRun, Error, Notice
 from ffcli.ir.dtype import is_float
-from ffcli.ir.graph import Graph
-from ffcli.ir.tensor import Tensor, spell_shape
+from ffcli.ir.graph import Graph, Node
+from ffcli.ir.op import Op
+from ffcli.ir.tensor import spell_shape
 from ffcli.lazy import Array
-from ffcli.run.budget import elements
-from ffcli.run.compare import Comparison, compare, rounding_within, tolerances
-from ffcli.run.schedule import needed, schedule
-from ffcli.run.whole import Run, is_supplied
+from ffcli.run.compare import Comparison, compare, tolerances
+from ffcli.run.schedule import needed
+from ffcli.run.supply import has_value, sources
+from ffcli.run.whole import Random, Run, Step, rounded
 from ffcli.text import listing, quote
 
+#: How many times a model's own rounding error another model may be away from it.
+ROUNDING_FACTOR = 3
+#: No rounding excuses a larger error.
+MAX_TOLERANCE = 0.25
 
-class Reference:
-    """The reference's run, which goes only as far as the tensor that it is asked for."""
-
-    def __init__(self, graph: Graph, against: Graph, values: Mapping[str, Array]) -> None:
-        _check_interfaces(graph, against)
-        self._graph, self._against = graph, against
-        self._steps = iter(Run(against, values))
-        self._tolerances = tolerances(graph), tolerances(against)
-        ours, theirs = (_computed(model) for model in (graph, against))
-        self._shared = {name for name in ours if name in theirs}
-        self._waiting: dict[str, Array] = {}
-        self.comparisons: dict[str, Comparison] = {}
-
-    def meet(self, name: str, array: Array) -> Array:
-        """Compare a tensor with its namesake, if it has one, and return the array to go on with.
-
-        That is the reference's where the two differ only by rounding. Rounding then neither grows with
-        depth nor tips a later comparison, floor or argmax.
-        """
-        if name not in self._shared:
-            return array
-        while name not in self._waiting:
-            node, _, results = next(self._steps)
-            made = zip((tensor.name for tensor in node.outputs), results, strict=True)
-            self._waiting.update(pair for pair in made if pair[0] in self._shared)
-        expected, allowed = self._waiting.pop(name), max(each[name] for each in self._tolerances)
-        self.comparisons[name] = found = compare(name, array, expected, allowed)
-        alike = self._graph.tensors[name].type.dtype == self._against.tensors[name].type.dtype
-        rounding = found.error is not None and found.error <= rounding_within(allowed)
-        return expected if alike and rounding else array
-
-    def waiting_elements(self) -> int:
-        """The most elements that the reference has made ahead of their turn."""
-        order = iter(_computed(self._against).values())
-        waiting: dict[str, int] = {}
-        held = most = 0
-        for name in (name for name in _computed(self._graph) if name in self._shared):
-            while name not in waiting:
-                if (tensor := next(order)).name in self._shared:
-                    waiting[tensor.name] = elements(tensor.type)
-                    held += waiting[tensor.name]
-            most = max(most, held)
-            held -= waiting.pop(name)
-        return most
-
-    def first_difference(self) -> Comparison | None:
-        """The first tensor that differs on the way to an output that does. Others may share no more than a name."""
-        failed = [name for name in self._graph.outputs if self.comparisons[name].difference]
-        ours, theirs = (
-            {tensor.name for node in needed(model, failed) for tensor in node.outputs}
-            for model in (self._graph, self._against)
-        )
-        suspects = (c for name, c in self.comparisons.items() if name in ours and name in theirs and c.difference)
-        return next(suspects, None)
-
-    def unmatched(self) -> list[str]:
-        """The inputs and weights that only one of the two models reads."""
-        ours, theirs = _sources(self._graph), _sources(self._against)
-        return [name for name in (*ours, *theirs) if (name in ours) != (name in theirs)]
+_STEPPED = ("floor", "ceil", "round", "sign", "mod", "fake_quantize_per_tensor_affine")
+#: ONNX operators that decide inside, and yet give real numbers.
+_STEPPED_INSIDE = ("Mod", "Hardmax", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MoE", "QMoE")
 
 
-def _sources(graph: Graph) -> dict[str, Tensor]:
-    return {node.outputs[0].name: node.outputs[0] for node in needed(graph, graph.outputs) if is_supplied(node.op)}
+class Side(NamedTuple):
+    """A model with all that it runs on."""
+
+    graph: Graph
+    values: Mapping[str, Array]
+    random: Mapping[str, Random]
+
+    def run(self, adjust: Callable[[Step], Sequence[Array]] | None = None) -> Run:
+        return Run(self.graph, self.values, self.random, adjust)
 
 
-def _computed(graph: Graph) -> dict[str, Tensor]:
-    """The tensors worth comparing, in the order that a run makes them."""
-    outputs, nodes = set(graph.outputs), (turn.node for turn in schedule(graph, graph.outputs))
-    return {t.name: t for node in nodes for t in node.outputs if t.name in outputs or not is_supplied(node.op)}
+class Outcome(NamedTuple):
+    outputs: tuple[Comparison, ...]
+    #: The node at which rounding first tipped a tie, if the outputs agree but for that.
+    tie: str | None = None
 
 
-def _check_interfaces(graph: Graph, against: Graph) -> None:
+def compare_outputs(model: Side, found: Mapping[str, Array], reference: Side, expected: Mapping[str, Array]) -> Outcome:
+    """Compare the outputs that the two sides gave."""
+    both = tolerances(model.graph), tolerances(reference.graph)
+    allowed = {name: max(each[name] for each in both) for name in model.graph.outputs}
+
+    def compared(arrays: Mapping[str, Array]) -> tuple[Comparison, ...]:
+        return tuple(compare(name, arrays[name], expected[name], allowed[name]) for name in allowed)
+
+    failed = [c for c in compared(found) if c.difference]
+    decides = any(_decides(model.graph, node) for node in model.graph.nodes)
+    if not failed or not (decides or all(c.error is not None and c.error <= MAX_TOLERANCE for c in failed)):
+        return Outcome(compared(found))
+    decisions = [_decisions(side) if decides else {} for side in (model, reference)]
+    try:
+        for side, exact, made in zip((model, reference), (found, expected), decisions, strict=True):
+            for name, error in _rounding_errors(side, exact, made).items():
+                allowed[name] = max(allowed[name], min(ROUNDING_FACTOR * error, MAX_TOLERANCE))
+        outputs = compared(found)
+        if not decides or not any(c.difference for c in outputs):
+            return Outcome(outputs)
+        ties = _Ties(model.graph, decisions[1], max(*allowed.values(), *(max(each.values()) for each in both)))
+        settled = compared(model.run(ties).outputs())
+    except CannotRun:  # such as a size that depends on data, and has come out otherwise
+        return Outcome(compared(found))
+    if ties.first is None or any(c.difference for c in settled):
+        return Outcome(outputs)
+    return Outcome(tuple(c._replace(difference=None) for c in outputs), ties.first)
+
+
+def _decides(graph: Graph, node: Node) -> bool:
+    """Whether the least change in a real operand can change a node's result by a whole step."""
+    if node.op.name == "shape" or not any(is_float(t.dtype) and t.value is None for t in graph.operand_types(node)):
+        return False
+    discrete = any(not is_float(tensor.type.dtype) for tensor in node.outputs)
+    return discrete or node.op.name in _STEPPED or node.op.title in _STEPPED_INSIDE
+
+
+def _decisions(side: Side) -> dict[str, Step]:
+    return {step.node.name: step for step in side.run() if _decides(side.graph, step.node)}
+
+
+def _rounding_errors(side: Side, exact: Mapping[str, Array], decisions: Mapping[str, Step]) -> dict[str, float]:
+    """How far each output moves when every tensor is rounded to its type, and every decision stays as it was."""
+
+    def adjust(step: Step) -> Sequence[Array]:
+        results = decisions.get(step.node.name, step).results
+        return [rounded(array, tensor.type.dtype) for array, tensor in zip(results, step.node.outputs, strict=True)]
+
+    outputs = side.run(adjust).outputs()
+    return {name: compare(name, array, exact[name], 0.0).error or 0.0 for name, array in outputs.items()}
+
+
+class _Ties:
+    """Gives a node the results that the same operator had in the reference, if their operands agree."""
+
+    def __init__(self, graph: Graph, decisions: Mapping[str, Step], allowed: float) -> None:
+        self._graph, self._allowed = graph, allowed
+        self._theirs: defaultdict[Op, list[Step]] = defaultdict(list)
+        for step in decisions.values():
+            self._theirs[step.node.op].append(step)
+        #: The first node whose results that changed.
+        self.first: str | None = None
+
+    def __call__(self, step: Step) -> Sequence[Array]:
+        for other in self._theirs.get(step.node.op, ()) if _decides(self._graph, step.node) else ():
+            if len(step.operands) == len(other.operands) and all(map(self._agree, step.operands, other.operands)):
+                if self.first is None and not all(map(self._agree, step.results, other.results)):
+                    self.first = step.node.name
+                return other.results
+        return step.results
+
+    def _agree(self, ours: Array, theirs: Array) -> bool:
+        if not isinstance(ours, np.ndarray) or not isinstance(theirs, np.ndarray):
+            return ours is theirs
+        if ours.shape != theirs.shape:
+            return False
+        glance = compare("", ours.flat[:64], theirs.flat[:64], min(1.0, 1000 * self._allowed))
+        return not glance.difference and not compare("", ours, theirs, self._allowed).difference
+
+
+def first_difference(model: Side, reference: Side, outputs: Sequence[Comparison]) -> Comparison:
+    """The first tensor that differs on the way to an output that does. Others may share no more than a name."""
+    failed = [c for c in outputs if c.difference]
+    ours, theirs = (
+        {tensor.name for node in needed(side.graph, [c.tensor for c in failed]) for tensor in node.outputs}
+        for side in (model, reference)
+    )
+    shared, both = ours & theirs, (tolerances(model.graph), tolerances(reference.graph))
+    run, other = model.run(), reference.run()
+    steps, waiting = iter(other), {}
+    for name in (tensor.name for step in run for tensor in step.node.outputs if tensor.name in shared):
+        while name not in waiting:  # the reference goes only as far as it has to
+            waiting.update((t.name, other.arrays[t.name]) for t in next(steps).node.outputs if t.name in shared)
+        comparison = compare(name, run.arrays[name], waiting.pop(name), max(each[name] for each in both))
+        if comparison.difference:
+            return comparison
+    return failed[0]
+
+
+def unmatched(graph: Graph, against: Graph) -> list[str]:
+    """The inputs and weights that only one of the two models reads."""
+    ours, theirs = (dict.fromkeys(sources(model)) for model in (graph, against))
+    return [name for name in (*ours, *theirs) if (name in ours) != (name in theirs)]
+
+
+def check_interfaces(graph: Graph, against: Graph) -> None:
+    """Refuse two models whose outputs have other names, or that cannot be given the same inputs and weights."""
     if set(graph.outputs) != set(against.outputs):
         ours, theirs = (listing(map(quote, model.outputs)) for model in (graph, against))
         raise Error(
             f"the model's outputs are {ours}, but the reference's are {theirs}",
             hint='outputs are matched by name: rename them, or list the same "outputs" in both',
         )
-    sources = _sources(against)
-    pairs = [(tensor, sources[name]) for name, tensor in _sources(graph).items() if name in sources]
-    for mine, other in pairs:
-        if mine.type.shape != other.type.shape:
-            shapes = f"{spell_shape(mine.type.shape)} in the model, but {spell_shape(other.type.shape)}"
+    read = set(sources(against))
+    shared = [name for name in sources(graph) if name in read]
+    shared = [name for name in shared if not (has_value(graph, name) and has_value(against, name))]
+    for name in shared:
+        mine, other = graph.tensors[name].type.shape, against.tensors[name].type.shape
+        if mine != other:
+            shapes = f"{spell_shape(mine)} in the model, but {spell_shape(other)}"
             hint = "inputs and weights are matched by name; were both made with the same --set and --dim?"
-            raise Error(f"{quote(mine.name)} is {shapes} in the reference", hint=hint)
-    pairs += [(graph.tensors[name], against.tensors[name]) for name in graph.outputs]
+            raise Error(f"{quote(name)} is {shapes} in the reference", hint=hint)
+    pairs = [(graph.tensors[name], against.tensors[name]) for name in (*shared, *graph.outputs)]
     retyped = [(a, b) for a, b in pairs if a.type.dtype and b.type.dtype and a.dtype != b.dtype]
     # Models in two precisions can be compared. Any other change of type comes first, and is an error.
-    for mine, other in sorted(retyped, key=lambda pair: is_float(pair[0].dtype) and is_float(pair[1].dtype))[:1]:
-        cause = f"{quote(mine.name)} is {mine.dtype} in the model, but {other.dtype} in the reference"
-        if not (is_float(mine.dtype) and is_float(other.dtype)):
+    for a, b in sorted(retyped, key=lambda pair: is_float(pair[0].dtype) and is_float(pair[1].dtype))[:1]:
+        cause = f"{quote(a.name)} is {a.dtype} in the model, but {b.dtype} in the reference"
+        if not (is_float(a.dtype) and is_float(b.dtype)):
             raise Error(cause)
         warnings.warn(cause, Notice, stacklevel=2)

@@ -1,57 +1,114 @@
-"""Small values for the symbols that a run is not given."""
+"""Values for the symbols that a run is not given: the smallest that the models accept, from some floor up."""
 
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from ffcli.builder.binding import bind
 from ffcli.errors import CannotRun, Error
-from ffcli.ir.constraints import Constraint
-from ffcli.ir.dim import Dim, Expr, symbol, symbols, terms
+from ffcli.ir.constraints import Condition, Constraint, solved
+from ffcli.ir.dim import Dim, Expr, substitute, symbol, symbols, terms
 from ffcli.ir.graph import Graph, Node
 from ffcli.ops.attention import Attention
 from ffcli.ops.pointwise import Pointwise
-from ffcli.run.values import is_mask_name
+from ffcli.ops.source import Input
+from ffcli.run.uses import Kind, uses
 from ffcli.run.whole import is_supplied
 from ffcli.text import listing
 
-#: The search tries values up to each of these in turn, and so many in all before it goes on to the next.
-_CEILINGS = (16, 64, 512, 8192)
-_TRIES = 10_000
+#: Below this, a mix-up of two axes or a wrong broadcast may not show.
+USUAL_FLOOR = 3
+
+#: The search looks so far above each floor in turn, and tries so many values in all before it looks further.
+_REACHES = (16, 64, 512, 8192)
+_TRIES = 2000
 
 
 def bind_all(graphs: Sequence[Graph]) -> tuple[list[Graph], dict[str, int]]:
-    """The graphs with every symbol bound but those that depend on data, and the values that were chosen.
+    """The graphs with every symbol bound but those that depend on data, and the small values that were chosen."""
+    sizing = Sizing(graphs)
+    values = sizing.smallest()
+    return sizing.bind(values), values
 
-    The values meet every constraint. Where they can, they differ from one another and from 1, so that
-    a mix-up of two axes shows.
-    """
-    own = [free_symbols(graph) for graph in graphs]
-    names = sorted({name for free in own for name in free})
-    if not names:
-        return list(graphs), {}
-    stated = [constraint.options[0] for graph in graphs for constraint in graph.constraints]
-    matched = list(_same_sources(graphs))
-    nonempty = [Constraint(size, ">=", 1) for graph in graphs for size in _formulas(graph)]
-    aligned = [constraint for graph in graphs for node in graph.nodes for constraint in _broadcasts(graph, node)]
-    tied = symbols(side for c in (*stated, *matched, *aligned) if c.relation == "==" for side in c)
-    covering = [c for graph in graphs for c in _mask_lengths(graph, names) if symbols([c.left]).isdisjoint(tied)]
-    failure, free_names = None, set(names)
-    for wishes in ([*matched, *nonempty, *aligned, *covering], [*matched, *nonempty], matched, []):
-        constraints = [c for c in dict.fromkeys((*stated, *wishes)) if symbols(c) and symbols(c) <= free_names]
-        if (values := _search(names, constraints)) is None:
-            continue
+
+class Sizing:
+    """The symbols of some graphs that are run side by side, and what their values must and should meet."""
+
+    def __init__(self, graphs: Sequence[Graph]) -> None:
+        self._graphs = graphs
+        self._own = [free_symbols(graph) for graph in graphs]
+        self.names = sorted({name for free in self._own for name in free})
+        self._bound: dict[tuple[int, ...], list[Graph]] = {}
+        self._stated = [constraint for graph in graphs for constraint in graph.constraints]
+        #: A constraint's first option is the usual case. The others are a size of 1 that is broadcast.
+        usual: list[Condition] = [constraint.options[0] for constraint in self._stated]
+        usual += [constraint for graph in graphs for node in graph.nodes for constraint in _broadcasts(graph, node)]
+        matched = list(_same_sources(graphs))
+        nonempty = [Constraint(size, ">=", 1) for graph in graphs for size in _formulas(graph)]
+        tied = {name for c in (*usual, *matched) if c.options[0].relation == "==" for name in c.symbols}
+        covering = [c for g in graphs for c in _mask_lengths(g, self.names) if symbols([c.left]).isdisjoint(tied)]
+        #: The best set of constraints first, and then what to fall back on.
+        self._wishes: list[list[Condition]] = [
+            [*usual, *matched, *nonempty, *covering],
+            [*self._stated, *matched, *nonempty],
+            [*self._stated, *matched],
+        ]
+
+    def smallest(self) -> dict[str, int]:
+        """Values that differ from one another and from 1 where they can, and that suit the inputs' defaults."""
+        best, failure = self._wishes[0], None
+        defaults = [constraint for graph in self._graphs for constraint in _default_sizes(graph)]
+        for wishes in (*[[*best, *defaults]] * bool(defaults), *self._wishes, self._stated):
+            if (values := self._search(wishes, dict.fromkeys(self.names, USUAL_FLOOR))) is None:
+                continue
+            try:
+                self.bind(values)
+                return values
+            except Error as error:
+                failure = failure or error
+        raise CannotRun(
+            f"found no small values of {listing(self.names)} that the model accepts",
+            details=str(failure).splitlines()[:1] if failure else [f"it needs {listing(map(str, self._stated))}"],
+            hint="add " + " ".join(f"--dim {name}=N" for name in self.names[:6]),
+        )
+
+    def from_floors(self, floors: Mapping[str, int]) -> dict[str, int] | None:
+        """Values that are at least `floors` where the models allow it, or None if none are found."""
+        for wishes in self._wishes[:2]:
+            if (values := self._search(wishes, floors)) is not None:
+                try:
+                    self.bind(values)
+                    return values
+                except Error:
+                    continue
+        return None
+
+    def bind(self, values: Mapping[str, int]) -> list[Graph]:
+        """The graphs with these values."""
+        key = tuple(values[name] for name in self.names)
+        if key not in self._bound:
+            pairs = zip(self._graphs, self._own, strict=True)
+            self._bound[key] = [bind(graph, {name: values[name] for name in free}) for graph, free in pairs]
+        return self._bound[key]
+
+    def _search(self, wishes: Sequence[Condition], floors: Mapping[str, int]) -> dict[str, int] | None:
+        constraints = [c for c in dict.fromkeys(wishes) if c.symbols and c.symbols <= set(self.names)]
         try:
-            return [bind(g, {name: values[name] for name in free}) for g, free in zip(graphs, own, strict=True)], values
-        except Error as error:
-            failure = failure or error
-    raise CannotRun(
-        f"found no small values of {listing(names)} that the model accepts",
-        details=str(failure).splitlines()[:1] if failure else [f"it needs {listing(map(str, stated))}"],
-        hint="add " + " ".join(f"--dim {name}=N" for name in names[:6]),
-    )
+            constraints, formulas = _eliminated(constraints)
+        except Error:  # a division by zero
+            return None
+        if any(c.holds is False for c in constraints):
+            return None
+        free = {name: floors[name] for name in self.names if name not in formulas}
+        values: dict[str, int] = {}
+        for due in _groups(list(free), [c for c in constraints if c.symbols]):
+            if (found := _solve(due, free, set(values.values()))) is None:
+                return None
+            values |= found
+        return {name: int(str(substitute(formulas.get(name, symbol(name)), values))) for name in self.names}
 
 
 def free_symbols(graph: Graph) -> list[str]:
@@ -78,6 +135,14 @@ def _same_sources(graphs: Sequence[Graph]) -> Iterator[Constraint]:
                 yield from (Constraint(a, "==", b) for a, b in pairs if a != b)
 
 
+def _default_sizes(graph: Graph) -> Iterator[Constraint]:
+    for op in (node.op for node in graph.nodes):
+        if isinstance(op, Input) and op.default is not None:
+            yield from (
+                Constraint(a, "==", b) for a, b in zip(op.shape or (), op.default.shape, strict=False) if a != b
+            )
+
+
 def _broadcasts(graph: Graph, node: Node) -> Iterator[Constraint]:
     """Broadcasting records no constraint, since a symbol might be 1. Here none is, so sizes that meet are equal."""
     shapes, result = [t.shape or () for t in graph.operand_types(node)], node.outputs[0].type.shape or ()
@@ -94,53 +159,78 @@ def _broadcasts(graph: Graph, node: Node) -> Iterator[Constraint]:
 
 def _mask_lengths(graph: Graph, names: Sequence[str]) -> Iterator[Constraint]:
     """A mask with a length of its own spans a cache and the new positions, and exporters do not say so."""
-    sources = [node.outputs[0] for node in graph.nodes if is_supplied(node.op)]
-    elsewhere = symbols(size for t in sources if not is_mask_name(t.name) for size in t.type.shape or ())
-    for length in (t.shape[-1] for t in sources if is_mask_name(t.name) and t.type.shape):
+    used = uses(graph) if names else {}
+    masks, others = [], []
+    for tensor in (node.outputs[0] for node in graph.nodes if is_supplied(node.op) and node.outputs[0].name in used):
+        use = used[tensor.name]
+        masks_like = use.tested or use.kind in (Kind.MASK, Kind.OPAQUE) or "mask" in tensor.name.lower()
+        (masks if masks_like else others).append(tensor.type.shape or ())
+    elsewhere = symbols(size for shape in others for size in shape)
+    lengths = elsewhere - symbols(shape[0] for shape in masks if len(shape) > 1)
+    for length in (shape[-1] for shape in masks if shape):
         if isinstance(length, Expr) and length.symbols.isdisjoint(elsewhere):
-            yield Constraint(length, ">=", sum(symbol(name) for name in names if name in elsewhere))
+            yield Constraint(length, "==", sum(symbol(name) for name in names if name in lengths))
 
 
-def _search(names: Sequence[str], constraints: Sequence[Constraint]) -> dict[str, int] | None:
-    """Solve each group of symbols that constraints tie together, by itself."""
+def _eliminated(constraints: Sequence[Condition]) -> tuple[list[Condition], dict[str, Dim]]:
+    """The constraints without the symbols that an equation gives outright, and the formula for each of those."""
+    formulas: dict[str, Dim] = {}
+    pending = list(constraints)
+    for index in range(len(pending)):
+        equation = pending[index].substitute(formulas)
+        if isinstance(equation, Constraint) and equation.relation == "==" and (values := solved(equation)):
+            formulas = {name: substitute(formula, values) for name, formula in formulas.items()} | values
+    return [constraint.substitute(formulas) for constraint in pending] if formulas else pending, formulas
+
+
+def _groups(names: Sequence[str], constraints: Sequence[Condition]) -> Iterator[dict[str, list[Condition]]]:
+    """Each set of symbols that constraints tie together, with each constraint under the last of its symbols."""
     group = {name: [name] for name in names}
-    due: dict[str, list[Constraint]] = {name: [] for name in names}
+    due: dict[str, list[Condition]] = {name: [] for name in names}
     for constraint in constraints:
-        tied = symbols(constraint)
-        due[max(tied)].append(constraint)
-        largest = max((group[name] for name in tied), key=len)
-        for name in tied:
+        due[max(constraint.symbols)].append(constraint)
+        largest = max((group[name] for name in constraint.symbols), key=len)
+        for name in constraint.symbols:
             if (members := group[name]) is not largest:
                 largest += members
                 group.update(dict.fromkeys(members, largest))
-    values: dict[str, int] = {}
-    taken: set[int] = set()
     for members in {id(members): members for members in group.values()}.values():
-        if (found := _solve({name: due[name] for name in sorted(members)}, taken)) is None:
-            return None
-        values |= found
-        taken.update(found.values())
-    return {name: values[name] for name in names}
+        yield {name: due[name] for name in sorted(members)}
 
 
-def _solve(due: Mapping[str, Sequence[Constraint]], taken: set[int]) -> dict[str, int] | None:
-    sides = (side for constraints in due.values() for c in constraints for side in (c.left, c.right))
-    mentioned = sorted({abs(coefficient) for side in sides for _, coefficient in terms(side)})
-    for distinct, ceiling in itertools.product((True, False), _CEILINGS):
-        small = [n for n in range(3, ceiling + 1) if n not in taken or not distinct or len(taken) > _CEILINGS[0]]
-        candidates = list(dict.fromkeys((*small, 2, 1, *mentioned))) if ceiling > _CEILINGS[1] else small
-        if (values := _backtrack(due, candidates, distinct)) is not None:
+def _solve(due: Mapping[str, Sequence[Condition]], floors: Mapping[str, int], taken: set[int]) -> dict[str, int] | None:
+    """Values for one group of symbols, which avoid those that are `taken` if they can."""
+    for reach in _REACHES:
+        candidates = {name: _candidates(name, due[name], floors[name], reach) for name in due}
+        unused = {name: [n for n in each if n == 1 or n not in taken] for name, each in candidates.items()}
+        if values := _backtrack(due, unused, distinct=True) or _backtrack(due, candidates, distinct=False):
             return values
     return None
 
 
+def _candidates(name: str, constraints: Sequence[Condition], floor: int, reach: int) -> list[int]:
+    """A few values that meet the constraints on a symbol alone: from its floor up, or down if it has a limit."""
+    alone = [c for c in constraints if len(c.symbols) == 1]
+    bounds = [c for c in alone if isinstance(c, Constraint) and c.relation == ">="]
+    limits = [c for c in bounds if _holds(c, {name: 1}) and not _holds(c, {name: floor + reach})]
+    end = bisect_left(range(floor + reach), True, 1, key=lambda n: not all(_holds(c, {name: n}) for c in limits))
+    tried = list(range(floor, end))
+    if limits or reach == _REACHES[-1]:
+        tried += range(min(floor, end) - 1, 0, -1)[:reach]
+    if reach == _REACHES[-1]:  # a fixed size may be further off than any search goes
+        sides = (side for c in constraints for option in c.options for side in (option.left, option.right))
+        tried += sorted({abs(coefficient) for side in sides for _, coefficient in terms(side)} - {0})
+    fitting = (n for n in dict.fromkeys(tried) if all(_holds(c, {name: n}) for c in alone))
+    return list(itertools.islice(fitting, reach))
+
+
 def _backtrack(
-    due: Mapping[str, Sequence[Constraint]], candidates: Sequence[int], distinct: bool
+    due: Mapping[str, Sequence[Condition]], candidates: Mapping[str, Sequence[int]], distinct: bool
 ) -> dict[str, int] | None:
-    """Values in the order of `due`, which lists each constraint under the last of its symbols."""
+    """Values in the order of `due`. If they are to be `distinct`, only 1 may come twice."""
     names = list(due)
     values: dict[str, int] = {}
-    stack = [iter(candidates)]
+    stack = [iter(candidates[names[0]])]
     uses: Counter[int] = Counter()
     for _ in range(_TRIES + len(names)):
         name = names[len(stack) - 1]
@@ -156,12 +246,12 @@ def _backtrack(
         if all(_holds(constraint, values) for constraint in due[name]):
             if len(values) == len(names):
                 return values
-            tied = any(c.relation == "==" and len(symbols(c)) < 3 for c in due[names[len(stack)]])
-            stack.append(iter([n for n in candidates if not uses[n]] if distinct and not tied else candidates))
+            following = candidates[names[len(stack)]]
+            stack.append(iter([n for n in following if n == 1 or not uses[n]] if distinct else following))
     return None
 
 
-def _holds(constraint: Constraint, values: Mapping[str, int]) -> bool:
+def _holds(constraint: Condition, values: Mapping[str, int]) -> bool:
     try:
         return bool(constraint.substitute(values).holds)
     except Error:  # a division by zero

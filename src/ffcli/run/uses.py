@@ -12,41 +12,57 @@ from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import TensorType, integer_shape
 from ffcli.ops.attention import MultiHeadAttention
 from ffcli.ops.indexing import Lookup
+from ffcli.ops.source import Full
 
 
 class Kind(IntEnum):
     """Of a tensor's several uses, the one that is latest here decides."""
 
+    #: Only ever taken as true or false.
+    TRUTH = 0
     #: Only ever tested for NaN and infinity.
-    EXTREME = 0
-    PLAIN = 1
-    SHIFT = 2
-    GAIN = 3
-    TABLE = 4
+    EXTREME = 1
+    PLAIN = 2
+    SHIFT = 3
+    GAIN = 4
+    TABLE = 5
     #: A factor in a sum of `size` products.
-    MATRIX = 5
-    DIVISOR = 6
+    MATRIX = 6
+    DIVISOR = 7
     #: An operand of an operator that may take it for a size or a position.
-    OPAQUE = 7
-    POSITIVE = 8
+    OPAQUE = 8
+    POSITIVE = 9
+    #: How many of `size` positions count.
+    LENGTH = 10
     #: The step between quantized values.
-    STEP = 9
-    MASK = 10
+    STEP = 11
+    #: Zeros and ones, which arithmetic turns into what hides a score from a softmax.
+    MASK = 12
     #: An index into `size` entries.
-    INDEX = 11
+    INDEX = 13
 
 
 class Use(NamedTuple):
     kind: Kind = Kind.PLAIN
     size: float = 0
+    #: The numbers that it is compared with, which random values would seldom hit.
+    marks: frozenset[float] = frozenset()
+    #: Whether any of its uses takes it as true or false.
+    tested: bool = False
 
     def merged(self, other: Use) -> Use:
-        if self.kind == other.kind == Kind.INDEX:
-            return min(self, other)
-        return max(self, other)
+        """The use that serves both."""
+        pick = min if self.kind == other.kind and self.kind in (Kind.INDEX, Kind.LENGTH) else max
+        kind, size = pick(self[:2], other[:2])
+        return Use(kind, size, self.marks | other.marks, self.tested or other.tested)
 
 
+COMPARISONS = ("equal", "less", "less_equal", "greater", "greater_equal")
+
+#: A score that is lower by this much is hidden from a softmax.
+_HIDING = 1000
 _RECTIFIERS = ("relu", "leaky_relu", "gelu", "silu", "hard_swish", "clip")
+_ADDING = ("add", "where", "min", "max", "clip")
 _PASSING = ("cast", "identity", "noop", "dropout")
 _OF_WEIGHT = {"weight": Kind.GAIN, "running_var": Kind.POSITIVE}
 _OF_OPERANDS = {
@@ -66,33 +82,56 @@ def uses(graph: Graph) -> dict[str, Use]:
     """The use of each tensor that is read, seen through the operators that only move or convert it."""
     found: dict[str, Use] = {}
     rectified: set[str] = set()
+    scores: set[str] = set()
     for node in reversed(graph.nodes):
-        later = [found[tensor.name] for tensor in node.outputs if tensor.name in found]
-        halved = node.op.fused in _RECTIFIERS or any(t.name in rectified for t in node.outputs)
-        if node.op.name in _RECTIFIERS or (halved and (_moves(node) or node.op.name in ("batch_norm", "add"))):
+        op, made = node.op, [tensor.name for tensor in node.outputs]
+        halved = op.fused in _RECTIFIERS or not rectified.isdisjoint(made)
+        if op.name in _RECTIFIERS or (halved and (_moves(node) or op.name in ("batch_norm", "add"))):
             rectified.update(node.operands)
-        for place, use in _operand_uses(node, graph.operand_types(node), later, halved):
+        scored = not scores.isdisjoint(made)
+        if op.title.lower().endswith(("softmax", "attention")) or (scored and (_moves(node) or op.name in _ADDING)):
+            scores.update(node.operands)
+        later = [found[name] for name in made if name in found]
+        for place, use in _operand_uses(graph, node, later, halved, scored):
             name = node.operands[place]
             found[name] = use.merged(found.get(name, use))
     return found
+
+
+def scalars(graph: Graph, node: Node) -> list[float]:
+    """The single numbers that an elementwise node computes with, as attributes or as constant operands."""
+    found = [vars(node.op).get(name) for name in ("value", "min", "max")]
+    for name, tensor in zip(node.operands, graph.operand_types(node), strict=True):
+        if tensor.value and len(set(tensor.value)) == 1:
+            found.append(tensor.value[0])
+        elif name and isinstance(source := graph.producers[name].op, Full):
+            found.append(source.value)
+    return [x for x in found if isinstance(x, int | float) and not math.isnan(x)]
 
 
 def _moves(node: Node) -> bool:
     return node.op.family in ("movement", "parallel") or node.op.name in _PASSING
 
 
-def _operand_uses(node: Node, types: list[TensorType], later: list[Use], halved: bool) -> Iterator[tuple[int, Use]]:
-    """Each operand's uses, by its place. `later` are those of the results, and `halved` is whether a relu follows."""
-    op, places = node.op, range(len(types))
+def _operand_uses(graph: Graph, node: Node, later: list[Use], halved: bool, scored: bool) -> Iterator[tuple[int, Use]]:
+    """Each operand's uses, by its place.
+
+    `later` are those of the results. `halved` is whether a relu follows, and `scored` whether a softmax does.
+    """
+    op, types = node.op, graph.operand_types(node)
+    places = range(len(types))
     if isinstance(op, Lookup) and all(t.shape is not None for t in types):
         indices, table, axis = op.indexing(*(t.dims for t in types))
-        size = types[table].dims[axis]
-        yield indices, Use(Kind.INDEX, size if isinstance(size, int) else 1)
+        yield indices, Use(Kind.INDEX, _entries(graph, node.operands[table], axis))
         yield from ((table, use) for use in (Use(Kind.TABLE), *later))
     elif op.name == "cast" and node.outputs[0].type.dtype == "bool":
-        yield 0, Use(Kind.MASK)
+        yield 0, Use(Kind.TRUTH, tested=True)
     elif _moves(node):
         yield from ((place, use) for place in places for use in later or [Use()])
+    elif op.name in COMPARISONS:
+        yield from _compared(node, types, scalars(graph, node))
+    elif _makes_a_mask(graph, node, later, scored):
+        yield from ((place, Use(Kind.MASK)) for place in places)
     else:
         yield from ((place, _own_use(node, types, place, halved)) for place in places)
         for use in later:
@@ -102,6 +141,40 @@ def _operand_uses(node: Node, types: list[TensorType], later: list[Use], halved:
                 yield from ((place, Use(Kind.OPAQUE)) for place in places if is_integer(types[place].dtype))
 
 
+def _entries(graph: Graph, table: str, axis: int) -> int:
+    """A table's size along an axis, without the padding that a plan may have given it."""
+    while graph.producers[table].op.family == "parallel" or _is_padding(graph.producers[table]):
+        table = graph.producers[table].operands[0]
+    size = graph.tensors[table].shape[axis]
+    return size if isinstance(size, int) else 1
+
+
+def _is_padding(node: Node) -> bool:
+    widths = (*vars(node.op).get("before", ()), *vars(node.op).get("after", ()))
+    return node.op.name == "pad" and all(isinstance(width, int) and width >= 0 for width in widths)
+
+
+def _compared(node: Node, types: list[TensorType], constants: list[float]) -> Iterator[tuple[int, Use]]:
+    """An integer that is compared with a whole row, as in `arange(n) < lengths[:, None]`, is a length."""
+    row = (node.outputs[0].type.shape or (1,))[-1]
+    for place, tensor in enumerate(types):
+        single = (tensor.shape or (1,))[-1] == 1
+        if is_integer(tensor.dtype) and single and isinstance(row, int) and row > 1 and not constants:
+            yield place, Use(Kind.LENGTH, row)
+        else:
+            yield place, Use(marks=frozenset(filter(math.isfinite, constants)))
+
+
+def _makes_a_mask(graph: Graph, node: Node, later: list[Use], scored: bool) -> bool:
+    """Exporters write a mask of zeros and ones into scores as `(1 - mask) * -10000`, or as `bool(1 - mask)`."""
+    masks = any(use.kind == Kind.MASK for use in later)
+    if node.op.name in ("mul", "scalar_mul"):
+        return masks or (scored and any(abs(x) >= _HIDING for x in scalars(graph, node)))
+    if node.op.name in ("add", "sub", "scalar_add", "scalar_sub"):
+        return (masks or any(use.tested for use in later)) and any(abs(x) == 1 for x in scalars(graph, node))
+    return masks and node.op.name == "neg"
+
+
 def _own_use(node: Node, types: list[TensorType], place: int, halved: bool) -> Use:
     op = node.op
     role = op.operand_name(place)
@@ -109,6 +182,10 @@ def _own_use(node: Node, types: list[TensorType], place: int, halved: bool) -> U
         if place in _STEPS.get(op.title, ()):
             return Use(Kind.STEP)
         return Use(Kind.OPAQUE if is_integer(types[place].dtype) else Kind.PLAIN)
+    if role == "lengths" and (steps := integer_shape(types[0].shape)):
+        return Use(Kind.LENGTH, steps[bool(vars(op).get("batch_first"))])
+    if op.name == "experts" and place == 1:
+        return Use(Kind.INDEX, vars(op)["experts"])
     if role.endswith("bias") or role == "running_mean":
         return Use(Kind.SHIFT)
     if op.family == "norm":
@@ -129,10 +206,9 @@ def _needs_positive(node: Node, types: list[TensorType], place: int) -> bool:
 
 
 def _fan_in(node: Node, types: list[TensorType]) -> float:
-    """How many products go into each element of the result."""
-    shapes = [integer_shape(t.shape) for t in (node.outputs[0].type, *types)]
-    if shapes[0] is None or shapes[1] is None or None in shapes or isinstance(node.op, MultiHeadAttention):
-        features = (types[0].shape or (1,))[-1]
-        return features if isinstance(features, int) else 1
-    macs = node.op.macs(*shapes)
-    return macs / max(math.prod(shapes[0]), 1) if isinstance(macs, int) else 1
+    """How many products go into each element of the result. It is the same whatever values symbols are given."""
+    if node.op.name in ("conv", "conv_transpose") and (kernel := integer_shape(types[1].shape)):
+        steps = vars(node.op)["stride"] if node.op.name == "conv_transpose" else ()
+        return max(1.0, math.prod(kernel) / vars(node.op)["out_channels"] / math.prod(steps))
+    features = (types[0].shape or (1,))[-1]
+    return features if isinstance(features, int) else 1

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -22,8 +22,21 @@ from ffcli.ir.tensor import integer_shape, spell_shape
 from ffcli.lazy import Array
 from ffcli.ops.source import Input
 from ffcli.run.uses import Kind, Use, uses
-from ffcli.run.whole import is_supplied, narrowed, widened
+from ffcli.run.whole import is_supplied, narrowed, rounded
 from ffcli.text import quote
+
+#: An input with no more elements may well be a setting, such as a speed or a sampling rate.
+_FEW = 4
+
+
+class Draw(NamedTuple):
+    """Which of several sets of inputs to draw. Weights are the same in all."""
+
+    number: int = 0
+    #: What real numbers are multiplied by.
+    scale: float = 1.0
+    #: Entries that indices should look up.
+    rows: tuple[int, ...] = ()
 
 
 class _Recipe(NamedTuple):
@@ -47,32 +60,50 @@ def drawn_values(graph: Graph, seed: int = 0) -> Values:
 class SeededValues(Mapping[str, Array]):
     """An array for each input, weight and unkept constant of some graphs, drawn anew each time it is asked for.
 
-    It follows from the seed, the tensor's name and what the first graph to have that name uses it as.
-    Floating-point values are float64 arrays of numbers that float32 can hold.
+    It follows from the seed, the tensor's name and what the graphs use it as.
+    Floating-point values are float64 arrays of numbers that the tensor's type, and float32, can hold.
     """
 
-    def __init__(self, *graphs: Graph, seed: int = 0) -> None:
-        self._seed = seed
+    def __init__(self, *graphs: Graph, seed: int = 0, draw: Draw | None = None) -> None:
+        self._seed, self._draw = seed, draw or Draw()
         self._tensors = {
             node.outputs[0].name: node for graph in reversed(graphs) for node in graph.nodes if is_supplied(node.op)
         }
+        self._sizes_depend_on_data = any(graph.symbols for graph in graphs)
         self._uses: dict[str, Use] = {}
         for graph in graphs:
             for name, use in uses(graph).items():
-                if name in self._tensors and (name not in self._uses or use.kind == Kind.INDEX):
+                if name not in self._tensors or not is_supplied(graph.producers[name].op):
+                    continue
+                # A weight must come out as `drawn_values` has it, for which the first graph's use is all there is.
+                if name not in self._uses or use.kind == Kind.INDEX or isinstance(self._tensors[name].op, Input):
                     self._uses[name] = use.merged(self._uses.get(name, use))
 
     def __getitem__(self, name: str) -> Array:
-        recipe, random = self._recipe(name), generator(self._seed, name)
-        if recipe.dtype == "bool" or recipe.use.kind == Kind.MASK:
-            array = _mask(random, recipe.shape)
-        elif recipe.use.kind == Kind.INDEX or is_integer(recipe.dtype):
-            array = _integers(random, recipe)
-        elif is_float(recipe.dtype):
-            array = _reals(random, recipe).astype(np.float32)
-        else:
+        recipe = self._recipe(name)
+        draw = self._draw if recipe.is_input else Draw()
+        random, use = generator(self._seed, f"{name} {draw.number}" if draw.number else name), recipe.use
+        if recipe.dtype == "bool" or _is_binary(recipe):
+            array = _mask(random, recipe.shape, draw.number)
+        elif use.kind == Kind.INDEX or is_integer(recipe.dtype):
+            array = _integers(random, recipe, draw)
+        elif not is_float(recipe.dtype):
             array = _reals(random, recipe) + 1j * _reals(random, recipe)
-        return widened(array, recipe.dtype)
+        elif not recipe.is_input:
+            array = _reals(random, recipe).astype(np.float32)
+        elif self._sizes_depend_on_data and math.prod(recipe.shape) <= _FEW:
+            array = np.float32(random.uniform(0.5, 1.5, recipe.shape))  # a speed near 0 would make a size huge
+        else:
+            array = np.float32(_reals(random, recipe) * draw.scale)
+            if use.tested:
+                array = array * _mask(random, recipe.shape, draw.number)
+            if draw.number:
+                array = _planted(random, array, sorted(use.marks), draw.number)
+        return rounded(array, recipe.dtype)
+
+    def use(self, name: str) -> Use:
+        """What the graphs use a tensor as."""
+        return self._uses.get(name, Use())
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -85,20 +116,13 @@ class SeededValues(Mapping[str, Array]):
 
     def _recipe(self, name: str) -> _Recipe:
         node = self._tensors[name]
-        tensor, use = node.outputs[0], self._uses.get(name, Use())
+        tensor, use = node.outputs[0], self.use(name)
         if (shape := integer_shape(tensor.type.shape)) is None:
             cause = f"no values can be drawn for {quote(name)}, whose shape is {spell_shape(tensor.type.shape)}"
             raise CannotRun(cause, hint="give it a shape, in the file or with --input-shape")
         if BITS[tensor.dtype] is None:
             raise CannotRun(f"no values can be drawn for {quote(name)}, which is of type {tensor.dtype}")
-        if isinstance(node.op, Input) and is_mask_name(name):
-            use = use.merged(Use(Kind.MASK))
         return _Recipe(shape, tensor.dtype, isinstance(node.op, Input), use)
-
-
-def is_mask_name(name: str) -> bool:
-    """Exporters turn a mask of 0 and 1 into scores by plain arithmetic, so only its name gives it away."""
-    return "mask" in name.lower()
 
 
 def generator(seed: int, name: str) -> np.random.Generator:
@@ -106,32 +130,65 @@ def generator(seed: int, name: str) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(digest))
 
 
-def _mask(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
-    """Mostly true, and true at the start of every row, so that each query has a key to look at."""
-    mask = np.asarray(random.random(shape) < 0.65)
-    if mask.ndim and shape[-1] > 1:
+def _is_binary(recipe: _Recipe) -> bool:
+    """Whether a tensor is a mask by its use. A wide integer that is tested is one, whatever else it is used for."""
+    kind, wide = recipe.use.kind, is_integer(recipe.dtype) and (BITS[recipe.dtype] or 0) > 8
+    if wide and kind < Kind.POSITIVE and (recipe.use.tested or kind == Kind.OPAQUE):
+        return not recipe.use.marks - {0, 1}
+    return kind in (Kind.MASK, Kind.TRUTH)
+
+
+def _mask(random: np.random.Generator, shape: tuple[int, ...], number: int) -> Array:
+    """Mostly true, and true at the start of every row, so that each query has a key to look at.
+
+    A single flag alternates from one draw to the next. Every third draw of a longer mask hides nothing.
+    """
+    if math.prod(shape) == 1:
+        return np.full(shape, number % 2 == 0)
+    mask = random.random(shape) < (1 if number % 3 == 2 else 0.65)
+    if shape[-1] > 1 and number % 3 != 2:
         mask[..., 0] = True
         if mask.size and mask.all():
             mask.flat[-1] = False
     return mask
 
 
-def _integers(random: np.random.Generator, recipe: _Recipe) -> Array:
-    bits, kind = BITS[recipe.dtype] or 0, recipe.use.kind
-    low = 0 if recipe.dtype.startswith("u") else -(1 << bits - 1)
-    high = low + (1 << bits)
+def _integers(random: np.random.Generator, recipe: _Recipe, draw: Draw) -> Array:
+    bits, (kind, size, marks, _) = BITS[recipe.dtype] or 0, recipe.use
+    least = 0 if recipe.dtype.startswith("u") else -(1 << bits - 1)
+    limit = least + (1 << bits)
     if kind == Kind.INDEX:
-        low, high = 0, min(high, max(int(recipe.use.size), 1))
+        low, high = least, limit = 0, min(limit, max(int(size), 1))
+    elif kind == Kind.LENGTH:
+        low, high = least, limit = (int(size) + 1) // 2, int(size) + 1
     elif kind == Kind.POSITIVE:
-        low, high = 1, min(high, 4)
-    elif bits > 8:  # narrower ones are quantized numbers, and take their whole range
-        low, high = (0, 2) if kind == Kind.OPAQUE else (max(low, -9), 10)
+        low, high = 1, min(limit, 4)
+    elif bits > 8:
+        reach = 0 if kind == Kind.OPAQUE else 9 * math.ceil(draw.scale)
+        low, high = max(least, -reach), min(limit, max(reach, 1) + 1)
+    else:  # these are quantized numbers, and take their whole range
+        low, high = least, limit
     numbers = random.integers(low, high, recipe.shape)
+    if recipe.is_input:
+        exact = sorted({int(mark) for mark in marks})
+        near = [*exact, *(mark + step for mark in exact for step in (1, -1)), *draw.rows * (kind == Kind.INDEX)]
+        numbers = _planted(
+            random, numbers, [n for n in near if max(least, -(2**62)) <= n < min(limit, 2**62)], draw.number
+        )
     return np.where(numbers == 0, 1, numbers) if kind == Kind.DIVISOR else numbers
 
 
+def _planted(random: np.random.Generator, array: Array, marks: Sequence[float], number: int) -> Array:
+    """The array with a quarter of its elements replaced by the marks in turn. Each draw starts at the next one."""
+    array = np.array(array)
+    if marks and array.size:
+        places = random.choice(array.size, math.ceil(array.size / 4), replace=False)
+        array.flat[places] = np.resize(np.roll(marks, -number), len(places))
+    return array
+
+
 def _reals(random: np.random.Generator, recipe: _Recipe) -> Array:
-    shape, (kind, size) = recipe.shape, recipe.use
+    shape, kind, size = recipe.shape, recipe.use.kind, recipe.use.size
     if kind == Kind.STEP:
         return random.uniform(0.5, 1.5, shape) / 1024
     if kind == Kind.POSITIVE or (kind in (Kind.GAIN, Kind.DIVISOR) and not recipe.is_input):

@@ -1,15 +1,17 @@
 """Running a graph in NumPy with every tensor in one piece.
 
 Floating-point tensors of every width are computed in float64. Two graphs that are equal on paper then
-agree far more closely than any type's rounding, however deep they are.
+agree far more closely than any type's rounding, however deep they are. Two things that a narrow type does are
+kept, since they are part of what a model means: a cast to it rounds, and a number past its range is infinite.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from ffcli.errors import CannotRun, Error
@@ -23,8 +25,12 @@ from ffcli.ir.values import is_symbolic, to_array
 from ffcli.lazy import Array
 from ffcli.ops.constant import Constant
 from ffcli.ops.source import Input, Weight
+from ffcli.ops.unary import Cast
 from ffcli.run.schedule import schedule
 from ffcli.text import quote
+
+#: Makes a node's generator, in the same state each time.
+Random: TypeAlias = Callable[[], np.random.Generator]
 
 
 class Step(NamedTuple):
@@ -33,16 +39,29 @@ class Step(NamedTuple):
     node: Node
     #: None stands for an operand that is left out.
     operands: Sequence[Array]
+    #: As computed, before a cast rounds them or they overflow.
     results: Sequence[Array]
+    random: Random | None = None
 
 
 class Run:
-    """One pass over a graph, a step at a time. `arrays` holds the tensors that are still needed."""
+    """One pass over a graph, a step at a time. `arrays` holds the tensors that are still needed.
 
-    def __init__(self, graph: Graph, values: Mapping[str, Array]) -> None:
+    `random` has a generator for each node that is to draw, by the node's name; without one, dropout is the
+    identity. `adjust` gives the results to go on with in place of a step's own.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        values: Mapping[str, Array],
+        random: Mapping[str, Random] | None = None,
+        adjust: Callable[[Step], Sequence[Array]] | None = None,
+    ) -> None:
         self.graph, self.values = graph, values
         self.turns = schedule(graph, graph.outputs)
         self.arrays: dict[str, Array] = {}
+        self._random, self._adjust = random or {}, adjust
         self._sizes: dict[str, int] = {}
 
     def __iter__(self) -> Iterator[Step]:
@@ -51,18 +70,36 @@ class Run:
             for name in spent:
                 del self.arrays[name]
 
+    def outputs(self) -> dict[str, Array]:
+        """Run to the end, and return the graph's outputs."""
+        for _ in self:
+            pass
+        return self.arrays
+
     def _step(self, node: Node) -> Step:
         if self._sizes and node.op.symbols():
             node = replace(node, op=node.op.substitute(self._sizes))
         operands = [self.arrays[name] if name else None for name in node.operands]
         try:
-            results = self._results(node, operands)
-            for tensor, array in zip(node.outputs, results, strict=True):
+            step = Step(node, operands, self._results(node, operands), self._random.get(node.name))
+            for tensor, array in zip(node.outputs, self._adjust(step) if self._adjust else step.results, strict=True):
                 self._check_shape(tensor, array)
-                self.arrays[tensor.name] = array
+                self.arrays[tensor.name] = self._as_stored(node, tensor.type.dtype, array)
         except Error as error:
             raise error.within(str(node)) from None
-        return Step(node, operands, results)
+        return step
+
+    def _as_stored(self, node: Node, dtype: str | None, array: Array) -> Array:
+        if not is_float(dtype) or dtype in (None, "float64") or node.op.view or not node.operands:
+            return array
+        if isinstance(node.op, Cast):
+            source = self.graph.tensors[node.operands[0]].type.dtype
+            exact = source == dtype or (dtype == "float32" and is_float(source) and source != "float64")
+            return array if exact else rounded(array, dtype)
+        largest = float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
+        if not array.size or -largest <= array.min() <= array.max() <= largest:
+            return array
+        return np.where(np.abs(array) > largest, rounded(array, dtype), array)
 
     def _results(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         first = node.outputs[0]
@@ -76,7 +113,7 @@ class Run:
             for array, t in zip(operands, self.graph.operand_types(node), strict=True)
         ]
         made = [Region.whole(self._shape(t) or (), t.dtype or "") for t in types]
-        return compute(node.op, Piece(read, made), operands)
+        return compute(node.op, Piece(read, made, self._random.get(node.name)), operands)
 
     def _shape(self, tensor: TensorType) -> tuple[int, ...] | None:
         return integer_shape(tensor.shape and tuple(substitute(size, self._sizes) for size in tensor.shape))
@@ -128,6 +165,11 @@ def widened(array: Array, dtype: str | None) -> Array:
     return np.asarray(array).astype(working_dtype(dtype), copy=False) if dtype and BITS[dtype] else array
 
 
+def rounded(array: Array, dtype: str | None) -> Array:
+    """The nearest numbers that a type has, in the type that runs compute in."""
+    return widened(narrowed(np.asarray(array), dtype), dtype) if is_float(dtype) else widened(array, dtype)
+
+
 def narrowed(array: Array, dtype: str | None) -> Array:
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         return array.astype(numpy_dtype(dtype)) if dtype and (is_float(dtype) or dtype == "complex64") else array

@@ -1,0 +1,177 @@
+"""Choosing the runs that a check is made of: their sizes, and how their inputs are drawn.
+
+One run on small, ordinary inputs misses whatever needs a long sequence, a large number, a size of 1 or the other
+branch of a condition. So the first run is followed by others, each aimed at one of those.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ffcli.errors import CannotRun, Error
+from ffcli.ir.dim import Dim, substitute, symbols
+from ffcli.ir.dtype import BITS, is_float
+from ffcli.ir.graph import Graph
+from ffcli.ops.source import Input
+from ffcli.run.budget import check_budget, effort, elements
+from ffcli.run.sizing import USUAL_FLOOR, Sizing
+from ffcli.run.thresholds import Threshold, magnitudes, position_symbols, size_thresholds
+from ffcli.run.values import Draw
+from ffcli.text import listing, quote
+
+#: The effort that any one run may take beside the first, which is a few seconds' worth.
+ALLOWANCE = 5 * 10**10
+
+#: Lengths for a model that computes with positions, longest first. Relative positions saturate at about 128.
+_LONG = (150, 40)
+_LARGE, _SMALL = 16.0, 1 / 64
+#: Inputs with few elements are drawn again until there have been this many, in at most so many runs.
+_ENOUGH_ELEMENTS, _MOST_REPEATS = 64, 12
+
+
+class Trial(NamedTuple):
+    """One run of a check."""
+
+    dims: Mapping[str, int]
+    draw: Draw = Draw()
+    #: Whether no verdict can be given without it.
+    needed: bool = False
+
+    def __str__(self) -> str:
+        words = [f"{name}={size}" for name, size in self.dims.items()]
+        if self.draw.scale != 1:
+            words.append(f"inputs scaled by {self.draw.scale:.3g}")
+        return ", ".join(words) or "other inputs" * bool(self.draw.number)
+
+
+class Trials:
+    """The trials for one graph, or for two that are compared. `notes` says what they leave untried."""
+
+    def __init__(self, graphs: Sequence[Graph]) -> None:
+        self._graphs, self.sizing = graphs, Sizing(graphs)
+        self.first = Trial(self.sizing.smallest())
+        self.notes: list[str] = []
+        self._chosen = [self.first]
+        self._allowance = max(ALLOWANCE, 1.5 * effort(self.sizing.bind(self.first.dims)))
+        shapes = [node.op.shape for g in graphs for node in g.nodes if isinstance(node.op, Input) and node.op.shape]
+        #: The symbols that are only ever an input's first size, if there are others.
+        self._batch = symbols(shape[0] for shape in shapes) - symbols(size for shape in shapes for size in shape[1:])
+        if self._batch.issuperset(self.sizing.names):
+            self._batch = frozenset()
+
+    def __iter__(self) -> Iterator[Trial]:
+        yield self.first
+        if self.sizing.names:
+            yield from self._longer()
+            yield from self._at(dict.fromkeys(self.sizing.names, 1))
+        if len(self._graphs) > 1:
+            yield from self._other_values()
+
+    def aimed_at(self, place: Sequence[int]) -> Iterator[Trial]:
+        """Trials that reach one element of a stored tensor, be it looked up by an input or by a position."""
+        yield self._next(self.first.dims, rows=tuple(place))
+        for index in sorted(set(place)):
+            floors = {name: 1 if name in self._batch else index + 2 for name in self.sizing.names}
+            yield from self._at(floors, allowance=10 * self._allowance, rows=tuple(place))
+
+    def _next(
+        self, dims: Mapping[str, int], scale: float = 1.0, rows: tuple[int, ...] = (), needed: bool = False
+    ) -> Trial:
+        self._chosen.append(Trial(dims, Draw(len(self._chosen), scale, rows), needed))
+        return self._chosen[-1]
+
+    def _at(self, floors: Mapping[str, int], allowance: float = 0, rows: tuple[int, ...] = ()) -> list[Trial]:
+        """A trial from these floors up, unless its sizes are impossible, tried already, or too much work."""
+        dims = self.sizing.from_floors(floors)
+        if dims is None or any(trial.dims == dims for trial in self._chosen) or not self._affords(dims, allowance):
+            return []
+        return [self._next(dims, rows=rows)]
+
+    def _affords(self, dims: Mapping[str, int], allowance: float = 0) -> bool:
+        try:
+            check_budget(graphs := self.sizing.bind(dims))
+        except CannotRun:
+            return False
+        return effort(graphs) <= (allowance or self._allowance)
+
+    def _longer(self) -> Iterator[Trial]:
+        """Sizes past the models' thresholds. One run past the highest does for the lower ones too."""
+        each = [size_thresholds(graph) for graph in self._graphs]
+        shared = set.intersection(*({threshold.count for threshold in own} for own in each))
+        pending = [t for own in each for t in own if t.size != 0 and symbols([t.size]) <= set(self.sizing.names)]
+        reaches = {threshold: self._floor_past(threshold) for threshold in pending}
+        skipped = []
+        for threshold in sorted(pending, key=lambda threshold: -reaches[threshold]):
+            if not reaches[threshold] or any(_passes(trial.dims, threshold) for trial in self._chosen):
+                continue
+            floors = self._floors(reaches[threshold], symbols([threshold.size]))
+            dims = self.sizing.from_floors(floors)
+            if dims is None or not _passes(dims, threshold, margin=0) or any(t.dims == dims for t in self._chosen):
+                continue  # the models' constraints keep it out of reach
+            if threshold.count not in shared:
+                yield self._next(dims, needed=not self._affords(dims))
+            elif self._affords(dims):
+                yield self._next(dims)
+            else:
+                skipped.append(threshold)
+        if skipped:
+            numbers = listing(dict.fromkeys(f"{t.count:,} in node {quote(t.node)}" for t in skipped), 3)
+            self.notes.append(f"No size went past {numbers}, which takes long; --dim sets a size.")
+        positions = frozenset().union(*(names for g in self._graphs for names in position_symbols(g).values()))
+        for length in _LONG if (lengths := (positions - self._batch) & set(self.sizing.names)) else ():
+            if any(min(trial.dims[name] for name in lengths) >= length for trial in self._chosen):
+                break
+            yield from self._at(self._floors(length, lengths), allowance=ALLOWANCE / 10)
+
+    def _floors(self, length: int, names: frozenset[str]) -> dict[str, int]:
+        """`length` for these symbols. A batch is small, to make room, unless there is nothing else to lengthen."""
+        long = names - self._batch or names
+        others = {
+            name: (2 if length < _LONG[0] else 1) if name in self._batch else USUAL_FLOOR for name in self.sizing.names
+        }
+        return others | dict.fromkeys(long, length)
+
+    def _floor_past(self, threshold: Threshold) -> int:
+        """The least value of its symbols that takes a size well past its threshold, or 0 if none does."""
+
+        def passes(length: int) -> bool:
+            return _passes(self._floors(length, symbols([threshold.size])), threshold)
+
+        high = next((1 << power for power in range(26) if passes(1 << power)), 0)
+        low = high // 2
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if passes(middle) else (middle, high)
+        return high
+
+    def _other_values(self) -> Iterator[Trial]:
+        """Large inputs reach clips and the tails of activations, and small ones each `eps`."""
+        larger = self.sizing.from_floors({name: size + 1 for name, size in self.first.dims.items()})
+        dims = larger if larger is not None and self._affords(larger) else self.first.dims
+        graphs = self.sizing.bind(self.first.dims)
+        inputs = [node.outputs[0].type for graph in graphs for node in graph.nodes if isinstance(node.op, Input)]
+        dtypes = {tensor.type.dtype or "" for graph in graphs for tensor in graph.tensors.values()}
+        # Large inputs overflow the types with a short range, in models that are right for the inputs that they get.
+        short = any(is_float(dtype) and dtype != "bfloat16" and (BITS[dtype] or 0) < 32 for dtype in dtypes)
+        yield self._next(dims, 1.0 if short else _LARGE)
+        ours, theirs = map(magnitudes, self._graphs)
+        for bound in sorted(ours ^ theirs)[-3:]:
+            if bound > 2:
+                yield self._next(self.first.dims, bound if bound > _LARGE else bound**2)
+        if any(is_float(tensor.dtype) for tensor in inputs):
+            yield self._next(self.first.dims, _SMALL)
+        fewest = min((max(elements(tensor), 1) for tensor in inputs), default=_ENOUGH_ELEMENTS)
+        repeats = min(math.ceil(_ENOUGH_ELEMENTS / fewest), _MOST_REPEATS, int(ALLOWANCE / 100 / effort(graphs)))
+        while len(self._chosen) < max(repeats, 3):
+            yield self._next(self.first.dims)
+
+
+def _passes(dims: Mapping[str, int], threshold: Threshold, margin: int = 2) -> bool:
+    """Whether a size is past its threshold, with a few positions to spare."""
+    try:
+        size: Dim = substitute(threshold.size, dims)
+    except Error:  # a division by zero
+        return False
+    return isinstance(size, int) and size > threshold.count + margin
