@@ -25,6 +25,7 @@ def with_weights(graph: Graph, file: Name) -> Graph:
     """The graph with a file's values for the tensors of the same names. They replace any that it had."""
     values = read_weights(file)
     stored = [node.outputs[0].name for node in graph.nodes if node.op.name == "weight"]
+    values = values | _by_transformers_names(graph, values)
     if stored and not any(name in values for name in stored):
         raise Error(
             "it has a value for none of the model's weights",
@@ -32,6 +33,14 @@ def with_weights(graph: Graph, file: Name) -> Graph:
             hint="values go by name; give the file that the model was read or rewritten from",
         ).within(label(file))
     return replace(graph, values=graph.values | values)
+
+
+def _by_transformers_names(graph: Graph, values: Values) -> Values:
+    """A built-in's weights from a checkpoint of transformers, which packs and names some of them otherwise."""
+    from ffcli.analysis.transformers_names import checkpoint_names
+
+    found = checkpoint_names(graph, values)
+    return Values(lambda: {name: partial(stored.read, values.__getitem__) for name, stored in found.items()})
 
 
 def read_weights(file: Name) -> Values:
@@ -46,6 +55,10 @@ def read_weights(file: Name) -> Values:
             raise Error(f"cannot read it: {cause_of(error)}") from None
         if _SAFETENSORS.match(head):
             return _safetensors(Path(file))
+        if syntax_of(head) == "pt2":
+            from ffcli.formats.pytorch.archive import archive_values
+
+            return archive_values(Path(file))
         if syntax_of(head) == "onnx":
             from ffcli.formats.onnx.values import onnx_values
 

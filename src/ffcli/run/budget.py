@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ffcli.analysis.measures import node_macs
 from ffcli.errors import CannotRun, Error
 from ffcli.ir.graph import Graph, Node
-from ffcli.ir.tensor import TensorType, integer_shape, spell_shape
+from ffcli.ir.tensor import TensorType, spell_shape
 from ffcli.ops.attention import Attending
 from ffcli.run.schedule import schedule
 from ffcli.text import quote
@@ -114,9 +115,8 @@ def _scores(graph: Graph, node: Node) -> int:
 
 def _macs(graph: Graph, node: Node) -> int:
     output = node.outputs[0].type
-    shapes = [integer_shape(t.shape) for t in (output, *graph.operand_types(node))]
     try:
-        macs = 0 if None in shapes else _known([node.op.macs(*shapes)])
+        macs = _known([node_macs(graph, node)])
     except Error:  # they are not known, as for an `If` whose branches differ
         macs = 0
     return macs * (1 + output.degrees.copy if output.parallel else 1)

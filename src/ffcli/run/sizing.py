@@ -11,9 +11,7 @@ from ffcli.builder.binding import bind
 from ffcli.errors import CannotRun, Error
 from ffcli.ir.constraints import Condition, Constraint, solved
 from ffcli.ir.dim import Dim, Expr, substitute, symbol, symbols, terms
-from ffcli.ir.graph import Graph, Node
-from ffcli.ops.attention import Attention
-from ffcli.ops.pointwise import Pointwise
+from ffcli.ir.graph import Graph
 from ffcli.ops.source import Input
 from ffcli.run.uses import Kind, uses
 from ffcli.run.whole import is_supplied
@@ -45,7 +43,6 @@ class Sizing:
         self._stated = [constraint for graph in graphs for constraint in graph.constraints]
         #: A constraint's first option is the usual case. The others are a size of 1 that is broadcast.
         usual: list[Condition] = [constraint.options[0] for constraint in self._stated]
-        usual += [constraint for graph in graphs for node in graph.nodes for constraint in _broadcasts(graph, node)]
         matched = list(_same_sources(graphs))
         nonempty = [Constraint(size, ">=", 1) for graph in graphs for size in _formulas(graph)]
         tied = {name for c in (*usual, *matched) if c.options[0].relation == "==" for name in c.symbols}
@@ -141,20 +138,6 @@ def _default_sizes(graph: Graph) -> Iterator[Constraint]:
             yield from (
                 Constraint(a, "==", b) for a, b in zip(op.shape or (), op.default.shape, strict=False) if a != b
             )
-
-
-def _broadcasts(graph: Graph, node: Node) -> Iterator[Constraint]:
-    """Broadcasting records no constraint, since a symbol might be 1. Here none is, so sizes that meet are equal."""
-    shapes, result = [t.shape or () for t in graph.operand_types(node)], node.outputs[0].type.shape or ()
-    if isinstance(node.op, Attention) and result:
-        shapes, result = [*shapes[3:], *((*shape[:-3], 1, 1, 1) for shape in shapes[:3])], (*result[:-1], shapes[1][-2])
-    elif node.op.name in ("matmul", "multi_head_attention"):
-        shapes = [(*shape[:-2], 1, 1) for shape in shapes[:3] if min(map(len, shapes[:2])) > 1]
-    elif not isinstance(node.op, Pointwise) and node.op.name != "broadcast":
-        return
-    for shape in shapes:
-        pairs = zip(reversed(shape), reversed(result), strict=False)
-        yield from (Constraint(size, "==", whole) for size, whole in pairs if size not in (1, whole))
 
 
 def _mask_lengths(graph: Graph, names: Sequence[str]) -> Iterator[Constraint]:

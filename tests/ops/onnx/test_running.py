@@ -9,6 +9,7 @@ from onnx import defs, helper, numpy_helper
 
 from ffcli.errors import CannotRun
 from ffcli.formats.onnx.reader import import_model
+from ffcli.formats.onnx.values import onnx_values
 from ffcli.ops.onnx import onnxruntime as backend
 from tests.formats.onnx.oracle import feeds, model, observed
 from tests.ops.onnx.test_node_tests import as_array
@@ -200,7 +201,7 @@ def onnxruntimes(proto, given):
 def outcome(proto, given, expected):
     """How our results differ, or else "ok" or "refused"."""
     try:
-        found = evaluate(import_model(proto), given)
+        found = evaluate(import_model(proto), dict(onnx_values(proto.SerializeToString(), None)) | given)
     except CannotRun as error:
         return "refused" if "ffcli[onnxruntime]" in str(error) else str(error)
     for name in found.keys() & expected.keys():

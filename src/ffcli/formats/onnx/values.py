@@ -4,58 +4,53 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
-from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from ffcli.errors import Error, Notice, cause_of, within
 from ffcli.formats.onnx.nodes import Nodes
-from ffcli.formats.onnx.wire import corrupt, parse_model
+from ffcli.formats.onnx.wire import Bytes, corrupt, parse_outline, restored
 from ffcli.ir.arrays import Readers, Values
+from ffcli.ir.dtype import is_float, numpy_dtype
 from ffcli.lazy import Array
+from ffcli.ops.foreign import Onnx
 from ffcli.text import counted, listing, quote
 
 
-def onnx_values(data: bytes, path: Path | None) -> Values:
+def onnx_values(data: Bytes, path: Path | None) -> Values:
     """The values of the ONNX file with these bytes. `path` is where it lies, or None if it came through a pipe."""
     return Values(partial(_readers, data, path and path.absolute()))
 
 
-def _readers(data: bytes, path: Path | None) -> Readers:
-    model = parse_model(data)
+def _readers(data: Bytes, path: Path | None) -> Readers:
     readers: dict[str, Callable[[], Array]] = {}
     absent: dict[str, list[str]] = {}
     with within(path.name if path else "standard input"):
-        tensors = Nodes(model).stored | dict(_constants(model.graph))
-        for name, tensor in tensors.items():
-            if tensor.data_location != TensorProto.EXTERNAL:
-                readers[name] = partial(_decode, name, tensor)
-            elif tensor.external_data:
-                fields = {entry.key: entry.value for entry in tensor.external_data}
-                location = _inside_folder(name, fields.get("location", ""))
+        nodes = Nodes(parse_outline(data))
+        for name, tensor in (nodes.stored | nodes.constants).items():
+            fields = {entry.key: entry.value for entry in tensor.external_data}
+            if name in nodes.sparse:
+                readers[name] = partial(_densify, nodes.sparse[name], data)
+            elif tensor.data_location != TensorProto.EXTERNAL or "location" not in fields:
+                readers[name] = partial(_read_inside, name, tensor, data)
+            else:
+                location = _inside_folder(name, fields["location"])
                 if path and os.path.isfile(path.parent / location):  # noqa: PTH113  (it never raises)
                     readers[name] = partial(_read_external, name, tensor, path.parent / location, fields)
                 else:
                     absent.setdefault(location, []).append(name)
-    for sparse in model.graph.sparse_initializer:
-        readers[sparse.values.name] = partial(_densify, sparse)
-    for node in model.graph.node:
-        if node.op_type == "ConstantOfShape" and node.input and node.input[0] in readers and node.output:
-            readers[node.output[0]] = partial(_fill, node, readers[node.input[0]])
+    for node in nodes.everything:
+        if node.op.kind == "ConstantOfShape" and node.inputs and node.inputs[0] in readers:
+            readers[node.outputs[0]] = partial(_fill, node.op, readers[node.inputs[0]])
     if absent:
         count = counted(sum(map(len, absent.values())), "tensor")
         where = f"not beside {path.name}" if path else "not found for a model on standard input"
         warnings.warn(f"the values of {count} are in {listing(map(quote, absent), 3)}, which is {where}", Notice, 2)
     return readers
-
-
-def _constants(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
-    for node in graph.node:
-        if node.op_type == "Constant" and node.output:
-            yield from ((node.output[0], attribute.t) for attribute in node.attribute if attribute.name == "value")
 
 
 def _inside_folder(name: str, location: str) -> str:
@@ -77,6 +72,10 @@ def _decode(name: str, tensor: TensorProto) -> Array:
         raise corrupt(f"the data of tensor {quote(name)} does not fill its shape") from None
 
 
+def _read_inside(name: str, tensor: TensorProto, data: Bytes) -> Array:
+    return _decode(name, restored(tensor, data))
+
+
 def _read_external(name: str, tensor: TensorProto, file: Path, fields: Mapping[str, str]) -> Array:
     with within(file.name):
         try:
@@ -95,9 +94,9 @@ def _read_external(name: str, tensor: TensorProto, file: Path, fields: Mapping[s
         return _decode(name, TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw))
 
 
-def _densify(sparse: SparseTensorProto) -> Array:
+def _densify(sparse: SparseTensorProto, data: Bytes) -> Array:
     name = sparse.values.name
-    elements, indices = _decode(name, sparse.values), _decode(name, sparse.indices)
+    elements, indices = _read_inside(name, sparse.values, data), _read_inside(name, sparse.indices, data)
     try:
         dense = np.zeros(tuple(sparse.dims), elements.dtype)
         if indices.ndim == 1:
@@ -109,8 +108,8 @@ def _densify(sparse: SparseTensorProto) -> Array:
     return dense
 
 
-def _fill(node: NodeProto, read_shape: Callable[[], Array]) -> Array:
+def _fill(op: Onnx, read_shape: Callable[[], Array]) -> Array:
     """Some files make their weights with ConstantOfShape."""
-    given = [helper.get_attribute_value(attribute) for attribute in node.attribute if attribute.name == "value"]
-    element = _decode(node.output[0], given[0]).reshape(()) if given else np.float32(0)
-    return np.broadcast_to(element, tuple(read_shape()))
+    tensor = op.attributes["value"]["tensor"] if "value" in op.attributes else {"value": (0,), "dtype": "float32"}
+    element = np.array(tensor["value"][0], float if is_float(tensor["dtype"]) else None)
+    return np.broadcast_to(element.astype(numpy_dtype(tensor["dtype"])), tuple(read_shape()))

@@ -58,8 +58,7 @@ def settled(n: Call, outputs: Sequence[TensorType]) -> Sequence[TensorType]:
 def run(n: Call, arrays: Sequence[Array], at: Piece | None = None) -> tuple[Array, ...]:
     """The node's outputs. Operands and results are in their own types, and a sequence is a list."""
     n = replace(n, operands=list(map(_type_of, arrays)), sizes=Sizes())
-    if not isinstance(at, Piece):
-        at = Piece((), [Region((), (), at, "")] if at else ())
+    at = at or Piece((), ())
     arrays = _for_a_piece(n, at, arrays)
     try:
         if n.kind in _own.by_kind:
