@@ -206,7 +206,7 @@ class Dropout(Pointwise):
         return at.dropout(x, self.rate, at.output)
 
     def pytorch(self, at: Piece, x: Array) -> Array:
-        return x
+        return F.dropout(x, self.rate) if at.random else x
 
 
 class NanToNum(Pointwise):

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
 
 from ffcli.ir.graph import mesh_size
 from ffcli.render.terminal import Columns, Facts, paragraph
 from ffcli.run.compare import Comparison, worst
-from ffcli.run.pytorch.traffic import Traffic
-from ffcli.run.pytorch.verdict import TorchVerdict
 from ffcli.run.verify import Verdict
 from ffcli.text import counted
 
-_COUNTS = ("priced calls", "ran", "priced bytes", "ran at 16 bits", "sent")
+if TYPE_CHECKING:
+    from ffcli.run.pytorch.traffic import Traffic
+    from ffcli.run.pytorch.verdict import TorchVerdict
+
+_COUNTS = ("priced calls", "ran", "priced bytes", "ran as priced", "sent")
 
 
 def numpy_table(verdict: Verdict) -> RenderableType:
@@ -43,9 +46,8 @@ def torch_table(verdict: TorchVerdict) -> RenderableType:
         skipped = int(not any(row.pipeline for row in verdict.traffic))
         heads = ("pipeline", "axis", "collective", *_COUNTS, "result")[skipped:]
         parts += ["", Columns(heads, [_traffic(row)[skipped:] for row in verdict.traffic], right=_COUNTS)]
-        parts.append(
-            paragraph("For one device in one step. The plan prices 16-bit floats; this run sent float64.", "dim")
-        )
+        counting = "What ran is counted in the types that were priced; this run sent float64."
+        parts.append(paragraph(f"For one device in one step. {counting}", "dim"))
     count = mesh_size(verdict.graph.mesh)
     setting = f"{counted(count, 'process')} over {verdict.transport}, with {_values(verdict)}"
     return Group(*parts, *map(paragraph, verdict.notes), "", paragraph(setting))
