@@ -61,7 +61,7 @@ class Assembler:
         self.names = Names(self.nodes, self.tensors)
         # Models repeat their layers, so most nodes have been inferred before.
         self._inferred: dict[tuple[object, ...], tuple[Op, Inference]] = {}
-        self._resolved: dict[tuple[object, ...], tuple[Op, Op]] = {}
+        self._types: dict[TensorType, TensorType] = {}
         self._lookup_sources: dict[str, Node] | None = {} if checks_lookups else None
 
     def assume(self, constraint: Condition) -> None:
@@ -115,19 +115,28 @@ class Assembler:
             self._lookup_sources[tensors[0].name] = node
         return node
 
+    def add_like(
+        self, earlier: Node, name: str, inputs: tuple[str, ...], outputs: Sequence[str], scope: tuple[str, ...]
+    ) -> Node:
+        """Add a node that repeats an earlier one on operands of the same types, so that there is nothing to infer."""
+        if name in self.nodes or not self.tensors.keys().isdisjoint(outputs) or len(self.nodes) >= MAX_NODES:
+            return self.add(name, earlier.op, inputs, list(map(Stated, outputs)))  # which says what is wrong
+        (output,), (result,) = outputs, earlier.outputs
+        tensor = self.tensors[output] = Tensor(output, result.type)
+        node = self.nodes[name] = Node(name, earlier.op, inputs, (tensor,), scope)
+        if self._lookup_sources is not None:
+            self._lookup_sources[output] = node
+        return node
+
     def resolved(self, op: Op, inputs: Sequence[str]) -> Op:
         """What an operator comes to on these inputs. An ONNX operator may turn out to be one of ours."""
         if not isinstance(op, Onnx):
             return op
         operands = [self.tensors[name].type if name else OMITTED for name in inputs]
-        key = (id(op), "" in inputs, *operands)
-        if (known := self._resolved.get(key)) is None:
-            known = op, op  # holding on to `op` keeps its id from being used again
-            if not any(tensor.parallel for tensor in operands):
-                with suppress(Error):  # adding the node finds the same fault, and says where it is
-                    known = op, op.resolved(operands, self.sizes)
-            self._resolved[key] = known
-        return known[1]
+        try:
+            return op if any(tensor.parallel for tensor in operands) else op.resolved(operands, self.sizes)
+        except Error:  # adding the node finds the same fault, and says where it is
+            return op
 
     def _explain(self, error: Error, name: str, op: Op, inputs: Sequence[str], imported_as: str | None) -> None:
         """Add to a rule's short cause: the node, its operands, and where the sizes that do not fit arose."""
@@ -195,7 +204,10 @@ class Assembler:
         while op.optional and given[-1] is None:
             given.pop()
         made = len(self.sizes.fresh_symbols)
-        known = op, infer(op, given, self.mesh, self.sizes)
+        inference = infer(op, given, self.mesh, self.sizes)
+        # Equal types are one object, which saves memory and lets a reader tell a repeat by identity.
+        outputs = [self._types.setdefault(tensor, tensor) for tensor in inference.outputs]
+        known = op, Inference(outputs, inference.mapping, inference.missing)
         if len(self.sizes.fresh_symbols) == made:
             self._inferred[key] = known
         return known

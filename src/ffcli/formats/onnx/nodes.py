@@ -61,10 +61,8 @@ class _Frame(NamedTuple):
     depth: int = 0
 
     def tensors(self, names: Iterable[str]) -> tuple[str, ...]:
-        given = texts(names)
-        if not self.prefix and not self.renamed:
-            return given
-        return tuple(self.renamed.get(name, name and self.prefix + name) for name in given)
+        """What tensors of a subgraph or a function are called in the graph."""
+        return tuple(self.renamed.get(name, name and self.prefix + name) for name in texts(names))
 
 
 class Nodes:
@@ -85,7 +83,10 @@ class Nodes:
         _check_expansion(model.graph.node, self._functions)
         for name, tensor in _initializers(model.graph):
             self._store(name, tensor)
-        self.top = list(self._read(model.graph.node, _Frame(_opsets(model.opset_import) or {"": 1})))
+        self.top = self._read(model.graph.node, _Frame(_opsets(model.opset_import) or {"": 1}))
+        for name, attribute in self._constants.items():
+            if attribute.type == AttributeProto.SPARSE_TENSOR:
+                self.sparse[name] = attribute.sparse_tensor
 
     @property
     def constants(self) -> dict[str, TensorProto]:
@@ -111,49 +112,57 @@ class Nodes:
             tensor = unread(tensor)
         self.stored[name] = tensor
 
-    def _read(self, protos: Iterable[NodeProto], frame: _Frame) -> Iterator[FileNode]:
+    def _read(self, protos: Iterable[NodeProto], frame: _Frame) -> list[FileNode]:
+        """The nodes of a graph or of a function's body. This loop is a fifth of the time that an import takes."""
+        found: list[FileNode] = []
+        renames = frame.prefix or frame.renamed
         for proto in protos:
-            inputs, outputs = frame.tensors(proto.input[:]), frame.tensors(proto.output[:])
-            name, _, _ = texts((proto.name, proto.op_type, proto.domain))
-            name = name and frame.prefix + name
-            if self._functions and (function := self._functions.get((proto.domain, proto.op_type, proto.overload))):
-                yield from self._inline(function, proto, frame, inputs, outputs)
-            elif proto.op_type == "Constant" and outputs and frame.depth and outputs[0] in self._hoisted:
+            name, kind, inputs, outputs = proto.name, proto.op_type, tuple(proto.input[:]), tuple(proto.output[:])
+            texts((name, *inputs, *outputs))
+            if renames:
+                name, inputs, outputs = name and frame.prefix + name, frame.tensors(inputs), frame.tensors(outputs)
+            if self._functions and (function := self._functions.get((proto.domain, kind, proto.overload))):
+                found += self._inline(function, proto, frame, inputs, outputs)
                 continue
-            elif any(outputs):
-                try:
-                    op = self._operator(proto, frame, outputs)
-                except Error as error:
-                    raise error.within(f"node {quote(name or outputs[0])} ({proto.op_type})") from None
-                while inputs and not inputs[-1]:
-                    inputs = inputs[:-1]
-                notes = proto.metadata_props
-                modules = next((str(note.value) for note in notes if note.key == _SCOPES_KEY), "") if notes else ""
-                yield self._noted(FileNode(name, op, inputs + op.captures, tuple(filter(None, outputs)), modules))
+            if not any(outputs) or (frame.depth and kind == "Constant" and outputs[0] in self._hoisted):
+                continue
+            try:
+                op = self._operator(proto, kind, frame, outputs)
+            except Error as error:
+                raise error.within(f"node {quote(name or outputs[0])} ({kind})") from None
+            while inputs and not inputs[-1]:
+                inputs = inputs[:-1]
+            if "" in outputs:
+                outputs = tuple(filter(None, outputs))
+            modules = ""
+            for note in proto.metadata_props[:]:
+                if note.key == _SCOPES_KEY:
+                    modules = str(note.value)
+            node = FileNode(name, op, inputs + op.captures, outputs, modules)
+            self.everything.append(node)
+            found.append(node)
+        return found
 
-    def _noted(self, node: FileNode) -> FileNode:
-        self.everything.append(node)
-        return node
-
-    def _operator(self, proto: NodeProto, frame: _Frame, outputs: Sequence[str]) -> Onnx:
-        attributes = _attributes(proto, frame)
-        if proto.op_type == "Constant" and attributes and not frame.depth:
-            self._constants[outputs[0]] = attribute = attributes[0][1]
-            if attribute.type == AttributeProto.SPARSE_TENSOR:
-                self.sparse[outputs[0]] = attribute.sparse_tensor
+    def _operator(self, proto: NodeProto, kind: str, frame: _Frame, outputs: Sequence[str]) -> Onnx:
+        """A node's operator. Nodes that differ only in their names and operands share one."""
+        attributes = _attributes(proto, frame) if frame.calls else proto.attribute[:]
+        if kind == "Constant" and attributes and not frame.depth:
+            self._constants[outputs[0]] = attributes[0]
         places = (0,) if len(outputs) == 1 else tuple(place for place, name in enumerate(outputs) if name)
-        domain = "" if proto.domain == "ai.onnx" else proto.domain
+        domain = "" if (domain := proto.domain) == "ai.onnx" else domain
         opset = frame.opsets.get(domain, 1)
-        key = None
-        if not attributes or all(_is_brief(attribute) for _, attribute in attributes):
-            key = (domain, proto.op_type, opset, places, *[(name, a.SerializeToString()) for name, a in attributes])
-            if op := self._ops.get(key):
-                return op
+        key = (domain, kind, opset, places, *map(AttributeProto.SerializeToString, attributes))
+        if (op := self._ops.get(key)) is not None:
+            return op
+
+        texts((kind, domain))
         captures: dict[str, None] = {}
-        values = FrozenMap({name: self._value(attribute, frame, captures) for name, attribute in attributes})
-        fields = {"domain": domain, "type": proto.op_type, "opset": opset, "outputs": places}
+        values = FrozenMap({attribute.name: self._value(attribute, frame, captures) for attribute in attributes})
+        fields = {"domain": domain, "type": kind, "opset": opset, "outputs": places}
         op = Onnx.parse(fields | {"attributes": values, "captures": tuple(captures)}, "field")
-        return op if key is None else self._ops.setdefault(key, op)
+        if all(map(_is_brief, attributes)):
+            self._ops[key] = op
+        return op
 
     def _value(self, attribute: AttributeProto, frame: _Frame, captures: dict[str, None]) -> Any:
         texts([attribute.name])
@@ -167,7 +176,7 @@ class Nodes:
             raise Error(f"its subgraphs are nested past the limit of {MAX_SUBGRAPH_DEPTH} levels")
         frame = self._hoist(_initializers(graph), graph.node, frame)._replace(depth=frame.depth + 1)
         inputs = tuple(name for name in frame.tensors(value.name for value in graph.input) if name not in self.stored)
-        nodes, outputs = list(self._read(graph.node, frame)), frame.tensors(value.name for value in graph.output)
+        nodes, outputs = self._read(graph.node, frame), frame.tensors(value.name for value in graph.output)
         local = {"", *inputs}
         for node in nodes:
             captures.update(dict.fromkeys(name for name in node.inputs if name not in local))
@@ -186,21 +195,21 @@ class Nodes:
 
     def _inline(
         self, function: FunctionProto, call: NodeProto, frame: _Frame, inputs: Sequence[str], outputs: Sequence[str]
-    ) -> Iterator[FileNode]:
+    ) -> list[FileNode]:
         renamed = dict.fromkeys(function.input, "") | dict(zip(function.input, inputs, strict=False))
         results = [(formal, actual) for formal, actual in zip(function.output, outputs, strict=False) if actual]
         copies = [(formal, actual) for formal, actual in results if renamed.setdefault(formal, actual) != actual]
-        attributes = {default.name: default for default in function.attribute_proto} | dict(_attributes(call, frame))
+        attributes = {given.name: given for given in (*function.attribute_proto, *_attributes(call, frame))}
         opsets = {**frame.opsets, **_opsets(function.opset_import)}
         prefix = self._names.claim(f"{frame.prefix}{call.name or call.op_type}") + "/"
         inside = _Frame(opsets, prefix, renamed, attributes, frame.calls + 1, frame.depth)
         if frame.depth:
             inside = self._hoist([], (node for node in function.node if renamed.keys().isdisjoint(node.output)), inside)
-        yield from self._read(function.node, inside)
+        nodes = self._read(function.node, inside)
         for formal, actual in copies:  # an output that is also an input, or another output
-            yield self._noted(
-                FileNode("", Onnx(type="Identity", opset=opsets.get("", 1)), (renamed[formal],), (actual,))
-            )
+            nodes.append(FileNode("", Onnx(type="Identity", opset=opsets.get("", 1)), (renamed[formal],), (actual,)))
+            self.everything.append(nodes[-1])
+        return nodes
 
     @cached_property
     def _names(self) -> Names:
@@ -226,7 +235,7 @@ def _constant_weights(nodes: Iterable[NodeProto], frame: _Frame) -> Iterator[tup
     for node in nodes:
         if node.op_type != "Constant" or node.domain not in ("", "ai.onnx") or len(node.output) != 1:
             continue
-        for _, attribute in _attributes(node, frame)[:1]:
+        for attribute in _attributes(node, frame)[:1]:
             tensor = constant_tensor(attribute)
             if isinstance(tensor, SparseTensorProto) or (tensor is not None and _may_be_weight(tensor)):
                 yield texts(node.output)[0], tensor
@@ -239,12 +248,17 @@ def _may_be_weight(tensor: TensorProto) -> bool:
     return bool(tensor.dims) and (is_float(dtype) or dtype in ("int8", "uint8", "int4", "uint4"))
 
 
-def _attributes(proto: NodeProto, frame: _Frame) -> list[tuple[str, AttributeProto]]:
-    """A node's attributes by name. One that refers to an attribute that the call left out is left out."""
-    if not frame.calls:
-        return [(attribute.name, attribute) for attribute in proto.attribute[:]]
-    found = ((a.name, frame.attributes.get(a.ref_attr_name) if a.ref_attr_name else a) for a in proto.attribute)
-    return [(name, attribute) for name, attribute in found if attribute is not None]
+def _attributes(proto: NodeProto, frame: _Frame) -> list[AttributeProto]:
+    """A node's attributes, with the call's value for each that refers to one. If the call has none, it is left out."""
+    found = []
+    for attribute in proto.attribute:
+        if not frame.calls or not attribute.ref_attr_name:
+            found.append(attribute)
+        elif (given := frame.attributes.get(attribute.ref_attr_name)) is not None:
+            found.append(AttributeProto())
+            found[-1].CopyFrom(given)
+            (found[-1].name,) = texts([attribute.name])
+    return found
 
 
 def _is_brief(attribute: AttributeProto) -> bool:

@@ -18,7 +18,7 @@ from ffcli.formats.onnx.roles import Roles
 from ffcli.formats.onnx.scopes import Scope, node_scopes, weight_scope
 from ffcli.formats.onnx.wire import Bytes, corrupt, parse_outline
 from ffcli.ir.frozen import FrozenMap
-from ffcli.ir.graph import Graph
+from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import Op
 from ffcli.ir.order import topological_order
 from ffcli.ir.tensor import Shape
@@ -68,6 +68,10 @@ class _Import:
         #: The initializers that are not in the graph yet. Each goes just ahead of the first node that reads it.
         self.waiting = dict(stored)
         self.node_names: set[str] = set()
+        # Models repeat their layers, so most nodes are like an earlier one. These are by the identities of the
+        # file's operator and of the operands' types, which all outlive the import.
+        self.resolved: dict[tuple[int, ...], Op] = {}
+        self.earlier: dict[tuple[int, ...], Node] = {}
         self.assembler = Assembler(checks_lookups=True)
         self.assembler.sizes.reserve(declared.names)
         self.assembler.sizes.divisions_floor = model.producer_name == "pytorch"
@@ -97,20 +101,37 @@ class _Import:
     def _add_source(self, tensor: str, op: Op, scope: Scope) -> None:
         taken = tensor in self.node_names or tensor in self.assembler.nodes
         name = self.assembler.names.unused(tensor) if taken else tensor
-        self.assembler.add(name, op, (), [Stated(tensor)], scope=scope)
+        if tensor and (earlier := self.earlier.get((id(op),))):
+            self.assembler.add_like(earlier, name, (), (tensor,), scope)
+        else:
+            self.earlier[id(op),] = self.assembler.add(name, op, (), [Stated(tensor)], scope=scope)
 
     def _add(self, node: FileNode, scope: Scope) -> None:
-        assembler, name, kind = self.assembler, node.name, node.op.type
+        assembler, (name, written, inputs, outputs, _) = self.assembler, node
         if not name or name in assembler.nodes:
-            name = assembler.names.unused(name or kind)
-        op = assembler.resolved(node.op, node.inputs)
-        if kind in ("Constant", "ConstantOfShape"):
+            name = assembler.names.unused(name or written.type)
+        tensors = assembler.tensors
+        key = (id(written), *[id(tensors[tensor].type) if tensor else 0 for tensor in inputs])
+        earlier = self.earlier.get(key)
+        if earlier and outputs[0] not in self.roles.may_be_weights:
+            assembler.add_like(earlier, name, inputs, outputs, scope)
+            return
+
+        if (op := self.resolved.get(key)) is None:
+            op = self.resolved[key] = assembler.resolved(written, inputs)
+        if outputs[0] in self.roles.may_be_weights:
             op = self.roles.made_by(node, op)
-        if self.ruleless and node.op.kind in self.ruleless:
-            outputs = [self.declared.stated(tensor, assembler.sizes) for tensor in node.outputs]
-        else:
-            outputs = list(map(Stated, node.outputs))
-        assembler.add(name, op, node.inputs, outputs, scope=scope, imported_as=kind)
+        if self.ruleless and written.kind in self.ruleless:
+            stated = [self.declared.stated(tensor, assembler.sizes) for tensor in outputs]
+            assembler.add(name, op, inputs, stated, scope=scope, imported_as=written.type)
+            return
+        fresh = len(assembler.sizes.fresh_symbols)
+        added = assembler.add(name, op, inputs, list(map(Stated, outputs)), scope=scope, imported_as=written.type)
+        # More than the operands' types goes into a fresh symbol, a role, and what a lookup demands of its table.
+        looks_up = op.name == "take" and tensors[inputs[1]].type.value is None
+        special = looks_up or op is not self.resolved[key] or len(assembler.sizes.fresh_symbols) > fresh
+        if len(outputs) == 1 and not special and not assembler.has_faults:
+            self.earlier[key] = added
 
 
 def _metadata(model: ModelProto) -> FrozenMap:

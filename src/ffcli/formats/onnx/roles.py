@@ -27,6 +27,7 @@ from ffcli.ir import initializer
 from ffcli.ir.dtype import BITS, is_float, is_integer
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import integer_shape
+from ffcli.ir.values import MAX_ELEMENTS
 from ffcli.lazy import Array
 from ffcli.ops.constant import Constant
 from ffcli.ops.onnx.uses import SETTING, STATISTIC, TABLE, TERM, WEIGHT, uses_of
@@ -73,6 +74,11 @@ class Roles:
         )
         #: The names of the Constant nodes' tensors that are weights.
         self.weights_in_nodes = {name: None for name in nodes.constant_names if self._is_weight(name)}
+        #: Those, and the tensors of the ConstantOfShape nodes that stand where a weight could.
+        self.may_be_weights = set(self.weights_in_nodes)
+        for node in ordered:
+            if node.op.type == "ConstantOfShape" and uses.get(node.outputs[0], 0) & (WEIGHT | TERM | TABLE):
+                self.may_be_weights.add(node.outputs[0])
 
     def _pass_back(self, node: FileNode, scales: set[str]) -> None:
         uses, op = self._uses, node.op
@@ -124,7 +130,12 @@ class Roles:
         if self._is_weight(name):
             shape, dtype = stored_type(tensor)[:2]
             return self._weight(name, shape=shape, dtype=dtype)
-        return self._shared(Constant, tensor_fields(tensor))
+        if math.prod(tensor.dims) > MAX_ELEMENTS or not tensor.raw_data:
+            return self._shared(Constant, tensor_fields(tensor))
+        key = (tensor.data_type, tensor.raw_data, *tensor.dims)  # this spares decoding those that repeat
+        if key not in self._made:
+            self._made[key] = Constant.parse(tensor_fields(tensor), "field")
+        return self._made[key]
 
     def made_by(self, node: FileNode, op: Op) -> Op:
         """What a Constant or a ConstantOfShape is, given the operator that it means: that one, or a weight."""
