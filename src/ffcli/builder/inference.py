@@ -26,7 +26,7 @@ class Inference(NamedTuple):
 
 def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) -> Inference:
     """Infer a node. `given` has None for an operand that is left out, and may stop short of the weights."""
-    specs = _weight_specs(op, given)
+    specs = _weight_specs(op, given) if op.weight_names() else {}
     padded = [*given, *[None] * (len(op.operands) + len(specs) - len(given))]
     missing = [index for index in specs if padded[index] is None]
     operands = [tensor or OMITTED for tensor in padded]
@@ -79,9 +79,9 @@ def check_arity(op: Op, inputs: Sequence[str]) -> None:
 def _weight_specs(op: Op, given: Sequence[TensorType | None]) -> dict[int, WeightSpec]:
     names, first = op.weight_names(), len(op.operands)
     shapes = [tensor and tensor.shape for tensor in given[:first]]
-    if names and None not in shapes:
+    if None not in shapes:
         return dict(enumerate(op.weights(*shapes), first))
-    if names and (len(given) < first + len(names) or None in given):
+    if len(given) < first + len(names) or None in given:
         raise Error("its weights cannot be derived, since its input's shape is unknown", hint="name them")
     return {}
 

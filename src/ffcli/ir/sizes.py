@@ -203,8 +203,11 @@ class Sizes:
 
     def broadcast(self, *shapes: Shape) -> Shape:
         """NumPy's broadcasting. Demands that sizes which meet are equal, or that one of them is 1."""
+        distinct = set(shapes) - {()}
+        if len(distinct) <= 1:
+            return distinct.pop() if distinct else ()
         result = broadcast(*shapes)
-        for axis in range(-len(result), 0):
+        for axis in range(-len(result), 0) if any(map(dim.symbols, distinct)) else ():
             meeting = dict.fromkeys(shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1)
             for a, b in combinations(meeting, 2):
                 members = dict.fromkeys([*self._broadcast_from(a), *self._broadcast_from(b)])

@@ -111,6 +111,14 @@ class Constant(Op):
         value = checked(lambda items: _to_elements(items, kind.dtype))(elements)
         return fields | {"shape": kind.shape, "value": value}
 
+    @classmethod
+    def decoded(cls, fields: Mapping[str, Any]) -> Self:
+        """A constant whose flat `value` was decoded from a typed array, so that its elements need no checking."""
+        value = fields.get("value")
+        if len(fields["shape"]) > MAX_RANK or (value and fields["dtype"] != "string" and str in set(map(type, value))):
+            return cls.parse(dict(fields), "attribute")  # infinities are spelt as text
+        return cls.model_construct(shape=tuple(fields["shape"]), dtype=fields["dtype"], value=value)
+
     def infer(self, sizes: Sizes, operands: Sequence[TensorType]) -> Sequence[TensorType]:
         tensor = TensorType(self.shape, self.dtype)
         return [tensor._replace(value=self.value) if is_small(tensor) else tensor]

@@ -101,10 +101,14 @@ class _Import:
     def _add_source(self, tensor: str, op: Op, scope: Scope) -> None:
         taken = tensor in self.node_names or tensor in self.assembler.nodes
         name = self.assembler.names.unused(tensor) if taken else tensor
+        self._add_stored(name, op, (), tensor, scope)
+
+    def _add_stored(self, name: str, op: Op, inputs: tuple[str, ...], tensor: str, scope: Scope) -> None:
+        """Add a node whose type follows from its operator alone."""
         if tensor and (earlier := self.earlier.get((id(op),))):
-            self.assembler.add_like(earlier, name, (), (tensor,), scope)
+            self.assembler.add_like(earlier, name, inputs, (tensor,), scope)
         else:
-            self.earlier[id(op),] = self.assembler.add(name, op, (), [Stated(tensor)], scope=scope)
+            self.earlier[id(op),] = self.assembler.add(name, op, inputs, [Stated(tensor)], scope=scope)
 
     def _add(self, node: FileNode, scope: Scope) -> None:
         assembler, (name, written, inputs, outputs, _) = self.assembler, node
@@ -119,17 +123,18 @@ class _Import:
 
         if (op := self.resolved.get(key)) is None:
             op = self.resolved[key] = assembler.resolved(written, inputs)
-        if outputs[0] in self.roles.may_be_weights:
-            op = self.roles.made_by(node, op)
+        if outputs[0] in self.roles.may_be_weights and (weight := self.roles.weight_made_by(node, op)):
+            self._add_stored(name, weight, inputs, outputs[0], scope)
+            return
         if self.ruleless and written.kind in self.ruleless:
             stated = [self.declared.stated(tensor, assembler.sizes) for tensor in outputs]
             assembler.add(name, op, inputs, stated, scope=scope, imported_as=written.type)
             return
         fresh = len(assembler.sizes.fresh_symbols)
         added = assembler.add(name, op, inputs, list(map(Stated, outputs)), scope=scope, imported_as=written.type)
-        # More than the operands' types goes into a fresh symbol, a role, and what a lookup demands of its table.
+        # More than the operands' types goes into a fresh symbol, and into what a lookup demands of its table.
         looks_up = op.name == "take" and tensors[inputs[1]].type.value is None
-        special = looks_up or op is not self.resolved[key] or len(assembler.sizes.fresh_symbols) > fresh
+        special = looks_up or len(assembler.sizes.fresh_symbols) > fresh
         if len(outputs) == 1 and not special and not assembler.has_faults:
             self.earlier[key] = added
 

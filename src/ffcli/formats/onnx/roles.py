@@ -19,17 +19,18 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from ffcli.formats.onnx.attributes import array_of, stored_type, tensor_fields
+from ffcli.formats.onnx.attributes import array_of, tensor_fields
 from ffcli.formats.onnx.exporters import Exporter, Origin
 from ffcli.formats.onnx.nodes import FileNode, Nodes
 from ffcli.formats.onnx.wire import Bytes, restored
 from ffcli.ir import initializer
 from ffcli.ir.dtype import BITS, is_float, is_integer
 from ffcli.ir.op import Op
-from ffcli.ir.tensor import integer_shape
+from ffcli.ir.tensor import Shape, integer_shape
 from ffcli.ir.values import MAX_ELEMENTS
 from ffcli.lazy import Array
 from ffcli.ops.constant import Constant
+from ffcli.ops.onnx.call import dtype_of
 from ffcli.ops.onnx.uses import SETTING, STATISTIC, TABLE, TERM, WEIGHT, uses_of
 from ffcli.ops.source import Full, Weight
 
@@ -122,45 +123,44 @@ class Roles:
         of_layers = [name for name in weights if self._uses[name] & (WEIGHT | TABLE)]
         if 2 * sum(name in listed for name in of_layers) > len(of_layers):
             return {}
-        return {name: Constant.parse(tensor_fields(self._stored[name]), "field") for name in listed}
+        return {name: Constant.decoded(tensor_fields(self._stored[name])) for name in listed}
 
     def source(self, name: str) -> Op:
         """The weight or the constant that an initializer is."""
         tensor = self._stored[name]
         if self._is_weight(name):
-            shape, dtype = stored_type(tensor)[:2]
-            return self._weight(name, shape=shape, dtype=dtype)
+            return self._weight(name, tuple(tensor.dims), dtype_of(tensor.data_type))
         if math.prod(tensor.dims) > MAX_ELEMENTS or not tensor.raw_data:
-            return self._shared(Constant, tensor_fields(tensor))
+            return Constant.decoded(tensor_fields(tensor))
         key = (tensor.data_type, tensor.raw_data, *tensor.dims)  # this spares decoding those that repeat
         if key not in self._made:
-            self._made[key] = Constant.parse(tensor_fields(tensor), "field")
+            self._made[key] = Constant.decoded(tensor_fields(tensor))
         return self._made[key]
 
-    def made_by(self, node: FileNode, op: Op) -> Op:
-        """What a Constant or a ConstantOfShape is, given the operator that it means: that one, or a weight."""
+    def weight_made_by(self, node: FileNode, op: Op) -> Op | None:
+        """The weight that a Constant or a ConstantOfShape is, if any. `op` is what it would be otherwise."""
         name = node.outputs[0]
         if isinstance(op, Constant) and name in self.weights_in_nodes:
-            return self._weight(name, shape=op.shape, dtype=op.dtype)
+            return self._weight(name, op.shape, op.dtype)
         if not isinstance(op, Full) or name not in self._uses or (shape := integer_shape(op.shape)) is None:
-            return op
+            return None
 
         # Files with their weights' values left out make them so. Programs make their ones and zeros so too.
         uses, plain = self._uses[name], op.value in (0, 1)
         stands_for_weight = uses & WEIGHT or (uses & (TERM | TABLE) and node.inputs[0] in self._stored)
         if not (stands_for_weight and is_float(op.dtype) and math.prod(shape) and _HIDDEN < op.value < math.inf):
-            return op
-        origin = self._origin(name, plain=plain)
-        if origin in (Origin.FIXED, Origin.GENERATED) and (plain or not uses & WEIGHT):
-            return op
-        return self._weight(name, shape=shape, dtype=op.dtype, initializer=initializer.Constant(value=op.value))
+            return None
+        if (plain or not uses & WEIGHT) and self._origin(name, plain=plain) in (Origin.FIXED, Origin.GENERATED):
+            return None
+        return self._weight(name, shape, op.dtype, filler=op.value)
 
     def _is_weight(self, name: str) -> bool:
         uses = self._uses.get(name, 0)
         if (uses & SETTING and not uses & WEIGHT) or (tensor := self._nodes.tensor(name)) is None:
             return False
-        shape, dtype = tuple(tensor.dims), stored_type(tensor).dtype or ""
-        if not (count := math.prod(shape)) or dtype in ("bool", "string"):
+        shape, dtype = tuple(tensor.dims), dtype_of(tensor.data_type)
+        count = math.prod(shape)
+        if min(shape, default=1) < 1 or dtype in ("bool", "string"):
             return False
         if uses & WEIGHT:
             return not self._stands_in_for_no_weight(name, shape)
@@ -179,8 +179,9 @@ class Roles:
 
     def _stands_in_for_no_weight(self, name: str, shape: tuple[int, ...]) -> bool:
         """Whether a tensor in a weight's place is only the ones or zeros of a layer that has no such weight."""
-        origin = self._origin(name, plain=True)
-        if self._uses[name] & STATISTIC or origin not in (Origin.FIXED, Origin.GENERATED):
+        if self._uses[name] & STATISTIC or math.prod(shape) > MAX_PLAIN_ELEMENTS:
+            return False
+        if (origin := self._origin(name, plain=True)) not in (Origin.FIXED, Origin.GENERATED):
             return False
         if (array := self._read(name, MAX_PLAIN_ELEMENTS)) is None:
             return origin is Origin.FIXED and len(shape) == 1
@@ -203,17 +204,16 @@ class Roles:
             return None
         return array_of(restored(tensor, self._data))
 
-    def _weight(self, name: str, **fields: object) -> Op:
-        statistic = bool(self._uses[name] & STATISTIC)
-        trainable = not statistic and is_float(str(fields["dtype"]))
-        facts = {"statistic": statistic, "trainable": trainable, "packed": self._packed.get(name)}
-        return self._shared(Weight, fields | facts)
-
-    def _shared(self, kind: type[Op], fields: dict[str, Any]) -> Op:
-        """One operator for all the tensors that are alike, as those of repeated layers are."""
-        key = (kind, *fields.items())
+    def _weight(self, name: str, shape: Shape, dtype: str, filler: float | None = None) -> Op:
+        """One operator serves all the weights that are alike, as those of repeated layers are."""
+        statistic, packed = bool(self._uses[name] & STATISTIC), self._packed.get(name)
+        key = (shape, dtype, filler, statistic, packed)
         if key not in self._made:
-            self._made[key] = kind.parse(fields, "field")
+            fields = {"shape": shape, "dtype": dtype, "statistic": statistic, "packed": packed}
+            fields["trainable"] = is_float(dtype) and not statistic
+            if filler is not None:
+                fields["initializer"] = initializer.Constant(value=filler)
+            self._made[key] = Weight.parse(fields, "field")
         return self._made[key]
 
 

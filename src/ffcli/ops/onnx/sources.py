@@ -7,7 +7,7 @@ from typing import Any
 
 from ffcli.ir import ratio
 from ffcli.ir.dim import Expr, ceil_divide, product
-from ffcli.ir.dtype import is_float
+from ffcli.ir.dtype import is_float, to_dtype
 from ffcli.ir.frozen import thaw
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import TensorType
@@ -35,19 +35,25 @@ def constant(n: Call) -> Op:
     return Constant(shape=(len(items),) * isinstance(value, tuple), dtype=dtype, value=kept)
 
 
-def _filler(n: Call) -> Constant:
-    return Constant.parse(thaw(n["value"]["tensor"]), "attribute") if n.get("value") else Constant(value=(0.0,))
+def _filler(n: Call) -> tuple[int | float, str]:
+    """The one number that a ConstantOfShape repeats, and its type."""
+    if not n.get("value"):
+        return 0.0, "float32"
+    tensor = n["value"]["tensor"]
+    (number,) = np.ravel(known(tensor.get("value"))).tolist()
+    dtype = to_dtype(tensor.get("dtype", "float32"))
+    return (float(number) if is_float(dtype) else number), dtype
 
 
 @equivalent("ConstantOfShape")
 def full(n: Call) -> Op:
-    filler = _filler(n)
-    return Full(shape=n.dims(0), value=known(filler.value)[0], dtype=filler.dtype)  # type: ignore[arg-type]
+    value, dtype = _filler(n)
+    return Full(shape=n.dims(0), value=value, dtype=dtype)
 
 
 @shape_rule("ConstantOfShape")
 def full_shape(n: Call) -> TensorType:
-    return TensorType(n.sizes_in(0), _filler(n).dtype)
+    return TensorType(n.sizes_in(0), _filler(n)[1])
 
 
 @equivalent("Shape")
