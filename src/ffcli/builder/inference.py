@@ -26,6 +26,10 @@ class Inference(NamedTuple):
 
 def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) -> Inference:
     """Infer a node. `given` has None for an operand that is left out, and may stop short of the weights."""
+    if not given and op.family == "source" and not op.foldable:  # an input, a weight or a constant
+        sources = op.infer(sizes, ())
+        _check_sizes(sources[0], sizes)
+        return Inference(sources)
     specs = _weight_specs(op, given) if op.weight_names() else {}
     padded = [*given, *[None] * (len(op.operands) + len(specs) - len(given))]
     missing = [index for index in specs if padded[index] is None]

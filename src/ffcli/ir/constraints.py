@@ -1,9 +1,10 @@
 """What is assumed of the symbols: comparisons of sizes, alternatives among them, and their simplest forms.
 
 A shape rule states its demand in the terms that it has at hand, such as `seq == min(seq, 512)` where a slice of
-a position table is added to the tokens. `simplest` turns that into what a person would say, `512 >= seq`. The
-rules here look at the form of a comparison. One that has a single symbol is also solved outright; see
-`ffcli.ir.solutions`.
+a position table is added to the tokens. `simplest` turns that into what a person would say, `512 >= seq`. It
+splits an equation into cases by the argument that each `min` and `max` takes, and drops the cases that cannot arise
+or that another covers. If single comparisons are left, they take its place. A condition that has only one symbol is
+also solved outright; see `ffcli.ir.solutions`.
 """
 
 from __future__ import annotations
@@ -88,6 +89,12 @@ class AnyOf:
 
 #: One entry of a graph's `constraints`.
 Condition: TypeAlias = Constraint | AnyOf
+#: Comparisons that all hold.
+_Case: TypeAlias = tuple[Constraint, ...]
+
+ALWAYS = Constraint(0, "==", 0)
+#: How many minima and maxima of one equation are taken apart.
+MAX_SPLITS = 3
 
 
 def any_of(options: Iterable[Constraint]) -> Condition:
@@ -102,10 +109,13 @@ def equality(a: Dim, b: Dim) -> Constraint:
     return Constraint(other, "==", simple) if isinstance(simple, int) else Constraint(simple, "==", other)
 
 
+@lru_cache(maxsize=1 << 12)
 def broadcastable(a: Dim, b: Dim) -> Condition:
-    """The condition on which two sizes broadcast together."""
-    ones = [Constraint(size, "==", 1) for size in sorted((a, b), key=complexity)]
-    return any_of([equality(a, b), *ones])
+    """The condition on which two sizes that are not 0 broadcast together, in its simplest form."""
+    a, b = sorted((a, b), key=complexity)
+    # Where the larger of the two is 1, they are equal.
+    ones = [Constraint(size, "==", 1) for size, other in ((a, b), (b, a)) if not dim.at_most(other, size)]
+    return simplest(any_of([equality(a, b), *ones]), (Constraint(a, ">=", 1), Constraint(b, ">=", 1)))
 
 
 def complexity(size: Dim) -> tuple[bool, int, str]:
@@ -120,10 +130,20 @@ def cancelled(a: Dim, b: Dim) -> tuple[Dim, Dim]:
 
 
 @lru_cache(maxsize=1 << 12)
-def simplest(condition: Condition) -> Condition:
-    """An equivalent condition, without the options that cannot hold or that another one covers."""
-    options = [_plainer(option) for option in condition.options]
-    options = [option for option in dict.fromkeys(options) if option.holds is not False]
+def simplest(condition: Condition, given: _Case = ()) -> Condition:
+    """A condition that says the same where `given` holds, with no option that cannot hold or that another covers."""
+    options = [_plainer(option) for option in condition.options if option.holds is not False]
+    cases = [[(option,)] if option.relation != "==" else _cases((option,), given) for option in options]
+    alone = [case[0] for found in cases for case in found if len(case) == 1]
+    opened: list[Constraint] = []
+    for option, found in zip(options, cases, strict=True):
+        if () in found:
+            return ALWAYS
+        needed = [case for case in found if len(case) == 1 or not _rules_in(case, any_of(alone))]
+        plain = all(len(case) == 1 for case in needed) and len(needed) <= 2
+        opened += [case[0] for case in needed] if plain else [option]
+
+    options = list(dict.fromkeys(opened))
     for option in options[::-1]:
         others = [other for other in options if other != option]
         if others and implies(option, any_of(others)):
@@ -141,20 +161,22 @@ def conjuncts(condition: Condition) -> list[Condition]:
 
 def implies(known: Condition, wanted: Condition) -> bool:
     """Whether `wanted` can be shown to hold in each of the cases that `known` allows."""
-    return all(_follows_from(case, wanted) for case in known.options)
+    return all(_rules_in((option,), wanted) for option in known.options)
 
 
-def _follows_from(case: Constraint, wanted: Condition) -> bool:
-    if case in wanted.options:
+def _rules_in(case: _Case, wanted: Condition) -> bool:
+    """Whether one of the options of `wanted` follows from the comparisons in `case`."""
+    if not set(case).isdisjoint(wanted.options):
         return True
-    if case.relation == "%" or not case.symbols <= wanted.symbols:
-        return False
     try:
-        if case.relation == "==" and (values := solved(case)):
-            return bool(any_of(map(_plainer, wanted.substitute(values).options)).holds)
-        slack = case.left - case.right
-        bounds = [option for option in wanted.options if option.relation == ">="]
-        return any(dim.at_most(slack, bound.left - bound.right) for bound in bounds)
+        for place, known in enumerate(case):
+            if known.relation == "==" and (values := solved(known)):
+                rest = tuple(other.substitute(values) for other in case[:place] + case[place + 1 :])
+                remaining = wanted.substitute(values)
+                return bool(remaining.holds) or _rules_in(rest, remaining)
+        slacks = [known.left - known.right for known in case if known.relation != "%"]
+        bounds = [option.left - option.right for option in wanted.options if option.relation == ">="]
+        return any(dim.at_most(slack, bound) for slack in slacks for bound in bounds)
     except Error:  # a division by zero, or a formula past the limits
         return False
 
@@ -174,36 +196,51 @@ def solved(equation: Constraint) -> dict[str, Dim]:
 
 
 def _plainer(option: Constraint) -> Constraint:
-    """An equation with a minimum, a maximum or a remainder opened up, where one comparison then says the same."""
-    if option.relation != "==":
-        return option
+    """`a == b*(a//b)` as `a % b == 0`."""
     gap = option.left - option.right
-    for monomial, coefficient in dim.terms(gap):
-        if len(monomial) != 1:
-            continue
-        (atom,) = monomial
-        if atom.kind == "//":
-            numerator, divisor = atom.args
+    for monomial, _ in dim.terms(gap) if option.relation == "==" else ():
+        if len(monomial) == 1 and monomial[0].kind == "//":
+            numerator, divisor = monomial[0].args
             if isinstance(divisor, int) and numerator % divisor in (gap, -gap):
                 return Constraint(numerator, "%", divisor)
-        elif atom.kind != "symbol" and abs(coefficient) == 1:
-            extreme = (dim.minimum if atom.kind == "min" else dim.maximum)(*atom.args)
-            if opened := _opened(atom, target=extreme - coefficient * gap):
-                return opened
     return option
 
 
-def _opened(atom: dim.Atom, target: Dim) -> Constraint | None:
-    """`min(...) == target` or `max(...) == target`, as a comparison of the arguments."""
-    if atom.kind == "min":
-        candidates = [arg for arg in atom.args if dim.at_most(arg, target) is not False]
-    else:
-        candidates = [arg for arg in atom.args if dim.at_most(target, arg) is not False]
-    if len(candidates) == 1:
-        return _plainer(equality(candidates[0], target)) if candidates[0] != target else Constraint(0, "==", 0)
-    if target not in candidates:
-        return None
-    candidates.remove(target)
-    if atom.kind == "min":
-        return Constraint(dim.minimum(*candidates), ">=", target)
-    return Constraint(target, ">=", dim.maximum(*candidates))
+def _cases(case: _Case, given: _Case, splits: int = MAX_SPLITS) -> list[_Case]:
+    """The ways in which an equation can hold, by which argument each minimum or maximum in it takes.
+
+    The equation comes first in `case`, and the rest are the choices made so far.
+    """
+    equation, *choices = case
+    gap = equation.left - equation.right
+    extremes = [(m[0], c) for m, c in dim.terms(gap) if len(m) == 1 and m[0].kind in ("min", "max")]
+    if not extremes or not splits:
+        return _reduced(case, given) if choices else [case]
+    atom, coefficient = extremes[0]
+    rest = gap - coefficient * (dim.minimum if atom.kind == "min" else dim.maximum)(*atom.args)
+    found = []
+    for taken in atom.args:
+        pairs = [(other, taken) if atom.kind == "min" else (taken, other) for other in atom.args if other != taken]
+        chosen = [Constraint(larger, ">=", smaller) for larger, smaller in pairs]
+        found += _cases((_balanced(rest + coefficient * taken), *choices, *chosen), given, splits - 1)
+    return found
+
+
+def _balanced(gap: Dim) -> Constraint:
+    """`gap == 0`, with the negative terms on the other side."""
+    positive = dim.polynomial((monomial, c) for monomial, c in dim.terms(gap) if c > 0)
+    return _plainer(equality(positive, positive - gap)) if gap != 0 else ALWAYS
+
+
+def _reduced(case: _Case, given: _Case) -> list[_Case]:
+    """A case without the comparisons that follow from its others, or nothing if it cannot arise."""
+    for part in (*case, *given):
+        opposite = Constraint(part.right, ">=", part.left + 1)
+        if part.holds is False or (part.relation == ">=" and _rules_in(case, opposite)):
+            return []
+    kept = [part for part in dict.fromkeys(case) if not part.holds]
+    for part in kept[::-1]:
+        others = [other for other in kept if other != part]
+        if part.relation == ">=" and _rules_in((*others, *given), part):
+            kept = others
+    return [tuple(kept)]

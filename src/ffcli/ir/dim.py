@@ -180,7 +180,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
         rest = _without(monomial, lead)
         if rest is None or coefficient % lead_coefficient:
             return None
-        step = _polynomial([(rest, coefficient // lead_coefficient)])
+        step = polynomial([(rest, coefficient // lead_coefficient)])
         quotient, a = quotient + step, a - step * b
     return quotient
 
@@ -192,7 +192,7 @@ def common_factor(a: Dim, b: Dim) -> Dim:
     for atom in every[0][0] if every else ():
         if all(_without(monomial, (*shared, atom)) is not None for monomial, _ in every):
             shared = (*shared, atom)
-    return _polynomial([(shared, math.gcd(*(c for _, c in every)))])
+    return polynomial([(shared, math.gcd(*(c for _, c in every)))])
 
 
 def _atom(kind: Kind, args: tuple[Dim, ...], text: str) -> Atom:
@@ -210,7 +210,7 @@ def _of(atom: Atom) -> Expr:
 
 
 def _restore(plain: list[tuple[list[Any], int]]) -> Dim:
-    return _polynomial((tuple(_atom(*atom) for atom in monomial), c) for monomial, c in plain)
+    return polynomial((tuple(_atom(*atom) for atom in monomial), c) for monomial, c in plain)
 
 
 def _too_large() -> Error:
@@ -221,7 +221,8 @@ def _too_large() -> Error:
     )
 
 
-def _polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
+def polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
+    """The sum of some `terms`."""
     gathered: dict[Monomial, int] = {}
     for monomial, coefficient in summands:
         gathered[monomial] = gathered.get(monomial, 0) + coefficient
@@ -251,14 +252,14 @@ def _without(monomial: Monomial, atoms: Monomial) -> Monomial | None:
 
 @lru_cache(maxsize=1 << 14)
 def _add(a: Dim, b: Dim) -> Dim:
-    return _polynomial((*terms(a), *terms(b)))
+    return polynomial((*terms(a), *terms(b)))
 
 
 @lru_cache(maxsize=1 << 14)
 def _multiply(a: Dim, b: Dim) -> Dim:
     if len(terms(a)) * len(terms(b)) > 20 * MAX_TERMS:
         raise _too_large()
-    return _polynomial(
+    return polynomial(
         (tuple(sorted(m + n, key=lambda atom: atom.text)), c * d) for m, c in terms(a) for n, d in terms(b)
     )
 
@@ -276,7 +277,7 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
     if (shared := common_factor(a, b)) != 1:
         return (a // shared) // (b // shared)
     if isinstance(b, int):
-        whole = _polynomial((m, c // b) for m, c in terms(a) if not m or c % b == 0)
+        whole = polynomial((m, c // b) for m, c in terms(a) if not m or c % b == 0)
         return whole + _divide_remainder(a - whole * b, b)
     return _quotient(a, b)
 
@@ -288,7 +289,7 @@ def _divide_remainder(a: Dim, b: int) -> Dim:
     if a.terms[0][1] < 0:
         return -((b - 1 - a) // b)
     if (step := math.gcd(b, stride(a))) > 1:
-        return _polynomial((m, c // step) for m, c in a.terms) // (b // step)
+        return polynomial((m, c // step) for m, c in a.terms) // (b // step)
     for monomial, coefficient in a.terms:
         if len(monomial) == coefficient == 1 and monomial[0].kind == "//":
             numerator, divisor = monomial[0].args
@@ -395,8 +396,14 @@ def _outermost_atom(dim: Dim) -> tuple[Atom, Dim, bool] | None:
                 found.append((atom, others, coefficient))
     if not found:
         return None
-    atom, others, coefficient = max(found, key=lambda item: (item[0].nesting, item[2] < 0))
-    return atom, _polynomial([(others, coefficient)]), coefficient > 0
+
+    def urgency(item: tuple[Atom, Monomial, int]) -> tuple[int, bool, bool]:
+        """Cases are split before an argument is chosen, since the right choice may differ between the cases."""
+        atom, _, coefficient = item
+        return atom.nesting, atom.kind == ("min" if coefficient > 0 else "max"), coefficient < 0
+
+    atom, others, coefficient = max(found, key=urgency)
+    return atom, polynomial([(others, coefficient)]), coefficient > 0
 
 
 def _operand(dim: Dim) -> str:

@@ -219,7 +219,10 @@ class Sizes:
         """The sizes that were broadcast together to give `size`. What suits each of those suits it."""
         members = dim.arguments(size, "max")
         for pair in combinations(members, 2):
-            if not all(part.holds or self.implies(part) for part in _plain_parts(broadcastable(*pair))):
+            needed = broadcastable(*pair)
+            if not all(isinstance(member, Expr) for member in pair) or needed.holds is not None:
+                return (size,)
+            if not all(map(self.implies, _plain_parts(needed))):
                 return (size,)
         return members
 

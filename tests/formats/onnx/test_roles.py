@@ -83,6 +83,7 @@ ONES, ZEROS = np.ones(4, np.float32), np.zeros(4, np.float32)
         ("y = MatMul(x, T)", "w", (4, 300), 1200),
         ("y = MatMul(x, T)", "w", np.zeros((4, 2), np.float32), 8),
         ("y = Add(x, T)", "b", (4,), 4),
+        ("y = Div(x, T)", "pixel_std", (4,), 0),
         ("y = Gather(T, ids)", "table", (9, 2), 18),
         ("y = Mul(x, T)", "block_0.w_0", (1,), 1),
         ("y = Mul(x, T)", "gate.weight", np.float32(0.3), 1),

@@ -18,6 +18,8 @@ _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 
 #: How parameters are named by people, by Paddle (`conv2d_0.w_0`) and by TensorFlow.
 _PARAMETER = re.compile(r"weight|bias|\.[wb]_\d+$|/ReadVariableOp")
+#: What is registered as a buffer by custom: an input's normalization, and the frequencies of a rotary embedding.
+_BUFFER = re.compile(r"(^|[._/])(mean|std|inv_freq)$")
 #: How PyTorch's two exporters, paddle2onnx, tf2onnx and the optimizers name what they make themselves.
 _GENERATED = re.compile(
     r"(?i:(^|[/._:])const(ant)?s?(?![a-z]))|_output_\d+$|^(val|_val|_v|ortshared)_\d|(^|\.)lifted_tensor_\d+$"
@@ -82,7 +84,7 @@ class Exporter:
             if parameters:
                 return Origin.LEARNED
             return Origin.FIXED if self._lists_parameters else Origin.GENERATED
-        if name.endswith("inv_freq"):
+        if _BUFFER.search(name):
             return Origin.FIXED
 
         in_node = name not in self._initializers

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 from onnx import (
@@ -84,6 +85,7 @@ class Nodes:
         for name, tensor in _initializers(model.graph):
             self._store(name, tensor)
         self.top = self._read(model.graph.node, _Frame(_opsets(model.opset_import) or {"": 1}))
+        texts(chain.from_iterable((node.name, *node.inputs, *node.outputs) for node in self.everything))
         for name, attribute in self._constants.items():
             if attribute.type == AttributeProto.SPARSE_TENSOR:
                 self.sparse[name] = attribute.sparse_tensor
@@ -118,8 +120,8 @@ class Nodes:
         renames = frame.prefix or frame.renamed
         for proto in protos:
             name, kind, inputs, outputs = proto.name, proto.op_type, tuple(proto.input[:]), tuple(proto.output[:])
-            texts((name, *inputs, *outputs))
             if renames:
+                texts([name])
                 name, inputs, outputs = name and frame.prefix + name, frame.tensors(inputs), frame.tensors(outputs)
             if self._functions and (function := self._functions.get((proto.domain, kind, proto.overload))):
                 found += self._inline(function, proto, frame, inputs, outputs)

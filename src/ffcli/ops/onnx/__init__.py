@@ -17,5 +17,6 @@ from ffcli.ops.onnx import (  # noqa: F401
     reduction,
     sequences,
     sources,
+    table,
     windows,
 )

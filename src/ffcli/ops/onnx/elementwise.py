@@ -11,13 +11,8 @@ from ffcli.ir.tensor import TensorType, axis_index, with_size
 from ffcli.ir.values import fold
 from ffcli.ops.onnx.call import Call, dtype_of, equivalent, factor_rule, known, shape_rule
 from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, TERM, WEIGHT, declare_uses
-from ffcli.ops.unary import Cast, Clip, Dropout, Gelu, LeakyRelu
+from ffcli.ops.unary import Cast, Clip, Dropout, Gelu
 
-_SAME_NAME = (
-    "Identity Neg Abs Sign Reciprocal Sqrt Exp Log Sin Cos Erf Floor Ceil Round Relu Sigmoid Tanh Softplus HardSwish "
-    "IsNaN Not Add Sub Mul Div Pow Equal Less Greater And Or Where"
-)
-_OTHER_NAME = {"LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal"}
 _VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
 
 _UNARY = (
@@ -37,13 +32,6 @@ declare_uses("PRelu ms.BiasGelu ms.FastGelu", DATA, WEIGHT)
 declare_uses("QuantizeLinear ms.QLinearSigmoid ms.QLinearLeakyRelu", DATA, *QUANTIZATION, *QUANTIZATION)
 declare_uses("DequantizeLinear", WEIGHT, *QUANTIZATION)
 declare_uses("ms.QLinearAdd ms.QLinearMul", DATA, *QUANTIZATION, DATA, *QUANTIZATION, *QUANTIZATION)
-
-
-@equivalent(" ".join([_SAME_NAME, *_OTHER_NAME]))
-def renamed(n: Call) -> Op | None:
-    if "broadcast" in n.attributes or n.operand(0).contents:  # before opset 7, operands lined up by an axis
-        return None
-    return make_op(_OTHER_NAME.get(n.type, n.type))
 
 
 @shape_rule("Identity")
@@ -80,14 +68,9 @@ def isinf(n: Call) -> Op | None:
     return make_op("isinf") if n.get("detect_negative", 1) and n.get("detect_positive", 1) else None
 
 
-@equivalent("Gelu ms.Gelu ms.FastGelu")
+@equivalent("ms.Gelu ms.FastGelu")
 def gelu(n: Call) -> Op:
-    return Gelu(approximate=n.get("approximate", "tanh" if n.type == "FastGelu" else "none"))
-
-
-@equivalent("LeakyRelu")
-def leaky_relu(n: Call) -> Op:
-    return LeakyRelu(negative_slope=n.get("alpha", 0.01))
+    return Gelu(approximate="tanh" if n.type == "FastGelu" else "none")
 
 
 @equivalent("Clip")

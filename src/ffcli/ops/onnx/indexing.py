@@ -8,7 +8,7 @@ from ffcli.ir.op import Op
 from ffcli.ir.tensor import TensorType, axis_index, with_size
 from ffcli.ir.values import is_symbolic, to_array
 from ffcli.lazy import np
-from ffcli.ops.indexing import Gather, GatherNd, Take
+from ffcli.ops.indexing import GatherNd, Take
 from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, shape_rule
 from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, TABLE, WEIGHT, declare_uses
 from ffcli.ops.scatter import Combination, Scatter, ScatterNd
@@ -19,11 +19,6 @@ declare_uses("Gather", TABLE, SETTING)
 declare_uses("GatherElements GatherND Compress ReverseSequence Scatter ScatterElements ScatterND", DATA, SETTING)
 declare_uses("NonZero Unique OneHot NonMaxSuppression", *[SETTING] * 5)
 declare_uses("ms.GatherBlockQuantized", WEIGHT, SETTING, *QUANTIZATION)
-
-
-@equivalent("Gather GatherElements")
-def gather(n: Call) -> Op:
-    return (Take if n.type == "Gather" else Gather)(axis=n.get("axis", 0))
 
 
 @shape_rule("ms.GatherBlockQuantized")

@@ -31,11 +31,6 @@ declare_uses("ms.MatMulNBits", DATA, WEIGHT, *QUANTIZATION, SETTING, WEIGHT)
 declare_uses("ms.QMoE", DATA, DATA, *[WEIGHT, SETTING, WEIGHT] * 3, *[SETTING] * 3)
 
 
-@equivalent("MatMul")
-def matmul(n: Call) -> Op:
-    return Matmul()
-
-
 @equivalent("Gemm")
 def linear(n: Call) -> Op | None:
     if n.get("transA") or n.get("alpha", 1) != 1 or (n.rank(0) != 2 and n.opset < 29) or n.rank(1) != 2:

@@ -10,7 +10,7 @@ from ffcli.ir.op import Op
 from ffcli.ir.tensor import Element, Shape, TensorType, axis_indices, with_size
 from ffcli.ir.values import is_small, to_array
 from ffcli.lazy import np
-from ffcli.ops.movement import Broadcast, Concat, Pad, Slice, Split, Transpose, Tril, Triu, slice_length
+from ffcli.ops.movement import Broadcast, Concat, Pad, Slice, Split, Tril, Triu, slice_length
 from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, known, shape_rule
 from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, declare_uses
 from ffcli.ops.reshaping import Flatten, Reshape, Squeeze, Unsqueeze
@@ -71,11 +71,6 @@ def unsqueeze(n: Call) -> Op:
 def along_unknown_axes(n: Call) -> TensorType:
     count = len(n.elements(1, "axes")) if n.given(1, "axes") else known(None)
     return n.like(n.filled([None] * (n.rank() + (count if n.type == "Unsqueeze" else -count))))
-
-
-@equivalent("Transpose")
-def transpose(n: Call) -> Op:
-    return Transpose(perm=n.get("perm"))
 
 
 @equivalent("Concat")

@@ -16,7 +16,7 @@ from ffcli.lazy import np
 from ffcli.ops.constant import Constant
 from ffcli.ops.onnx.call import Call, dtype_of, equivalent, known, shape_rule
 from ffcli.ops.onnx.uses import SETTING, declare_uses
-from ffcli.ops.source import Arange, Full, ShapeOf
+from ffcli.ops.source import Arange, Full
 
 _LITERALS = {"int": "int64", "float": "float32", "string": "string"}
 
@@ -54,11 +54,6 @@ def full(n: Call) -> Op:
 @shape_rule("ConstantOfShape")
 def full_shape(n: Call) -> TensorType:
     return TensorType(n.sizes_in(0), _filler(n)[1])
-
-
-@equivalent("Shape")
-def shape(n: Call) -> Op:
-    return ShapeOf(start=n.get("start", 0), end=n.get("end"))
 
 
 @shape_rule("Size")
