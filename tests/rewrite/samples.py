@@ -202,6 +202,32 @@ SAMPLES = {
         lambda b, x: b.multi_head_attention(x, x, x, 8, 2),
         lambda b, x: b.embedding(b.input(shape=x.shape[:2], dtype="int64"), 10, 4),
     ],
+    "merge-slices": [
+        lambda b, x: b.slice(b.slice(x, [0], [None], [None], [-1]), [2], [1], [-1]),
+        lambda b, x: b.slice(b.slice(x, [2], [1], [7]), [2], [2], [9], [2]),
+    ],
+    "merge-concats": [lambda b, x: b.concat([x, b.concat([b.relu(x), x], -1), b.slice(x, [2], [0], [0])], 2)],
+    "keep-reduced-axes": [lambda b, x: b.unsqueeze(b.reduce_max(x, [1]), [1])],
+    "drop-broadcasts": [
+        lambda b, x: b.mul(x, b.broadcast(weight(b, 8), x.shape)),
+        lambda b, x: b.broadcast(b.broadcast(x, [2, 1, 1, 1]), [3, 1, 1, 1, 1]),
+    ],
+    "fold-batch-norm": [
+        lambda b, x: b.batch_norm(b.conv(image(b, x), 4, 1, groups=2), statistics="running", activation="relu"),
+        lambda b, x: b.batch_norm(b.conv_transpose(image(b, x), 6, 2, groups=2, use_bias=False), statistics="running"),
+        lambda b, x: b.batch_norm(b.linear(b.reshape(x, [-1, 8]), 3), statistics="running", affine=False),
+    ],
+    "fold-arithmetic": [
+        lambda b, x: b.sub(b.div(b.conv(image(b, x), 4, 1, use_bias=False), weight(b, 4, 1, 1)), weight(b, 1)),
+        lambda b, x: b.add(weight(b, 8, 1, 1), b.scalar_mul(b.batch_norm(image(b, x), statistics="running"), 3)),
+        lambda b, x: b.scalar_sub(b.linear(b.mul(b.matmul(x, weight(b, 8, 3)), weight(b, 3)), 2), 0.5),
+        lambda b, x: b.add(b.matmul(b.reshape(x, [-1, 8]), weight(b, 8, 3)), weight(b, 1, 3)),
+    ],
+    "fold-padding": [
+        lambda b, x: b.conv(b.pad(image(b, x), [0, 0, 1, 2], [0, 0, 1, 0]), 2, 3, padding=1),
+        lambda b, x: b.max_pool(b.pad(image(b, x), [0, 0, 1, 1], [0, 0, 0, 1], value=-INF), 2),
+        lambda b, x: b.avg_pool(b.pad(image(b, x), [0, 0, 1, 1], [0, 0, 0, 1]), 2, count_include_pad=False),
+    ],
     "decompose-triu": [lambda b, x: [b.triu(x, diagonal) for diagonal in (-1, 0, 2, x.shape[0])]],
     "decompose-tril": [lambda b, x: [b.tril(x, diagonal) for diagonal in (-1, 0, 2)]],
     "decompose-nan_to_num": [lambda b, x: b.nan_to_num(x, 0.5, 9, -7)],

@@ -1,7 +1,14 @@
 import json
 
+import pytest
+
+from ffcli.builder.binding import bind
 from ffcli.formats.graph_file import read_graph, to_json
-from ffcli.rewrite.simplify import simplify
+from ffcli.formats.onnx.export import to_onnx
+from ffcli.rewrite.simplify import simplify, tidy
+from ffcli.run.verify import verify
+from tests.formats.onnx import oracle
+from tests.formats.onnx.writing.exports import kinds
 from tests.rewrite.graphs import check_same, graph, ops
 
 
@@ -89,3 +96,109 @@ def test_a_node_whose_size_depends_on_data_reads_the_tensor_that_first_has_that_
         return b.full(b.slice(b.shape(found), [0], [1], [2]), shape=found.shape[1:], value=1)
 
     assert simplified(graph(counted, x=[6])).nodes[-1].inputs == ("found",)
+
+
+def normalized(b, x, statistics="running"):
+    return b.relu(b.batch_norm(b.conv(x, 4, 3, name="conv"), statistics=statistics))
+
+
+def test_a_batch_norm_becomes_arithmetic_on_the_weights_which_the_export_evaluates():
+    model = graph(normalized, x=["batch", 2, 5, 5])
+    result = simplified(model)
+    assert {node.name for node in model.nodes if node.op.name == "weight"} <= set(result.tensors)
+    assert kinds(to_onnx(result, random_weights=True)) == ["Conv", "Relu"]
+
+
+def test_a_graph_for_training_keeps_its_layers():
+    model = graph(lambda b, x: b.add(h := normalized(b, x), b.mul(b.exp(h), b.exp(h))), x=[2, 2, 5, 5])
+    assert tidy(model) == simplify(model, for_training=True) == model
+    assert "batch_norm" in ops(simplified(graph(lambda b, x: normalized(b, x, "batch"), x=[2, 2, 5, 5])))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda b, x: (h := b.conv(x, 2, 1), b.batch_norm(h, statistics="running")),
+        lambda b, x: b.batch_norm(b.conv(x, 2, 1, activation="relu"), statistics="running"),
+        lambda b, x: b.batch_norm(b.linear(x, 2), statistics="running"),
+        lambda b, x: b.mul(b.conv(x, 2, 1), b.weight(shape=[2])),
+        lambda b, x: b.mul(b.conv(x, 2, 1), b.weight(shape=[1, 1, 2, 1, 1])),
+        lambda b, x: b.mul(b.conv(x, 2, 1), b.input(shape=[2, 1, 1])),
+        lambda b, x: b.div(b.weight(shape=[2, 1, 1]), b.conv(x, 2, 1)),
+        lambda b, x: b.max_pool(b.pad(x, [0, 0, 1, 1], [0, 0, 1, 1]), 2),
+        lambda b, x: b.conv(b.pad(x, [0, 0, 1, 1], [0, 0, 1, 1], "reflect"), 2, 3),
+        lambda b, x: b.conv(b.pad(x, [0, 1, 1, 1], [0, 0, 1, 1]), 2, 3),
+        lambda b, x: b.add(b.dropout(x), b.dropout(x)),
+    ],
+)
+def test_what_only_looks_foldable_is_left(body):
+    model = graph(body, x=[2, 2, 2, 2])
+    assert simplify(model) == model
+
+
+def test_equal_nodes_are_merged_and_so_are_those_that_this_makes_equal():
+    model = graph(lambda b, x, y: b.sub(b.exp(b.add(x, y)), b.relu(b.exp(b.add(y, x)))), x=[3], y=[3])
+    assert ops(simplified(model)) == ["add", "exp", "relu", "sub"]
+
+
+def test_equal_outputs_keep_their_names():
+    assert simplified(graph(lambda b, x: (b.exp(x), b.exp(x)), x=[3])).outputs == ("exp", "exp_1")
+
+
+def test_two_draws_of_noise_stay_two():
+    model = oracle.read(
+        oracle.model("(float[3] x) => (y) { a = RandomNormalLike (x) b = RandomNormalLike (x) y = Sub (a, b) }")
+    )
+    assert simplify(model) == model
+
+
+def test_an_input_with_a_default_is_folded_into_nothing():
+    text = "(float[1,2,3] x, float[2,1] gain) => (y) { h = Conv (x, w) y = Mul (h, gain) }"
+    model = oracle.read(oracle.model(text, w=(2, 2, 1), gain=(2, 1)))
+    assert simplify(model) == model
+
+
+BRANCHING = """(float[n,4] x, int64 rate) => (y, z, found) {
+    wanted = Constant <value = int64 {16000}> ()
+    is_fast = Equal (rate, wanted)
+    y, z, found = If (is_fast) <
+        then_branch = fast () => (a, a, at) {
+            two = Constant <value = int64 {2}> ()
+            sizes = Shape (x)
+            rank = Size (sizes)
+            is_matrix = Equal (rank, two)
+            a = If (is_matrix) <
+                then_branch = matrix () => (p) { p = MatMul (x, w) },
+                else_branch = other () => (q) { q = Neg (x) }>
+            at = NonZero (a)
+        },
+        else_branch = slow () => (b, c, bt) {
+            half = Constant <value = float {0.5}> ()
+            quarter = Mul (half, half)
+            same = Cast <to = 1> (x)
+            b = Mul (same, quarter)
+            c = Relu (x)
+            bt = NonZero (c)
+        }>
+}"""
+
+
+@pytest.mark.parametrize(
+    ("rate", "left"), [(16000, ["matmul", "onnx", "identity"]), (8000, ["scalar_mul", "relu", "onnx"])]
+)
+def test_an_if_whose_condition_is_known_gives_way_to_its_branch(rate, left):
+    model = bind(oracle.read(oracle.model(BRANCHING, w=(4, 4))), {}, {"rate": rate})
+    result = simplify(model)
+    assert ops(result) == left
+    assert [node.op.title for node in result.nodes if node.op.name == "onnx"] == ["NonZero"]
+    verify(result, model).check()
+    assert to_json(read_graph(json.loads(to_json(result)))) == to_json(result)
+
+
+def test_constants_are_folded_inside_an_if_that_stays():
+    model = oracle.read(oracle.model(BRANCHING, w=(4, 4)))
+    result = simplify(model)
+    slow = result.nodes[-1].op.attributes["else_branch"]["graph"]["nodes"]
+    assert [inner["type"] for inner in slow] == ["Constant", "Mul", "Relu", "NonZero"]
+    verify(result, model).check()
+    assert simplify(result) == result

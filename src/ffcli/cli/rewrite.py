@@ -32,11 +32,17 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> object:
 
 
 @command
-def simplify(source: Source, report: Report) -> None:
-    """Fold shape arithmetic and constants, and drop identities and dead nodes."""
+def simplify(
+    source: Source,
+    report: Report,
+    for_training: Annotated[
+        bool, typer.Option("--for-training", help="Keep every layer: fold nothing into weights, and merge nothing.")
+    ] = False,
+) -> None:
+    """Fold sizes, constants and batch norms, merge repeated work, and drop what does nothing."""
     from ffcli.rewrite.simplify import simplify
 
-    emit_graph(simplify(source.load()), report)
+    emit_graph(simplify(source.load(), for_training=for_training), report)
 
 
 @command

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ffcli.errors import Error, unknown
 from ffcli.ir.op import find_operator
 from ffcli.rewrite.rule import Rule
-from ffcli.rewrite.rules import algebra, cleanup, redistribution
+from ffcli.rewrite.rules import algebra, cleanup, folding, fusion, redistribution
 from ffcli.rewrite.rules.decompositions import DECOMPOSITIONS
 from ffcli.rewrite.rules.onnx_norms import ONNX_NORMS
 from ffcli.rewrite.rules.parallelizing import DIVISIBLE, FIRST_FIT, FORMS, Division, parallelizing
@@ -39,6 +39,7 @@ class Catalogue:
             "": [algebra.SPLIT_LINEAR],
             "recognize": RECOGNITION,
             "cleanup": cleanup.RULES,
+            "inference": [*fusion.RULES, *folding.RULES],
             "decompose": [*DECOMPOSITIONS.values(), ONNX_NORMS],
             "redistribute": redistribution.RULES,
             "parallelize": [parallelizing(*form, None, division) for form in FORMS],

@@ -10,6 +10,7 @@ from ffcli.builder.assembler import Assembler
 from ffcli.ir.dim import Expr, symbols
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.order import topological_order
+from ffcli.ops.constant import Constant
 from ffcli.ops.parallel import ParallelOp
 from ffcli.ops.source import Input, Weight
 
@@ -32,6 +33,8 @@ class Draft(Assembler):
         self.given_symbols = symbols(size for op in given for size in op.shape or ())
         #: The nodes added since `begin`.
         self.made: list[str] = []
+        #: The tensors that follow from weights and constants alone, so that an export can evaluate them.
+        self.fixed: set[str] = set()
         self._producer: dict[str, str] = {}
         self._readers: dict[str, dict[str, None]] = {}
         # Both are kept by tensor. A depth never falls along an edge, which bounds the search for a cycle.
@@ -132,6 +135,8 @@ class Draft(Assembler):
             self._producer.update((tensor.name, node.name) for tensor in outputs)
         for old, new in successors.items():
             self._place[old] = self._place[new]
+            if new in self.fixed:
+                self.fixed.add(old)
             if self._depth[new] > self._depth[old]:
                 self._depth[old] = self._depth[new]
                 self._deepen(self.readers(old), self._depth[old])
@@ -178,6 +183,15 @@ class Draft(Assembler):
             name = tensor.name
             self.tensors[name], self._producer[name], self._readers[name] = tensor, node.name, {}
             self._depth[name], self._place[name] = depth, self._here
+        if self._is_fixed(node):
+            self.fixed.update(tensor.name for tensor in node.outputs)
+
+    def _is_fixed(self, node: Node) -> bool:
+        """Another library's operators are left out, as a weight must stay quantized up to its layer."""
+        op = node.op
+        if not self.fixed.issuperset(filter(None, node.operands)) or op.family in ("foreign", "parallel"):
+            return False
+        return (op.foldable or isinstance(op, Weight | Constant)) and not op.symbols()
 
     def _unlink(self, node: Node) -> None:
         for name in filter(None, node.inputs):
@@ -186,6 +200,7 @@ class Draft(Assembler):
         for tensor in node.outputs:
             name = tensor.name
             del self.tensors[name], self._producer[name], self._readers[name], self._depth[name], self._place[name]
+            self.fixed.discard(name)
 
     def _deepen(self, nodes: Iterable[Node], depth: int) -> None:
         stack = list(nodes)

@@ -1,4 +1,4 @@
-"""Leaving the graph that a person would have drawn."""
+"""Leaving the graph that a person would have drawn, and the least graph that computes the same."""
 
 from __future__ import annotations
 
@@ -8,22 +8,38 @@ from ffcli.ir.dim import symbols
 from ffcli.ir.graph import Graph
 from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.engine import Engine
-from ffcli.rewrite.rules import cleanup
+from ffcli.rewrite.merging import merge_duplicates
+from ffcli.rewrite.rules import cleanup, folding, fusion
+from ffcli.rewrite.subgraphs import fold_in_subgraphs, inline_decided
 
 
-def simplify(graph: Graph) -> Graph:
-    """Fold shape arithmetic and constants, and drop no-ops and dead nodes. Inputs, outputs and constraints stay."""
-    return tidy(graph)
+def simplify(graph: Graph, *, for_training: bool = False) -> Graph:
+    """Fold constants and sizes, drop what does nothing, merge what is repeated, and fold batch norms into weights.
+
+    With `for_training`, no layer is folded into another or merged. Inputs, outputs and constraints always stay.
+    """
+    if for_training:
+        return tidy(graph)
+    draft = Draft(fold_in_subgraphs(inline_decided(graph)))
+    clean(draft)
+    # Merging comes first, since it shows which results have a single reader after all.
+    merge_duplicates(draft)
+    engine = Engine(draft, [*cleanup.RULES, *fusion.RULES, *folding.RULES])
+    engine.run()
+    while merge_duplicates(draft):
+        engine.run()
+    return draft.result()
 
 
 def tidy(graph: Graph) -> Graph:
-    """Fold shape arithmetic and constants, and drop no-ops and dead nodes. Every layer stays, so it trains the same."""
-    draft = Draft(graph)
+    """Fold shape arithmetic and constants, and drop no-ops, dead nodes and branches not taken. Every layer stays."""
+    draft = Draft(inline_decided(graph))
     clean(draft)
     return draft.result()
 
 
 def clean(draft: Draft) -> None:
+    """Tidy a draft in place."""
     _drop_settled_inputs(draft)
     draft.collect(list(draft.nodes))
     Engine(draft, cleanup.RULES).run()

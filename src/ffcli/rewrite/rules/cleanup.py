@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ffcli.ir.dim import symbols
@@ -64,8 +64,9 @@ def _swapped(b: Builder, x: Value, y: Value) -> Replacement:
     return x.reshape(*y.shape[:-2], y.shape[-1], y.shape[-2]).swap()
 
 
-def _without_mask(b: Builder, x: Value, y: Value, attributes: Mapping[str, Any]) -> Replacement:
-    return {y: b.dropout(x, rate=attributes.get("ratio", 0.5), seed=attributes.get("seed", 0))}
+def _without_mask(b: Builder, x: Value, y: Value, settings: Sequence[Value | None]) -> Replacement:
+    trains = settings[1] if settings[1:] else None
+    return {y: x} if trains is None or trains.type.value == (False,) else None
 
 
 def _item_as_slice(b: Builder, x: Value, parts: Value, at: Value, attributes: Mapping[str, Any]) -> Replacement:
@@ -141,8 +142,8 @@ MERGE_RESHAPES = Rule(
 
 DROP_MASKS = Rule(
     "drop-unused-masks",
-    "Turn an ONNX Dropout whose mask nothing reads into dropout.",
-    "y, mask = onnx(x, domain='', type='Dropout', attributes=attributes)",
+    "Drop an ONNX Dropout that is not in training mode, and whose mask nothing reads.",
+    "y, mask = onnx(x, *settings, domain='', type='Dropout')",
     _without_mask,
     where="mask.uses == 0",
 )

@@ -120,7 +120,12 @@ def _dropout(w: NodeWriter, node: Node, op: Any) -> None:
 
 @_writes("linear")
 def _linear(w: NodeWriter, node: Node, op: Any) -> None:
-    w.write(node, transB=1)
+    """Gemm takes the weight either way round, so one that was transposed for us is read as it is stored."""
+    x, weight, *bias = node.operands
+    source = w.graph.producers[weight]
+    swapped = source.op.name == "transpose" and vars(source.op)["perm"] in (None, (1, 0))
+    inputs = [x, source.inputs[0] if swapped else weight, *bias]
+    w.write(node, None, [w.tensor(name) for name in inputs], transB=None if swapped else 1)
 
 
 def _window(w: NodeWriter, node: Node, op: Any) -> dict[str, Any]:
@@ -263,6 +268,10 @@ def _reshape(w: NodeWriter, node: Node, op: Any) -> None:
     target = node.outputs[0].shape if y is not None or op.name == "flatten" else op.shape
     if (brief := _with_placeholders(w, x, target)) is not None:
         w.write(node, "Reshape", shape=brief)
+    elif x is not None and (ones := _added_ones(x, target)):
+        w.write(node, "Unsqueeze", axes=ones)
+    elif x is not None and (ones := _added_ones(target, x)):
+        w.write(node, "Squeeze", axes=ones)
     elif x is not None and len(target) == 2 and (axis := _flattening_axis(x, target[0])) is not None:
         w.write(node, "Flatten", axis=axis)
     else:
@@ -291,6 +300,19 @@ def _with_placeholders(w: NodeWriter, x: Shape | None, target: Shape) -> list[in
     if brief.count(-1) > 1 or (-1 in brief and not symbols(copied) <= w.given_symbols):
         return None
     return brief
+
+
+def _added_ones(short: Shape, long: Shape) -> list[int] | None:
+    """The axes of size 1 that make one shape into another, if that is all that they differ by."""
+    rest, added = list(short), []
+    for axis, size in enumerate(long):
+        if rest and rest[0] == size:
+            del rest[0]
+        elif size == 1:
+            added.append(axis)
+        else:
+            return None
+    return None if rest else added
 
 
 def _flattening_axis(x: Shape, rows: Dim) -> int | None:
