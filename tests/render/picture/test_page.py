@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 import shutil
 from itertools import combinations
 
@@ -15,12 +16,13 @@ from ffcli.builder.assembler import keeping_going
 from ffcli.render.picture.export import to_html, to_svg
 from ffcli.render.picture.palette import FAMILIES
 from ffcli.sp import Dag
-from ffcli.units import spell_count
+from ffcli.units import spell_bytes, spell_count, spell_seconds
 from tests.render.picture.samples import AWKWARD_NAMES, awkward, groups, megatron, stack, texts, tiles
 from tests.test_units import SPELLINGS
 
 playwright = pytest.importorskip("playwright.sync_api", reason="the page is tested with playwright")
 expect = playwright.expect
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -318,15 +320,30 @@ def test_names_stay_text_in_the_drawing_the_panel_and_the_search(show):
         assert page.locator("#details h2").text_content() == name
 
 
-def test_a_plan_shows_its_breakdown_and_can_be_shaded_by_time(show, cli, tmp_path):
+@pytest.mark.parametrize(("layers", "pipeline"), [(4, 1), (8, 2), (12, 12)])
+def test_a_plans_page_has_the_plans_figures(show, cli, tmp_path, layers, pipeline):
     path = tmp_path / "plan.json"
-    sizes = ("--set", "num_hidden_layers=2", "--dim", "batch=8", "--dim", "seq=128")
-    assert cli("parallelize", "llama", *sizes, "--machine", "h100:2", "-o", path).code == 0
-    page = show(to_html(ffcli.load(path)))
+    sizes = ("--set", f"num_hidden_layers={layers}", "--dim", "batch=24", "--dim", "seq=512")
+    pins = ("--pin", f"pipeline={pipeline}", "--pin", "tensor=2", "--pin", "interleave=1")
+    assert cli("parallelize", "llama", *sizes, *pins, "--machine", f"h100:{2 * pipeline}", "-o", path).code == 0
     plan = json.loads(path.read_text())["plan"]
+    page = show(to_html(ffcli.load(path), color_by="time"))
     expect(page.locator("#plan .bar")).to_have_count(len(plan["time"]) + len(plan["memory"]))
-    page.select_option("#colour", "time")
-    expect(page.locator("#legend")).to_contain_text("device time")
+    expect(page.locator("#causes")).to_contain_text(f"the step, {spell_seconds(plan['step_seconds'])}")
+    expect(page.locator("#memory")).to_contain_text(f"peak {spell_bytes(plan['peak_bytes'])}")
+    per_stage = """(metric) => {
+      const stages = nesting.boxes.filter((box) => box.kind === "stage");
+      return (stages.length ? stages : [nesting.root]).map((box) => totalOf(data.measures[metric], box));
+    }"""
+    kernels = sum(plan["time"][part] for part in ("forward", "backward", "recomputation"))
+    assert 0.8 * kernels < max(page.evaluate(per_stage, "time")) < plan["step_seconds"]
+    assert 0.6 * plan["peak_bytes"] < max(page.evaluate(per_stage, "memory")) <= plan["peak_bytes"]
+    if pipeline > 1:
+        expect(page.locator("#scene")).to_contain_text("devices 0\N{EN DASH}1")
+    find(page, "layers.1.mlp.up_proj")
+    expect(page.locator("#details")).to_contain_text("bfloat16")
+    find(page, "over tensor")
+    expect(page.locator(".selected")).to_contain_text(re.compile(r"over tensor \([\d.]+ [KMG]iB\)"))
 
 
 @pytest.mark.parametrize("dag", [Dag([]), Dag("ab", ["ab"])])

@@ -54,9 +54,17 @@ class Labels:
         for tile, leaf in zip(view.tiles, self._leaves, strict=True):
             if tile:
                 self._stands_for.setdefault(tile, []).append(leaf)
-        self._totals = {tile: shading.total(leaves) for tile, leaves in self._stands_for.items()} if shading else {}
+        self._totals = {tile: shading.total(self._counted(tile)) for tile in self._stands_for} if shading else {}
         self._greatest = max(filter(None, self._totals.values()), default=0.0)
         self._sum = sum(filter(None, self._totals.values()))
+
+    def _counted(self, tile: Part) -> list[Leaf]:
+        """The leaves in a tile's total. A device's figure lacks the copies that are in other stages."""
+        leaves = self._stands_for[tile]
+        if self._shading and self._shading.per_device:
+            stages = {self._leaves[index].stage for index in span(tile.item)}
+            return [leaf for leaf in leaves if leaf.stage in stages]
+        return leaves
 
     # Tiles
 
@@ -111,9 +119,9 @@ class Labels:
             return ""
         shown = span(tile.item)
         words = self._shading.spell(self._shading.total(self._leaves[shown.start : shown.stop]))
-        if (copies := len(self._stands_for[tile]) // len(shown)) > 1:
+        if (copies := len(self._counted(tile)) // len(shown)) > 1:
             words += f" x {copies}"
-        return f"{words}, {total / self._sum:.1%}" if total else words
+        return f"{words}, {total / self._sum:.1%}" if total and not self._shading.per_device else words
 
     # Frames and edges
 

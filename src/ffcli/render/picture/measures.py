@@ -1,20 +1,24 @@
-"""What each node costs, as numbers that a picture can be shaded by."""
+"""The numbers on a picture: what each node costs, and for a plan the figures of its step, as the planner has them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ffcli.analysis.summary import Summary, summarize
 from ffcli.errors import Error, unknown
 from ffcli.ir.dim import Dim, product, substitute, symbols
 from ffcli.ir.dtype import BITS
 from ffcli.ir.graph import Graph, Node
-from ffcli.parallel.collectives import redistributions
+from ffcli.parallel.routes import redistributions
 from ffcli.render.picture.leaves import Leaf, Remarks
 from ffcli.text import listing
 from ffcli.units import spell_bytes, spell_count, spell_seconds
+
+if TYPE_CHECKING:
+    from ffcli.costs.report import Report
 
 Metric: TypeAlias = Literal["macs", "parameters", "memory", "time"]
 
@@ -23,6 +27,8 @@ ASSUMED_SIZE = 128
 
 
 class Measure(NamedTuple):
+    """One kind of cost, for every node."""
+
     meaning: str
     unit: str
     noun: str
@@ -30,19 +36,25 @@ class Measure(NamedTuple):
     values: dict[str, float | None]
     #: The symbols that were given `ASSUMED_SIZE`.
     assumed: tuple[str, ...] = ()
+    #: Whether it is what one device has of a plan, so that it does not add up over stages.
+    per_device: bool = False
 
     def total(self, leaves: Iterable[Leaf]) -> float | None:
+        """The sum over some leaves, or None if any of it is unknown."""
         values = [self.values[name] for leaf in leaves for name in leaf.nodes]
         return None if None in values else sum(filter(None, values))
 
     def amount(self, value: float) -> str:
+        """A value with its unit."""
         return spell_bytes(value) if self.unit == "B" else spell_seconds(value) if self.unit else spell_count(value)
 
     def spell(self, value: float | None) -> str:
+        """A value with its unit or its noun."""
         return f"{'unknown' if value is None else self.amount(value)} {self.noun}".rstrip()
 
     @property
     def proviso(self) -> str:
+        """What was assumed, if anything was."""
         return f"with {listing(self.assumed, 4)} taken as {ASSUMED_SIZE}" if self.assumed else ""
 
 
@@ -55,11 +67,29 @@ class Measures:
 
     @property
     def available(self) -> list[Metric]:
-        return [metric for metric in get_args(Metric) if metric != "time" or self._graph.plan is not None]
+        """The measures that this graph has."""
+        return [metric for metric in get_args(Metric) if metric != "time" or self._report_if_any is not None]
 
     @cached_property
     def summary(self) -> Summary:
+        """The exact counts."""
         return summarize(self._graph)
+
+    @cached_property
+    def _report(self) -> Report:
+        if self._graph.plan is None:
+            raise Error("only a plan has times", hint="`ffcli parallelize MODEL --machine M` makes one")
+        from ffcli.costs.report import Report
+        from ffcli.search.planner import read_plan
+
+        return Report(self._graph, *read_plan(self._graph))
+
+    @cached_property
+    def _report_if_any(self) -> Report | None:
+        """A plan that was edited so that it cannot be priced is still drawn, as a graph."""
+        with suppress(Error):
+            return self._report
+        return None
 
     def of(self, metric: Metric) -> Measure:
         """One measure, for every node."""
@@ -67,27 +97,8 @@ class Measures:
             self._known[metric] = self._measure(metric)
         return self._known[metric]
 
-    @cached_property
-    def remarks(self) -> Remarks:
-        """The collectives that each redistribution is."""
-        collectives = {}
-        for run in redistributions(self._graph) if self._graph.mesh else ():
-            words = [f"{step.kind.replace('_', '-')} over {step.axis}" for step in run.steps if step.kind]
-            collectives[run.result] = ", ".join(words)
-        return Remarks(collectives, {})
-
-    def plan_figures(self) -> dict[str, Any] | None:
-        """A plan's breakdowns and choices. Its file may have been edited, so only what has the expected form counts."""
-        if self._graph.plan is None:
-            return None
-        figures = {}
-        for key in ("time", "memory", "choices"):
-            if isinstance(part := self._graph.plan.get(key), Mapping):
-                kinds = (int, float, str) if key == "choices" else (int, float)
-                figures[key] = [(name, value) for name, value in part.items() if isinstance(value, kinds)]
-        return figures
-
     def _measure(self, metric: Metric) -> Measure:
+        nothing: dict[str, float | None] = dict.fromkeys((node.name for node in self._graph.nodes), 0.0)
         match metric:
             case "macs":
                 macs = {name: counts.macs.value for name, counts in self.summary.counts.items()}
@@ -95,12 +106,73 @@ class Measures:
             case "parameters":
                 sizes = {name: counts.parameters.value for name, counts in self.summary.counts.items()}
                 return _evaluated("parameters", "", "parameters", sizes)
+            case "memory" if self._report_if_any is not None:
+                meaning = "what one device keeps: weights with their state, and saved activations"
+                return Measure(meaning, "B", "", nothing | self._report.bytes, per_device=True)
             case "memory":
                 held = {node.name: _bytes(self._graph, node) for node in self._graph.nodes}
                 return _evaluated("bytes of weights and outputs, per device", "B", "", held)
             case "time":
-                return Measure("estimated device time in a step", "s", "", dict(_seconds(self._graph)))
+                meaning = "one device's estimated time in kernels, in a step"
+                return Measure(meaning, "s", "", nothing | self._report.seconds, per_device=True)
         raise unknown("measure", metric, get_args(Metric))
+
+    @cached_property
+    def remarks(self) -> Remarks:
+        """The collectives that each redistribution is. A plan also knows their bytes, and the types that it runs in."""
+        collectives = {}
+        if (report := self._report_if_any) is not None:
+            for result, sent in report.collectives.items():
+                words = [f"{_collective(each.kind, each.axes)} ({spell_bytes(each.bytes)})" for each in sent]
+                collectives[result] = ", ".join(words)
+            return Remarks(collectives, report.dtypes)
+        for run in redistributions(self._graph) if self._graph.mesh else ():
+            words = [_collective(each.kind, each.axes) for each in run.transitions if each.kind]
+            collectives[run.result] = ", ".join(words)
+        return Remarks(collectives, {})
+
+    def collectives_of(self, node: Node) -> list[tuple[str, str]]:
+        """The name of each collective that ends at a node of a plan, with its bytes and its time."""
+        report = self._report_if_any
+        sent = report.collectives.get(node.outputs[0].name, ()) if report else ()
+        return [(_collective(s.kind, s.axes), f"{spell_bytes(s.bytes)} in {spell_seconds(s.seconds)}") for s in sent]
+
+    def devices_of(self, stages: Iterable[int | None]) -> str:
+        """`devices 8-15` for some stages of a plan, or nothing if it does not say where they run."""
+        records, wanted = (self._graph.plan or {}).get("stages"), set(stages)
+        ranges = set()
+        for record in records if isinstance(records, tuple | list) else ():
+            match record:
+                case {"stage": int(stage), "first_device": int(first), "devices": int(count)} if stage in wanted:
+                    ranges.add((first, first + count - 1))
+        joined: list[tuple[int, int]] = []
+        for first, last in sorted(ranges):
+            adjoins = bool(joined) and first <= joined[-1][1] + 1
+            joined.append((joined.pop()[0] if adjoins else first, last))
+        words = [str(first) if first == last else f"{first}\N{EN DASH}{last}" for first, last in joined]
+        is_one = len(joined) == 1 and joined[0][0] == joined[0][1]
+        return f"{'device' if is_one else 'devices'} {listing(words, 4)}" if words else ""
+
+    def plan_figures(self) -> dict[str, Any] | None:
+        """What the page shows of a plan as a whole. Of its record, only what has the expected form is passed on."""
+        if self._graph.plan is None:
+            return None
+        figures: dict[str, Any] = {}
+        for key in ("time", "memory", "choices", "workload"):
+            if isinstance(part := self._graph.plan.get(key), Mapping):
+                kinds = (int, float) if key in ("time", "memory") else (int, float, str)
+                figures[key] = [(name, value) for name, value in part.items() if isinstance(value, kinds)]
+        if (report := self._report_if_any) is not None:
+            hosts = range(report.step.pipeline.width)
+            figures["peaks"] = [(self.devices_of([host]), report.schedule.host_peak(host).bytes) for host in hosts]
+            figures["microbatches"] = report.step.microbatches
+            figures["stage"] = report.schedule.peak().stage if len(hosts) > 1 else None
+            figures["timeline"] = [span._asdict() | {"memory": span.memory._asdict()} for span in report.timeline]
+        return figures
+
+
+def _collective(kind: str, axes: Iterable[str]) -> str:
+    return f"{kind.replace('_', '-')} over {' x '.join(axes)}"
 
 
 def _evaluated(meaning: str, unit: str, noun: str, exact: Mapping[str, Dim | None]) -> Measure:
@@ -113,14 +185,6 @@ def _evaluated(meaning: str, unit: str, noun: str, exact: Mapping[str, Dim | Non
 
 def _number(size: Dim) -> float | None:
     return float(size) if isinstance(size, int) and 0 <= size < 1e300 else None
-
-
-def _seconds(graph: Graph) -> dict[str, float]:
-    if graph.plan is None:
-        raise Error("only a plan has times", hint="`ffcli parallelize MODEL --machine M` makes one")
-    from ffcli.plan.pricing import node_seconds
-
-    return dict.fromkeys((node.name for node in graph.nodes), 0.0) | dict(node_seconds(graph))
 
 
 def _bytes(graph: Graph, node: Node) -> Dim | None:

@@ -16,7 +16,7 @@ from ffcli.render.picture.layers import Layers
 from ffcli.render.picture.leaves import Leaf, dag_leaves, graph_leaves
 from ffcli.render.picture.measures import Measures
 from ffcli.sp import Comparison, Dag, Decomposition
-from ffcli.text import counted, listing
+from ffcli.text import counted
 from ffcli.units import spell_bytes, spell_count, spell_seconds
 
 
@@ -64,21 +64,9 @@ class Outline:
     def devices_of(self, item: Item) -> str:
         """`devices 8-15` for a stage, or for a repeat of stages, of a plan that says where its stages run."""
         box = item.children[0] if isinstance(item, Box) and item.kind == "repeat" else item
-        if not is_a(box, "stage") or self.graph is None or self.graph.plan is None:
+        if self.measures is None or not is_a(box, "stage"):
             return ""
-        stages = {self.leaves[index].stage for index in span(item)}
-        records = self.graph.plan.get("stages")
-        ranges = set()
-        for record in records if isinstance(records, Sequence) else ():
-            match record:
-                case {"stage": int(stage), "first_device": int(first), "devices": int(count)} if stage in stages:
-                    ranges.add((first, first + count - 1))
-        joined: list[tuple[int, int]] = []
-        for first, last in sorted(ranges):
-            joined.append((joined.pop()[0] if joined and first <= joined[-1][1] + 1 else first, last))
-        words = [str(first) if first == last else f"{first}\N{EN DASH}{last}" for first, last in joined]
-        is_one = len(joined) == 1 and joined[0][0] == joined[0][1]
-        return f"{'device' if is_one else 'devices'} {listing(words, 4)}" if words else ""
+        return self.measures.devices_of(self.leaves[index].stage for index in span(item))
 
     def captions(self) -> Iterator[str]:
         """The sentences above the picture: how the model is spread over devices, and what an SP method did."""

@@ -168,7 +168,9 @@ def _model(outline: Outline) -> dict[str, Any]:
     for node in listed:
         counts = measures.summary.counts[node.name]
         operands = [graph.tensors[name].type[:3] if name else None for name in node.operands]
-        key = (node.op.name, node.op, node.mapping, node.stage, node.error, counts, node.outputs[0].type[:3], *operands)
+        output = node.outputs[0]
+        planned = measures.remarks.dtypes.get(output.name), measures.remarks.collectives.get(output.name)
+        key = (node.op.name, node.op, node.mapping, node.stage, node.error, counts, output.type[:3], planned, *operands)
         sheet_of.append(numbers.setdefault(key, len(sheets)))
         if sheet_of[-1] == len(sheets):
             sheets.append((node.op.title, _sheet(graph, node, counts, measures)))
@@ -206,6 +208,7 @@ def _sheet(graph: Graph, node: Node, counts: Counts, measures: Measures) -> _She
             exact.append((noun, "unknown" if value is None else f"{value:,}" if isinstance(value, int) else str(value)))
     sheet = {
         "Error": [("cause", node.error)] if node.error else [],
+        "Collectives, for each microbatch going forward": measures.collectives_of(node),
         "Attributes": [(key, quote(value, MAX_VALUE)) for key, value in node.op.attrs().items()],
         "Inputs": [(node.op.operand_name(i), described(name)) for i, name in enumerate(node.operands) if name],
         "Outputs": [(f"output {i}", described(tensor.name)) for i, tensor in enumerate(node.outputs)],
@@ -219,4 +222,4 @@ def _sheet(graph: Graph, node: Node, counts: Counts, measures: Measures) -> _She
 def _measure(measures: Measures, metric: Metric, leaves: Sequence[Leaf]) -> dict[str, Any]:
     measure = measures.of(metric)
     words = {"meaning": measure.meaning, "unit": measure.unit, "noun": measure.noun, "proviso": measure.proviso}
-    return words | {"values": [measure.total([leaf]) for leaf in leaves]}
+    return words | {"perDevice": measure.per_device, "values": [measure.total([leaf]) for leaf in leaves]}

@@ -27,7 +27,8 @@ const shortened = (text) => (text.length > MAX_LABEL ? `${text.slice(0, MAX_LABE
 function costLine(part, measure) {
   const one = measure ? totalOf(measure, part.shown) : 0;
   if (one === 0) return "";
-  return `${quantity(one, measure.unit)} ${measure.noun}`.trim() + (part.times > 1 ? ` x ${part.times}` : "");
+  const times = timesOf(measure, part.item);
+  return `${quantity(one, measure.unit)} ${measure.noun}`.trim() + (times > 1 ? ` x ${times}` : "");
 }
 
 /** For each tile, lines for the model's outputs that it makes. Of a repeat, the copy on show speaks if it has any. */
@@ -51,10 +52,10 @@ function outputLines(view) {
 function describe(view, measure) {
   const totals = new Map();
   const faulty = new Set();
-  view.tiles.forEach((tile, position) => {
-    if (lookOf(leafAt(position)).fault) faulty.add(tile);
-    if (measure) totals.set(tile, (totals.get(tile) ?? 0) + (measure.values[leafAt(position)] ?? 0));
-  });
+  view.tiles.forEach((tile, position) => lookOf(leafAt(position)).fault && faulty.add(tile));
+  for (const tile of measure ? new Set(view.tiles) : []) {
+    totals.set(tile, totalOf(measure, tile.shown) * timesOf(measure, tile.item));
+  }
   view.greatest = [...totals.values()].reduce((a, b) => Math.max(a, b), 0);
   const outputs = outputLines(view);
   for (const part of view.parts) {

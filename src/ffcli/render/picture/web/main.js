@@ -183,7 +183,7 @@ function openingItem() {
 
 function showAddress(fragment) {
   selection = readAddress(fragment);
-  if (selection.item === openingItem()) reveal(selection.item);
+  if (selection.item === openingItem() || selection.node !== undefined) reveal(selection.item);
   redraw();
   lookAtSelection();
   canvas.focus();

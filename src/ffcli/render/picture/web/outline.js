@@ -121,6 +121,12 @@ function turn(repeat, by) {
   return counterparts;
 }
 
+/** How many copies of an item count towards a measure. Those in other stages are on other devices. */
+function timesOf(measure, item) {
+  const counts = (box) => !(measure.perDevice && shownOf(box).kind === "stage");
+  return [...boxesAround(item), item].filter(counts).reduce((product, box) => product * copiesOf(box), 1);
+}
+
 /** A measure's sum over an item, or null if any of it is unknown. */
 function totalOf(measure, item) {
   let sum = 0;
@@ -136,17 +142,15 @@ function totalOf(measure, item) {
 
 /**
  * The parts that show, parents first, and the links between the tiles among them. A part is a frame if it has
- * children, and otherwise a tile; it stands for `times` like it, counting the repeats around it. `tiles` has the
- * tile that stands for each position, in whichever copy of a repeat.
+ * children, and otherwise a tile. `tiles` has the tile that stands for each position, in whichever copy of a repeat.
  */
 function currentView() {
   const parts = [];
   const tiles = new Array(LEAVES).fill(null);
   const add = (item, parent) => {
     const shown = shownOf(item);
-    const [level, times] = parent ? [parent.level + 1, parent.times] : [0, 1];
-    const part = { id: `p${parts.length}`, item, shown, parent, level, times: times * copiesOf(item) };
-    Object.assign(part, { children: [], carried: [] });
+    const level = parent ? parent.level + 1 : 0;
+    const part = { id: `p${parts.length}`, item, shown, parent, level, children: [], carried: [] };
     parts.push(part);
     if (shown.open) part.children = shown.children.map((child) => add(child, part));
     else tiles.fill(part, startOf(shown), stopOf(shown));

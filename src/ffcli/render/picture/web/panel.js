@@ -73,21 +73,22 @@ function tensorsWithReaders(heading, tensors) {
 /** What one copy of an item costs, and what all its copies do. */
 function costSection(item) {
   const isWhole = item === nesting.root;
-  const times = [...boxesAround(item), item].reduce((product, box) => product * copiesOf(box), 1);
   const rows = [];
   for (const [metric, measure] of Object.entries(data.measures)) {
     const one = totalOf(measure, shownOf(item));
     // For the whole of a plan, its own breakdown has the time and the memory.
-    if (one === 0 || (isWhole && data.plan && !measure.noun)) continue;
+    if (one === 0 || (isWhole && measure.perDevice)) continue;
+    const times = timesOf(measure, item);
     const whole = (measure.whole ??= totalOf(measure, nesting.root));
     const remarks = [measure.noun ? "" : measure.meaning, measure.proviso];
-    if (one && whole && !isWhole && (measure.noun || !data.plan)) {
-      const share = `${((100 * one * times) / whole).toFixed(1)}% of the model`;
-      remarks.unshift(times > 1 ? `x ${times} = ${quantity(one * times, measure.unit)}, ${share}` : share);
+    if (one && whole && !isWhole) {
+      const all = times > 1 ? `x ${times} = ${quantity(one * times, measure.unit)}` : "";
+      const share = measure.perDevice ? "" : `${((100 * one * times) / whole).toFixed(1)}% of the model`;
+      remarks.unshift([all, share].filter(Boolean).join(", "));
     }
     rows.push([measure.noun || metric, quantity(one, measure.unit), ...remarks.filter(Boolean).map((text) => tag("p", text))]);
   }
-  return section(times > 1 ? `Cost of one copy, of ${times}` : "Cost", rows);
+  return section(repeatAround(item) ? "Cost of one copy" : "Cost", rows);
 }
 
 function leafDetails(position, chosenNode) {
