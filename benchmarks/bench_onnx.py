@@ -1,4 +1,4 @@
-"""Reading ONNX: time against onnxruntime's symbolic shape inference, growth with size, and memory."""
+"""Reading ONNX: time against onnx's and onnxruntime's shape inference, growth with size, and memory."""
 
 from __future__ import annotations
 
@@ -12,23 +12,35 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from onnx.shape_inference import infer_shapes
 from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 
 from benchmarks.measure import Row, call, ffcli, reference_data
 from ffcli.formats.graph_file import to_json
 from ffcli.formats.onnx.reader import import_model, read_onnx
-from ffcli.ir import dim
+from ffcli.ir import constraints, dim, solutions
 
 
 def rows(folder: Path) -> Iterator[Row]:
     with warnings.catch_warnings(action="ignore"):
         if data := reference_data():
             paths = sorted((data.resolve() / "onnx" / "models").glob("*.onnx"))
+            yield _against_onnx(paths)
             with contextlib.chdir(folder):  # where onnxruntime fails, it leaves a file in the working folder
                 found = list(_against_onnxruntime(paths))
             yield from found
         yield _growth()
     yield from _memory(folder)
+
+
+def _against_onnx(paths: list[Path]) -> Row:
+    """Both sides go from a file's bytes to a model with shapes. onnx's inference is in C++, and propagates values."""
+    ours = theirs = 0.0
+    for path in paths:
+        data = path.read_bytes()
+        ours += _cold(lambda data=data: read_onnx(data), _forget_formulas)
+        theirs += _cold(lambda data=data: infer_shapes(onnx.load_from_string(data), data_prop=True), _forget_formulas)
+    return Row(f"ONNX reading with inference / onnx's own, over {len(paths)} models", ours, theirs, "s", at_most=7)
 
 
 def _against_onnxruntime(paths: list[Path]) -> Iterator[Row]:
@@ -58,14 +70,15 @@ def _cold(function: Callable[[], object], forget: Callable[[], None]) -> float:
     """The collector is off for both sides, as it all but is in the command."""
     gc.disable()
     try:
-        return call(lambda: (forget(), function()), repeats=2)
+        return call(lambda: (forget(), function()), repeats=3)
     finally:
         gc.enable()
 
 
 def _forget_formulas() -> None:
-    for function in vars(dim).values():
-        getattr(function, "cache_clear", lambda: None)()
+    for module in (dim, constraints, solutions):
+        for function in vars(module).values():
+            getattr(function, "cache_clear", lambda: None)()
 
 
 def _growth() -> Row:
@@ -77,14 +90,14 @@ def _growth() -> Row:
 def _memory(folder: Path) -> Iterator[Row]:
     path = folder / "large.onnx"
     path.write_bytes(_layers(60, 2048).SerializeToString())
-    for command in ("infer-shapes", "export-onnx"):
+    for command, bound in (("infer-shapes", 0.25), ("export-onnx", 2.5)):
         peak = ffcli(command, path, repeats=1).peak_bytes
         yield Row(
             f"{command} of a 1 GB ONNX file, peak memory / the file",
             peak / 1e6,
             path.stat().st_size / 1e6,
             "MB",
-            at_most=2.5,
+            at_most=bound,
         )
     path.unlink()
 
