@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ffcli.analysis.measures import node_macs
 from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
 from ffcli.errors import Error
+from ffcli.ir.dim import Dim, maximum, minimum, symbols
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import Op, make_op
 from ffcli.ir.tensor import Tensor
@@ -56,6 +58,24 @@ def branches_of(graph: Graph, node: Node) -> dict[str, Graph]:
         nodes = tuple(n for n in built.nodes if n.outputs[0].name in read or n.outputs[0].name not in node.inputs)
         graphs[branch] = replace(built, nodes=nodes, values=graph.values, metadata=graph.metadata)
     return graphs
+
+
+def macs_range(graph: Graph) -> tuple[Dim, Dim] | None:
+    """The fewest and the most multiply-accumulates, whichever branches are taken, if all of them can be counted."""
+    least: Dim = 0
+    most: Dim = 0
+    for node in graph.nodes:
+        try:
+            low = high = node_macs(graph, node)
+        except Error:
+            ranges = [macs_range(branch) for branch in branches_of(graph, node).values()]
+            known = [each for each in ranges if each is not None]
+            if not known or len(known) < len(ranges):
+                return None
+            low, high = minimum(*(each[0] for each in known)), maximum(*(each[1] for each in known))
+        least, most = least + low, most + high
+    # A size that only a branch finds has no name outside it.
+    return (least, most) if symbols((least, most)).issubset(graph.symbols) else None
 
 
 def _source(graph: Graph, name: str) -> Op:
