@@ -8,7 +8,7 @@ from ffcli.formats.source import Source
 
 @command
 def export_placements(source: Source, output: Output) -> None:
-    """Print a plan's mesh and DTensor placements, with the matching flags for torchtitan and Megatron-LM."""
+    """Print a plan's mesh and DTensor placements, with settings for torchtitan, Megatron-LM and accelerate."""
     from ffcli.formats.placements import to_placements
 
     graph = source.load()

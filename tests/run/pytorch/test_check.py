@@ -8,7 +8,6 @@ from hypothesis import Phase, given, settings
 import ffcli
 from ffcli.ir.dtype import is_float
 from ffcli.run.pytorch.launch import launch
-from ffcli.run.pytorch.spread import Spread
 from tests import strategies
 
 pytest.importorskip("torch", reason="PyTorch is not installed")
@@ -38,10 +37,10 @@ def with_gradients(graph, path):
     return ffcli.load(path)
 
 
-def failures(spreads):
+def failures(trained):
     from ffcli.run.pytorch.check import check
 
-    verdicts = [(name, check(spread, 0)) for name, spread in spreads]
+    verdicts = [(name, check(graph, 0)) for name, graph in trained]
     return [(name, verdict.failure) for name, verdict in verdicts if verdict and not verdict.ok]
 
 
@@ -49,5 +48,5 @@ def failures(spreads):
 def test_every_operator_in_pieces_has_the_outputs_and_gradients_of_the_whole(tmp_path):
     graphs = [(name, graph) for name in strategies.COMPUTING for graph in on_four_devices(name)[-1:]]
     assert len(graphs) > 0.5 * len(strategies.COMPUTING)
-    spreads = [(name, Spread(with_gradients(graph, tmp_path / "graph.json"))) for name, graph in graphs]
-    assert launch(4, f"{__name__}:failures", (spreads,), 600)[0] == []
+    trained = [(name, with_gradients(graph, tmp_path / "graph.json")) for name, graph in graphs]
+    assert launch(4, f"{__name__}:failures", (trained,), 600)[0] == []

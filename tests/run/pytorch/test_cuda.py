@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import ffcli
 from ffcli.run import pieces, whole
 from ffcli.run.pytorch.launch import launch
-from ffcli.run.pytorch.spread import Spread
 from ffcli.run.pytorch.verify import verify_on_torch
 from tests import strategies
 from tests.run.pytorch.plans import MODELS, plan
@@ -47,17 +46,17 @@ def test_a_plan_for_one_device_is_verified_over_nccl(name):
     assert (verdict.transport, verdict.failure) == ("nccl", None)
 
 
-def check_with_tensors_on_the_gpu(spreads):
+def check_with_tensors_on_the_gpu(plans):
     from ffcli.run.pytorch.check import check
 
     torch.set_default_device("cuda")
-    return [check(spread, 0) for spread in spreads], torch.cuda.max_memory_allocated()
+    return [check(graph, 0) for graph in plans], torch.cuda.max_memory_allocated()
 
 
 def test_processes_that_share_a_gpu_compute_what_one_does():
     plans = [plan(name, data=2, tensor=2, microbatch=2) for name in ("llama", "gpt2", "dlrm")]
     plans.append(plan("resnet50", data=4, microbatch=2))
     job = "tests.run.pytorch.test_cuda:check_with_tensors_on_the_gpu"
-    verdicts, allocated = launch(4, job, [list(map(Spread, plans))], 200)[0]
+    verdicts, allocated = launch(4, job, [plans], 200)[0]
     assert [(verdict.failure, verdict.traffic_agrees) for verdict in verdicts] == [(None, True)] * len(plans)
     assert allocated

@@ -6,10 +6,9 @@ import pytest
 
 import ffcli
 from ffcli.errors import CannotRun, Error
-from ffcli.parallel.collectives import adjoint
+from ffcli.parallel.routes import adjoint, route
 from ffcli.run.pytorch import verify
 from ffcli.run.pytorch.launch import launch
-from ffcli.run.pytorch.spread import Spread
 from ffcli.run.pytorch.verify import verify_on_torch
 from tests.run.pytorch.plans import model, on_mesh, plan
 
@@ -40,6 +39,18 @@ PLANS = {
     ),
     "gpt2-fewer-microbatches-than-stages": ("gpt2", {"pipeline": 4, "microbatch": 4}, {"all_reduce", "send"}),
     "resnet50-synchronized-norm": ("resnet50", {"data": 2, "pipeline": 2, "microbatch": 2}, {"all_reduce", "send"}),
+    "llama-ring": ("llama", {"data": 2, "context": 2, "context_style": "ring", "microbatch": 2}, SHARDING),
+    "llama-ulysses-tp": ("llama", {"context": 2, "tensor": 2, "context_style": "ulysses"}, {"all_to_all"}),
+    "llama-hybrid": ("llama", {"data": 4, "shard_weights": True, "shard_group": 2, "microbatch": 1}, SHARDING),
+    "llama-fsdp-over-context": ("llama", {"data": 2, "context": 2, "shard_weights": True}, SHARDING),
+    "padded-vocabulary": ("odd", {"tensor": 4, "loss_parallel": True, "microbatch": 4}, {"all_reduce"}),
+    "padded-and-sharded": ("odd", {"data": 2, "tensor": 2, "loss_parallel": True, "shard_weights": True}, SHARDING),
+    "experts": ("mixtral", {"data": 4, "expert": 2, "shard_optimizer": True, "microbatch": 1}, {"all_to_all"}),
+    "experts-over-tensor": (
+        "mixtral",
+        {"data": 2, "tensor": 2, "expert": 4, "sequence_parallel": True, "shard_weights": True, "recompute": "full"},
+        {"all_to_all"},
+    ),
     "dlrm-zero": ("dlrm", {"data": 4, "shard_optimizer": True}, SHARDING | {"all_reduce"}),
     "dlrm-dp-tp": ("dlrm", {"data": 2, "tensor": 2}, {"all_reduce"}),
     "dlrm-branches": ("dlrm", {"data": 2, "pipeline": 2, "branches": True, "microbatch": 2}, {"all_reduce", "send"}),
@@ -58,14 +69,14 @@ def test_a_plan_computes_what_one_process_does_and_sends_what_was_priced(name, p
     assert verdict.failure is None
     assert {c.tensor for c in verdict.gradients} == {n.name for n in graph.nodes if n.op.name == "weight"}
     assert {row.kind for row in verdict.traffic} >= kinds
-    assert [row.ran for row in verdict.traffic] == [row.priced for row in verdict.traffic]
+    assert [row for row in verdict.traffic if row.ran != row.priced] == []
 
 
 def test_data_parallelism_all_reduces_each_parameter_once():
     graph = plan("llama", data=4, microbatch=1)
     parameters = sum(math.prod(node.op.shape) for node in graph.nodes if node.op.name == "weight")
     (row,) = verify_on_torch(graph).traffic
-    assert (row.kind, row.axis, row.ran.bytes, row.sent_bytes) == ("all_reduce", "data", 2 * parameters, 8 * parameters)
+    assert (row.kind, row.axis, row.ran.bytes, row.sent_bytes) == ("all_reduce", "data", 4 * parameters, 8 * parameters)
 
 
 def test_outputs_of_early_stages_reach_the_loss_and_the_report_says_so():
@@ -135,28 +146,28 @@ def test_a_graph_with_a_mesh_and_no_plan_runs_with_a_true_all_to_all(tmp_path):
     assert "as copies" in verdict.notes[0]
 
 
-def checked(spread):
-    return launch(4, "ffcli.run.pytorch.check:check", (spread, 0), 300)[0]
+def check_with_no_all_reduce(graph, forward):
+    from ffcli.run.pytorch import check
+    from ffcli.run.pytorch.interpreter import devices
+
+    def without(function):
+        return lambda *arguments: [step for step in function(*arguments) if step.kind != "all_reduce"]
+
+    if forward:
+        devices.route = without(route)
+    else:
+        devices.adjoint = without(adjoint)
+    return check.check(graph, 0)
 
 
-def test_a_plan_that_leaves_out_a_reduction_fails():
-    spread = Spread(plan("llama", data=2, tensor=2))
-    name = next(name for name, at in spread.layouts.made.items() if "o_proj" in name and ("tensor", "sum") in at)
-    spread.layouts.made[name] = spread.filled((("data", 0),))
+def test_a_run_that_leaves_out_a_reduction_fails():
+    verdict = launch(4, f"{__name__}:check_with_no_all_reduce", (plan("llama", data=2, tensor=2), True), 300)[0]
     with pytest.raises(Error, match='output "lm_head" differs from a single process'):
-        checked(spread).check()
-
-
-def check_with_no_backward_all_reduce(spread):
-    from ffcli.run.pytorch import check, devices
-
-    devices.adjoint = lambda steps: [step for step in adjoint(steps) if step.kind != "all_reduce"]
-    return check.check(spread, 0)
+        verdict.check()
 
 
 def test_a_run_that_is_wrong_only_in_its_backward_pass_fails():
-    spread = Spread(plan("llama", data=2, tensor=2))
-    verdict = launch(4, f"{__name__}:check_with_no_backward_all_reduce", (spread,), 300)[0]
+    verdict = launch(4, f"{__name__}:check_with_no_all_reduce", (plan("llama", data=2, tensor=2), False), 300)[0]
     assert not verdict.traffic_agrees
     assert not any(c.difference for c in verdict.outputs)
     with pytest.raises(Error, match=r"the gradient of .* differs"):

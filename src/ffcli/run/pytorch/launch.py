@@ -139,7 +139,7 @@ def _join(rank: int, processes: int, folder: Path) -> None:
 
     import torch
 
-    from ffcli.run.pytorch.devices import join_group
+    from ffcli.run.pytorch.groups import join_group
 
     with suppress(StopIteration):
         loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))

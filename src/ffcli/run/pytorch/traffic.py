@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from ffcli.plan.pricing import Plan
-from ffcli.run.pytorch.spread import Spread
+if TYPE_CHECKING:
+    from ffcli.run.pytorch.interpreter.program import Program
+
+#: What a number is taken to need where no plan has priced it.
+_UNPRICED_BYTES = 2
 
 
 class Call(NamedTuple):
     """One collective, as one process called it."""
 
     kind: str
-    axis: str
-    #: The larger of what the device holds before and after, with floating-point numbers at their priced width.
-    bytes: float
-    #: The same in the type that was really sent.
+    axes: tuple[str, ...]
+    #: The larger of what the device holds before and after; for an all-to-all, what it sends.
+    elements: int
     sent_bytes: int
 
 
@@ -31,43 +34,56 @@ class Traffic(NamedTuple):
     #: The device's place along the pipeline axis.
     pipeline: int
     kind: str
+    #: Several that act as one are joined by ` x `.
     axis: str
     #: None for a graph with no plan.
     priced: Tally | None
+    #: Its bytes are in the types that were priced.
     ran: Tally
     sent_bytes: int
 
     @property
     def agrees(self) -> bool:
-        """Calls may be fewer: what is the same for every microbatch is sent once."""
         return self.priced is None or self.priced.bytes == self.ran.bytes
 
 
-def compare_traffic(spread: Spread, calls: Sequence[Sequence[Call]]) -> list[Traffic]:
+def compare_traffic(program: Program, calls: Sequence[Sequence[Call]]) -> list[Traffic]:
     """Rows for the calls of each process. Devices that did the same share theirs, as those of one stage should."""
-    priced: dict[int, list[tuple[str, str, int, float]]] = {host: [] for host in range(spread.choices.pipeline)}
-    for collective, stage, count in Plan(spread.graph).collectives() if spread.is_plan else ():
-        priced[spread.host(stage)].append((collective.kind, collective.axis, count, count * collective.bytes))
-    width = spread.devices // spread.choices.pipeline
-    rows = (_rows(rank // width, priced[rank // width], made, spread.is_plan) for rank, made in enumerate(calls))
-    return list(dict.fromkeys(row for device in rows for row in device))
+    hosts = program.choices.pipeline
+    width = program.devices // hosts
+    rows = (row for host in range(hosts) for row in _rows(program, host, calls[host * width : (host + 1) * width]))
+    return list(dict.fromkeys(rows))
 
 
-def _rows(
-    host: int, priced: Iterable[tuple[str, str, int, float]], calls: Sequence[Call], has_plan: bool
-) -> Iterator[Traffic]:
-    expected = _tallies(priced)
-    ran = _tallies((call.kind, call.axis, 1, call.bytes) for call in calls)
-    sent = _tallies((call.kind, call.axis, 1, call.sent_bytes) for call in calls)
-    nothing = Tally(0, 0)
-    for key in sorted(expected | ran, key=lambda key: key[::-1]):
-        price = expected.get(key, nothing) if has_plan else None
-        yield Traffic(host, *key, price, ran.get(key, nothing), sent.get(key, nothing).bytes)
+class _Sum:
+    def __init__(self) -> None:
+        self.calls, self.elements, self.bytes = 0, 0.0, 0.0
+
+    def add(self, calls: int, elements: float, size: float) -> None:
+        self.calls += calls
+        self.elements += calls * elements
+        self.bytes += calls * size
 
 
-def _tallies(entries: Iterable[tuple[str, str, int, float]]) -> dict[tuple[str, str], Tally]:
-    sums: dict[tuple[str, str], tuple[int, float]] = {}
-    for kind, axis, count, size in entries:
-        calls, total = sums.get((kind, axis), (0, 0))
-        sums[kind, axis] = calls + count, total + size
-    return {key: Tally(calls, round(total)) for key, (calls, total) in sums.items()}
+def _rows(program: Program, host: int, calls: Sequence[Sequence[Call]]) -> Iterator[Traffic]:
+    is_priced = program.step is not None and not program.lacks_adapters
+    priced: dict[tuple[tuple[str, ...], str], _Sum] = defaultdict(_Sum)
+    for message in program.step.messages() if program.step and is_priced else ():
+        if program.host(message.stage) == host:
+            priced[message.axes, message.kind].add(message.times, message.elements, message.bytes)
+    ran: list[dict[tuple[tuple[str, ...], str], _Sum]] = [defaultdict(_Sum) for _ in calls]
+    for sums, made in zip(ran, calls, strict=True):
+        for call in made:
+            sums[call.axes, call.kind].add(1, call.elements, call.sent_bytes)
+
+    for key in sorted({*priced, *(key for sums in ran for key in sums)}):
+        (axes, kind), expected = key, priced[key]
+        element_bytes = expected.bytes / expected.elements if expected.elements else _UNPRICED_BYTES
+        for own in (sums[key] for sums in ran):
+            # Routing is priced as even, so what devices send for their experts is compared in the mean.
+            alike = [sums[key] for sums in ran] if kind == "all_to_all" else [own]
+            elements, sent = (sum(getattr(x, part) for x in alike) / len(alike) for part in ("elements", "bytes"))
+            price = Tally(expected.calls, round(expected.bytes)) if is_priced else None
+            yield Traffic(
+                host, kind, " x ".join(axes), price, Tally(own.calls, round(elements * element_bytes)), round(sent)
+            )

@@ -43,7 +43,11 @@ class TorchVerdict:
     @property
     def traffic_agrees(self) -> bool | None:
         """None where nothing was priced."""
-        return None if self.graph.plan is None else all(row.agrees for row in self.traffic)
+        return (
+            None
+            if self.graph.plan is None or any(row.priced is None for row in self.traffic)
+            else all(row.agrees for row in self.traffic)
+        )
 
     def check(self) -> None:
         """Raise an `Error` that names the first output or gradient that differs, if one does."""

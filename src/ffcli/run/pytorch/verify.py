@@ -12,8 +12,8 @@ from ffcli.errors import CannotRun, Error, Notice
 from ffcli.ir.graph import Graph, mesh_size
 from ffcli.run.budget import check_budget, elements, memory_bytes
 from ffcli.run.pytorch import require_torch
+from ffcli.run.pytorch.interpreter.program import Program
 from ffcli.run.pytorch.launch import explained, launch
-from ffcli.run.pytorch.spread import Spread
 from ffcli.run.pytorch.verdict import TorchVerdict
 from ffcli.run.sizing import bind_all
 from ffcli.text import listing, quote
@@ -38,11 +38,11 @@ def verify_on_torch(graph: Graph, *, seed: int = 0, timeout: float = math.inf) -
     (graph,), dims = bind_all([graph])
     in_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
     _check_room(graph, int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if in_torchrun else mesh_size(graph.mesh))
-    spread = _spread(graph)
+    program = _program(graph)
     if in_torchrun:
-        verdict = _under_torchrun(spread, seed)
+        verdict = _under_torchrun(graph, seed)
     else:
-        verdict = launch(spread.devices, "ffcli.run.pytorch.check:check", (spread, seed), timeout)[0]
+        verdict = launch(program.devices, "ffcli.run.pytorch.check:check", (graph, seed), timeout)[0]
     if verdict is None:
         return None
     if verdict.blank:
@@ -50,24 +50,24 @@ def verify_on_torch(graph: Graph, *, seed: int = 0, timeout: float = math.inf) -
         warnings.warn(f"no element of the gradient of {names} is finite, so agreement there shows little", Notice, 2)
     if verdict.traffic_agrees is False:
         warnings.warn("the collectives that ran are not those that were priced", Notice, 2)
-    return replace(verdict, dims=dims, notes=tuple(_departures(spread)))
+    return replace(verdict, dims=dims, notes=tuple(_departures(program)))
 
 
-def _spread(graph: Graph) -> Spread:
+def _program(graph: Graph) -> Program:
     for node in graph.nodes:
         if any(t.type.shape is None or not all(isinstance(size, int) for size in t.shape) for t in node.outputs):
             cause = "PyTorch needs every shape in advance, and this node's is unknown or depends on the values"
             raise CannotRun(cause, hint="use --backend numpy").within(str(node))
-    return Spread(graph)
+    return Program(graph)
 
 
-def _under_torchrun(spread: Spread, seed: int) -> TorchVerdict | None:
+def _under_torchrun(graph: Graph, seed: int) -> TorchVerdict | None:
     from ffcli.run.pytorch.check import check_under_torchrun
 
-    if (started := int(os.environ["WORLD_SIZE"])) != spread.devices:
-        raise Error(f"the plan is for {spread.devices} devices, but torchrun started {started} processes")
+    if (started := int(os.environ["WORLD_SIZE"])) != mesh_size(graph.mesh):
+        raise Error(f"the plan is for {mesh_size(graph.mesh)} devices, but torchrun started {started} processes")
     try:
-        return check_under_torchrun(spread, seed)
+        return check_under_torchrun(graph, seed)
     except RuntimeError as error:
         raise explained(error, int(os.environ["RANK"])) from None
 
@@ -92,11 +92,15 @@ def _check_room(graph: Graph, processes: int) -> None:
     check_budget([graph])
 
 
-def _departures(spread: Spread) -> Iterator[str]:
-    program, last = spread.program, spread.stage_count - 1
-    made = zip(program.nodes, spread.stages, strict=True)
-    early = [quote(t.name) for node, stage in made for t in node.outputs if stage < last and t.name in program.results]
+def _departures(program: Program) -> Iterator[str]:
+    stages = program.stages(program.microbatches)
+    early = [quote(value.name) for stage in stages[:-1] for segment in stage.segments for value in segment.results]
     if early:
         yield f"The last stage has the loss, so outputs of earlier ones were sent to it: {listing(early, 4)}."
-    if any(len(placement) < len(spread.sizes) for placement in spread.layouts.made.values()):
+    made = (*program.sharding.weights.values(), *(x for node in program.sharding.nodes for x in node.outputs))
+    if any(len(layout.roles) < len(program.mesh.order) for layout in made):
         yield "DTensor cannot put a tensor on an axis's first device alone, so such tensors ran as copies."
+    if program.mesh.expert_axes:
+        yield "Devices also tell each other how many tokens each expert gets, which is neither priced nor counted."
+    if program.lacks_adapters:
+        yield "LoRA's adapters are not in the graph, so the weights were trained, and no collective has a price."

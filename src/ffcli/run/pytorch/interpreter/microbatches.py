@@ -10,7 +10,7 @@ from ffcli.ir.tensor import Role
 from ffcli.lazy import Array
 from ffcli.ops.indexing import Lookup
 from ffcli.parallel.splits import Split
-from ffcli.plan.program import Program
+from ffcli.step.model import Model
 
 
 class Microbatches:
@@ -20,13 +20,13 @@ class Microbatches:
     the nodes that it reads samples from.
     """
 
-    def __init__(self, program: Program, count: int, replicas: int) -> None:
+    def __init__(self, model: Model, count: int, replicas: int) -> None:
         self.count, self.replicas = count, replicas
         self._splits: dict[str, Split] = {}
-        self._axes = program.batch.axes if count > 1 else {}
+        self._axes = model.batch.axes if count > 1 else {}
         wanted: dict[str, set[int | None]] = {}
-        for node in reversed(program.nodes if count > 1 else ()):
-            split = program.batch.splits.get(node.name)
+        for node in reversed(model.nodes if count > 1 else ()):
+            split = model.batch.splits.get(node.name)
             if split and _can_share(node, split, wanted):
                 self._splits[node.name] = split
             for name, axis in zip(node.operands, self.read(node), strict=True):
@@ -41,9 +41,9 @@ class Microbatches:
         split = self._splits.get(node.name)
         return _dimensions(split.outputs) if split else [None] * len(node.outputs)
 
-    def left(self, output: str) -> int | None:
-        """The same for one of the model's outputs."""
-        return self._axes.get(output)
+    def axis_of(self, name: str) -> int | None:
+        """The dimension along which a tensor has the samples, if the batch is cut at all."""
+        return self._axes.get(name)
 
     def pools(self, node: Node) -> bool:
         """Whether a node adds samples up, as a batch norm's mean does. To it, the microbatch is the batch."""

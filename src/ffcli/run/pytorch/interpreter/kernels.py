@@ -14,10 +14,12 @@ from ffcli.ir.dtype import is_float
 from ffcli.ir.graph import Node
 from ffcli.ir.piece import Piece, Region
 from ffcli.ir.sizes import Sizes
-from ffcli.ir.values import to_array
+from ffcli.ir.tensor import OMITTED, TensorType
+from ffcli.ir.values import is_small, to_array, to_value
 from ffcli.lazy import Array
 from ffcli.ops.foreign import Onnx
-from ffcli.run.pytorch.onnx_kernels import differentiable
+from ffcli.run.pytorch.interpreter.onnx_kernels import differentiable
+from ffcli.run.pytorch.training import Precision
 from ffcli.run.whole import compute, widened
 
 _DTYPES = (
@@ -31,19 +33,21 @@ class Kernels:
     device: torch.device
     #: The type of every floating-point tensor, or None for each to have its own.
     floats: torch.dtype | None = None
+    #: The plan's precision, which may narrow or widen those own types.
+    precision: Precision | None = None
 
     def dtype(self, name: str) -> torch.dtype:
         if self.floats and is_float(name):
             return self.floats
         if name not in _DTYPES:
             raise CannotRun(f"PyTorch cannot compute with tensors of type {name}", hint="use --backend numpy")
-        return getattr(torch, name)
+        own = getattr(torch, name)
+        return self.precision.compute_type(own) if self.precision and own.is_floating_point else own
 
     def tensor(self, array: Array, dtype: str) -> torch.Tensor:
+        """An array or a tensor, on the device and in the type that one of this type is computed in."""
         kind = self.dtype(dtype)
-        if not isinstance(array, torch.Tensor):
-            array = torch.from_numpy(np.array(widened(array, dtype)))
-        return array.to(self.device, kind)
+        return as_tensor(array, dtype).to(self.device, kind)
 
     def source(self, node: Node) -> torch.Tensor:
         """The whole of a constant, a range or the like."""
@@ -70,9 +74,28 @@ class Kernels:
         return result if isinstance(result, tuple) else [result]
 
 
+def as_tensor(array: Array, dtype: str) -> torch.Tensor:
+    """A tensor as it is, or an array of the named type as a tensor that is at least as wide."""
+    return array if isinstance(array, torch.Tensor) else torch.from_numpy(np.array(widened(array, dtype)))
+
+
 def _foreign(op: Onnx, at: Piece, operands: Sequence[torch.Tensor | None]) -> Sequence[Array]:
     """Where no gradient flows, ONNX's own reference will do."""
     if any(x is not None and x.requires_grad for x in operands) and any(is_float(r.dtype) for r in at.outputs):
+        types = [OMITTED if x is None else _type_of(x, region) for x, region in zip(operands, at.operands, strict=True)]
+        if not isinstance(ours := op.resolved(types, Sizes()), Onnx):
+            result = ours.pytorch(at, *ours.operands_among(operands))
+            return result if isinstance(result, tuple) else [result]
         return [differentiable(op.call((), Sizes()), at, *operands)]
     arrays = [x if x is None else (x.double() if x.is_floating_point() else x).numpy(force=True) for x in operands]
     return compute(op, at, arrays)
+
+
+def _type_of(x: torch.Tensor, region: Region) -> TensorType:
+    """An operand's type, with the values of a small one that has no gradient, since those may be sizes or scales."""
+    found = TensorType(region.logical, region.dtype)
+    if x.requires_grad or region.size != region.logical or not is_small(found):
+        return found
+    return found._replace(
+        value=to_value(x.double().numpy(force=True) if x.is_floating_point() else x.numpy(force=True), region.dtype)
+    )

@@ -1,0 +1,1 @@
+"""Running a plan's own graph, node by node, as its step says. `PlanModule` and `verify` are built on this."""

@@ -1,0 +1,70 @@
+"""The estimated peak memory, beside a trace of what `PlanModule` really allocates in a step."""
+
+import weakref
+
+import pytest
+
+import ffcli
+from tests.run.pytorch.plans import plan
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch.utils._pytree import tree_leaves  # noqa: E402
+
+CNN = {"image_size": [64, 64], "embedding_size": 8, "hidden_sizes": [32, 64], "depths": [2, 2], "num_labels": 10}
+LLAMA = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "num_attention_heads": 4}
+LLAMA |= {"num_key_value_heads": 4, "vocab_size": 256}
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts each storage from the kernel that makes it until it is freed, as CUDA's allocator does."""
+
+    def __init__(self):
+        super().__init__()
+        self.now = self.peak = 0
+        self.seen = weakref.WeakSet()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.count(tree_leaves(result))
+        return result
+
+    def count(self, tensors):
+        for storage in (x.untyped_storage() for x in tensors if isinstance(x, torch.Tensor) and not x.is_meta):
+            if storage not in self.seen:
+                self.seen.add(storage)
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self.free, storage.nbytes())
+        self.peak = max(self.peak, self.now)
+
+    def free(self, size):
+        self.now -= size
+
+
+def traced_peak(graph, inputs, target):
+    """Of a second step, since the first makes the optimizer's state."""
+    module, trace = ffcli.PlanModule(graph), LiveBytes()
+    optimizer = torch.optim.AdamW(module.parameters(), fused=True)
+    trace.count([*module.parameters(), *inputs.values()])
+    with trace:
+        for _ in range(2):
+            module.train_step(
+                inputs, lambda y, t: torch.nn.functional.cross_entropy(y.flatten(0, -2), t.flatten()), target
+            )
+            optimizer.step()
+            optimizer.zero_grad()
+    return trace.peak
+
+
+@pytest.mark.parametrize(("microbatch", "recompute"), [(8, "none"), (2, "none"), (8, "full")])
+@pytest.mark.parametrize("name", ["resnet50", "llama"])
+def test_the_estimated_peak_is_that_of_a_real_step(name, microbatch, recompute):
+    if name == "llama":
+        graph, tokens = ffcli.load(name, settings=LLAMA, dims={"batch": 8, "seq": 64}), torch.randint(256, (8, 64))
+        inputs, target = {"input_ids": tokens}, tokens
+    else:
+        graph = ffcli.load(name, settings=CNN, dims={"batch": 8})
+        inputs, target = {"pixel_values": torch.randn(8, 3, 64, 64)}, torch.randint(10, (8,))
+    made = plan(graph, 1, {"precision": "fp32"}, microbatch=microbatch, recompute=recompute)
+    assert traced_peak(made, inputs, target) == pytest.approx(made.plan["peak_bytes"], rel=0.1)
