@@ -6,9 +6,9 @@ import json
 import pytest
 
 from ffcli import Error
+from ffcli.costs.machine import preset_machine
 from ffcli.formats import files
 from ffcli.formats.onnx.wire import header
-from ffcli.plan.machine import preset_machine
 
 
 def graph(shape, **top):

@@ -112,9 +112,6 @@ def prepare_streams() -> None:
         sys.stdout = os.fdopen(sys.stdout.fileno(), "w", encoding=encoding, errors=errors, closefd=False)
 
 
-stand_in_for_closed_streams = prepare_streams
-
-
 def abandon_stdout() -> None:
     """Python flushes again as it exits, and would report a failure a second time."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,12 +1,18 @@
-"""Machines as JSON: one machine's file, and the list of presets."""
+"""Machines as JSON: one machine's file, the list of presets, and a comparison."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ffcli.costs.devices import PRESETS
 from ffcli.costs.machine import VERSION, Machine, preset_machine
 from ffcli.formats.json_layout import layout_json
+
+if TYPE_CHECKING:
+    from ffcli.search.comparison import Row, TrainingRun
+    from ffcli.step.workload import Workload
 
 
 def machine_json(machine: Machine) -> str:
@@ -31,3 +37,10 @@ def presets_json() -> str:
             }
         )
     return layout_json({"machines": entries})
+
+
+def comparison_json(model: str, workload: Workload, run: TrainingRun | None, rows: Sequence[Row]) -> str:
+    """The result of `compare-machines`."""
+    document = {"model": model, "workload": workload.model_dump(mode="json", exclude={"batch"})}
+    amount = {} if run is None else {run.unit: run.amount}
+    return layout_json({**document, **amount, "rows": [row._asdict() for row in rows]})

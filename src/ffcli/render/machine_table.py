@@ -2,11 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import TYPE_CHECKING
+
 from rich.console import Group, RenderableType
 
 from ffcli.costs.devices import PRESETS, Device
 from ffcli.render.terminal import Columns, Facts, paragraph
-from ffcli.units import spell_bytes
+from ffcli.step.choices import Choices
+from ffcli.units import spell_bytes, spell_count, spell_seconds
+
+if TYPE_CHECKING:
+    from ffcli.search.comparison import Row, TrainingRun
+    from ffcli.step.workload import Workload
+
+
+def comparison_table(model: str, workload: Workload, run: TrainingRun | None, rows: Sequence[Row]) -> RenderableType:
+    """A row for each machine. Columns that no row has a figure for are left out."""
+    title = f"{model}: {workload}"
+    if run:
+        title += f"; {spell_count(run.amount).replace('G', 'B')} {run.unit}"
+    by_tokens = any(row.throughput and row.throughput["tokens_per_second"] for row in rows)
+    unit = "tokens" if by_tokens else "samples"
+    headers = ("machine", "devices", "memory", "step", f"{unit}/s", "MFU", "days", "cost", "cost/hour", "plan")
+    table = Columns(headers, [_comparison_row(row, unit) for row in rows], right=headers[1:-1])
+    note = "Estimates. Memory is the fullest device's tensors and reserve, of what it has."
+    if run:
+        note += " Days count only training steps: no start-up, checkpoints, evaluation or failures."
+    return Group(paragraph(title, "bold"), "", table, "", paragraph(note, "dim"))
+
+
+def _comparison_row(row: Row, unit: str) -> list[str]:
+    cells = [row.machine, f"{row.devices:,}" if row.devices else "-"]
+    if row.choices is None or row.throughput is None:
+        return [*cells, *[""] * 7, row.obstacle or ""]
+    needed = (row.peak_bytes or 0) + (row.reserve_bytes or 0)
+    cells.append(f"{spell_bytes(needed)} of {spell_bytes(row.memory_bytes or 0)}")
+    if not row.fits:
+        return [*cells, *[""] * 6, "does not fit"]
+    speed = [spell_seconds(row.step_seconds or 0), spell_count(row.throughput[f"{unit}_per_second"] or 0)]
+    totals = [_figure(row.days), _figure(row.cost), _figure(row.cost_per_hour) if row.days is None else ""]
+    return [*cells, *speed, f"{row.throughput['mfu']:.0%}", *totals, str(Choices(**row.choices))]
+
+
+def _figure(value: float | None) -> str:
+    """Three significant digits, which is more than an estimate has, and no exponent."""
+    return "" if value is None else f"{Decimal(f'{value:.3g}'):,f}"
 
 
 def presets_table() -> RenderableType:
