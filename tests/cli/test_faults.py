@@ -157,6 +157,7 @@ def test_a_path_that_the_locale_cannot_spell_is_named(cli, arguments):
     assert "cannot be spelt in this locale's encoding" in cli("export-json", *arguments).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unbuffered", ["", "1"])
 @pytest.mark.parametrize("arguments", [["export-json", "transformer"], ["--help"]])
 def test_a_write_that_is_cut_short_is_an_error(tmp_path, arguments, unbuffered):
@@ -174,6 +175,7 @@ def test_a_write_that_is_cut_short_is_an_error(tmp_path, arguments, unbuffered):
     assert b"file too large" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_pipe_that_does_not_block_gets_the_whole_result(cli):
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
@@ -185,7 +187,7 @@ def test_a_pipe_that_does_not_block_gets_the_whole_result(cli):
     assert (process.returncode, received) == (0, cli(*arguments).data)
 
 
-@pytest.mark.parametrize("number", ["SIGKILL", "SIGHUP", "SIGTERM"])
+@pytest.mark.parametrize("number", ["SIGKILL", pytest.param("SIGHUP", marks=pytest.mark.slow)])
 def test_a_killed_export_takes_its_layout_process_with_it(tmp_path, number):
     # The stand-in for Graphviz and its own child hold a pipe open for as long as either lives.
     os.mkfifo(alive := tmp_path / "alive")

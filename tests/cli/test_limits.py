@@ -53,6 +53,7 @@ def test_a_stream_is_cut_off_at_the_limit(monkeypatch):
     assert stream.tell() <= 3 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
 def test_too_many_nodes_are_refused_before_they_are_parsed(cli, encoding):
     text = '{"nodes": [' + '{"op":0},' * 1_000_001

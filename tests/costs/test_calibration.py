@@ -13,6 +13,7 @@ from ffcli.costs.machine import read_machine
 from ffcli.formats.machine_list import machine_json
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
 
 
 def calibrate(device="cpu", seconds=0.1, preset=None):
@@ -72,14 +73,12 @@ def test_a_devices_times_are_recovered_from_noisy_timings(monkeypatch, title, tr
     assert result.error < 0.05
 
 
-@pytest.mark.slow
 def test_the_cpu_gives_a_machine_file_that_reads_back():
     result = calibrate()
     assert read_machine(json.loads(machine_json(result.machine))) == result.machine
     assert {type(timing) for timing in result.timings} == {MatmulTiming, AttentionTiming, MemoryTiming}
 
 
-@pytest.mark.slow
 def test_a_link_is_measured_by_copies():
     link = calibration._Bench(torch.device("cpu")).link(0.01)
     assert link["bandwidth"] > 0 < link["latency"]

@@ -10,9 +10,10 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import ffcli
+from ffcli.costs.devices import PRESETS
+from ffcli.costs.machine import preset_machine
 from ffcli.formats.hugging_face_families import FAMILIES
 from ffcli.formats.onnx.reader import read_onnx
-from ffcli.plan.machine import PRESETS, preset_machine
 from ffcli.rewrite.catalogue import Catalogue
 from tests import strategies
 from tests.plan import cases

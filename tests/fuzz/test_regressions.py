@@ -6,8 +6,8 @@ import math
 import pytest
 
 import ffcli
+from ffcli.costs.machine import preset_machine
 from ffcli.ir.dim_syntax import to_constraint, to_dim
-from ffcli.plan.machine import preset_machine
 from tests.fuzz.targets import TARGETS
 
 HUGE = "9" * 1200

@@ -45,9 +45,12 @@ def test_a_machine_does_not_grow_past_its_links(monkeypatch):
     assert fewest(monkeypatch, lambda devices: devices >= 7, box, more_than=2)[0] is None
 
 
+@pytest.mark.slow
 def test_every_change_that_is_named_fits_when_it_is_made():
     settings = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 4}
-    graph = ffcli.load("llama", settings=settings | {"num_hidden_layers": 2, "vocab_size": 8192}, dims={"batch": 2, "seq": 2048})
+    graph = ffcli.load(
+        "llama", settings=settings | {"num_hidden_layers": 2, "vocab_size": 8192}, dims={"batch": 2, "seq": 2048}
+    )
     pins = Pins(recompute="none")
 
     def plan(machine, pins, **changes):

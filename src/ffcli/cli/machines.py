@@ -52,7 +52,7 @@ def compare_machines(
 ) -> None:
     """Plan for several machines, and compare the devices needed, the time and the cost."""
     from ffcli.formats.machine_list import comparison_json
-    from ffcli.search.comparison import Comparison, TrainingRun
+    from ffcli.search.comparison import Comparison, Row, TrainingRun
     from ffcli.search.planner import workload_for
     from ffcli.step.choices import Pins
 
@@ -69,7 +69,7 @@ def compare_machines(
     model = source.load()
     workload = workload_for(model, options.given)
 
-    rows = []
+    rows: list[Row] = []
     with within(source.label), _progress() as progress:
         comparison = Comparison(model, workload, pins, options.headroom, run)
         for offering in offerings:
