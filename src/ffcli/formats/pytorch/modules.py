@@ -87,7 +87,9 @@ def export(module: Any, inputs: Any, dynamic_shapes: Any = None) -> Export:
 
     shapes = tree_map_only(str, lambda name: torch.export.Dim.AUTO, dynamic_shapes)
     try:
-        with _quietly(), _meta_tensors_on_cpu(module):
+        # Recording each node's Python stack takes a good part of the time, and nothing here reads it.
+        without_stacks = mock.patch("torch.fx.config.do_not_emit_stack_traces", True)
+        with quietly(), without_stacks, _meta_tensors_on_cpu(module):
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
             tensors = _tensors(program)
     except Exception as error:
@@ -136,7 +138,7 @@ def _fake(mode: Any, tensor: Any) -> Any:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """PyTorch prints pages about a failure. The exception has all of it."""
     with (
         warnings.catch_warnings(action="ignore"),
@@ -152,7 +154,7 @@ def _document(program: Any) -> dict[str, Any]:
         module = serialize.GraphModuleSerializer(program.graph_signature, []).serialize(program.graph_module)
         ranges = serialize.serialize_range_constraints(program.range_constraints)
     except Exception as error:
-        raise Error(f"PyTorch cannot serialize the program: {_first_line(error)}") from error
+        raise Error(f"PyTorch cannot serialize the program: {first_line(error)}") from error
     return {
         "graph_module": json.loads(serialize._to_json_bytes(module)),
         "range_constraints": json.loads(serialize._to_json_bytes(ranges)),
@@ -202,7 +204,7 @@ def _failure(error: Exception) -> Error:
     details = [f"at {own[-1].filename}:{own[-1].lineno}, in {own[-1].name}", f"  {own[-1].line}"] if own else []
     text = f"{type(error).__name__} {error}"
     hint = next((advice for clue, advice in _ADVICE.items() if clue in text), _DEFAULT_ADVICE)
-    return Error(f"torch.export failed: {_first_line(error)}", details=list(map(printable, details)), hint=hint)
+    return Error(f"torch.export failed: {first_line(error)}", details=list(map(printable, details)), hint=hint)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -211,5 +213,5 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return printable(next(iter(str(error).strip().splitlines()), type(error).__name__)[:300])

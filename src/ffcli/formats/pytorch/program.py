@@ -117,6 +117,8 @@ class Program:
     results: list[Any]
     #: The least and the greatest value of each symbol, where it has one.
     ranges: Mapping[str, tuple[int | None, int | None]]
+    #: What else the trace assumed of the inputs, in Python's syntax.
+    guards: list[str]
 
 
 def corrupt(cause: str) -> Error:
@@ -136,7 +138,8 @@ def parse_program(document: Any) -> Program:
         }
         body = _body(module["graph"], depth=0)
         placeholders = [found for spec in signature["input_specs"] if (found := _placeholder(spec))]
-        return Program(body, placeholders, _results(signature["output_specs"]), ranges)
+        guards = [_of_type(str, guard) for guard in document.get("guards_code", ())]
+        return Program(body, placeholders, _results(signature["output_specs"]), ranges, guards)
     except KeyError as missing:
         raise corrupt(f"its program lacks the key {quote(missing.args[0])}") from None
     except (AttributeError, OverflowError, RecursionError, TypeError, ValueError):

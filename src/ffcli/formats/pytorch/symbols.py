@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from random import Random
 
 from ffcli.errors import Error
 from ffcli.formats.pytorch.formulas import parse_formula
@@ -11,11 +13,14 @@ from ffcli.formats.pytorch.program import Formula, Program, Recorded
 from ffcli.ir import dim
 from ffcli.ir.constraints import Constraint
 from ffcli.ir.dim import Dim, Expr
+from ffcli.ir.dim_syntax import to_constraint
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import MAX_SIZE, Shape
 
 #: PyTorch traces as if no size were 0 or 1, but lets a program run on those too.
 _ASSUMED_LEAST = 2
+_MAX_GUARDS = 1000
+_INPUT_SIZE = re.compile(r"L\['(\w+)'\]\.size\(\)\[(\d{1,2})\]")
 
 
 class Symbols:
@@ -23,7 +28,7 @@ class Symbols:
 
     def __init__(self, program: Program, sizes: Sizes, names: Mapping[str, str]) -> None:
         self._sizes = sizes
-        self._ranges = program.ranges
+        self._program = program
         self._ours: dict[str, Dim] = {}
         self._unreadable: dict[str, Dim] = {}
         self._examples: dict[str, int] = {}
@@ -81,13 +86,32 @@ class Symbols:
         return True
 
     def constraints(self) -> Iterator[Constraint]:
-        """The ranges that the inputs' sizes were exported for."""
+        """The sizes of inputs that the program was exported for: their ranges, and the equations among them."""
+        for guard in self._program.guards[:_MAX_GUARDS]:
+            with suppress(Error, LookupError):  # a guard on strides or on nested inputs, or one that is no equation
+                equation = to_constraint(_INPUT_SIZE.sub(self._spell_input_size, guard))
+                if equation.relation != ">=" and equation.symbols <= self.names and _can_fail(equation):
+                    yield equation
         for name, size in self._of_inputs.items():
-            least, most = self._ranges.get(name, (None, None))
+            least, most = self._program.ranges.get(name, (None, None))
             if least is not None and least > _ASSUMED_LEAST:
                 yield Constraint(size, ">=", least)
             if most is not None and most < MAX_SIZE // 2:
                 yield Constraint(most, ">=", size)
+
+    def _spell_input_size(self, found: re.Match[str]) -> str:
+        return f"({self.size(self._program.body.tensors[found[1].lower()].shape[int(found[2])])})"
+
+
+def _can_fail(equation: Constraint) -> bool:
+    """Most guards always hold, and are there only because PyTorch could not prove it. A spread of sizes tells."""
+    random = Random(0)
+    for bits in [*range(1, 16)] * 2:
+        values = {name: random.randint(2**bits, 2 ** (bits + 1)) for name in sorted(equation.symbols)}
+        with suppress(Error):
+            if not equation.substitute(values).holds:
+                return True
+    return False
 
 
 def _input_sizes(program: Program) -> Iterator[Formula]:

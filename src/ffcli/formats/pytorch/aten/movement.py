@@ -251,6 +251,13 @@ def diagonal(c: Lowering, x: Tensor, offset: int = 0, first: int = 0, second: in
     return c.op("take", flatten(c, c.move(x, [first, second], [-2, -1]), -2), positions, axis=-1)
 
 
+@aten("diagonal_scatter as_strided_scatter")
+def view_scatter(c: Lowering, x: Tensor, part: Tensor, *view: Any) -> Tensor:
+    numbers = c.reshape(c.arange(product(x.shape)), x.shape)
+    places = (diagonal if c.name == "diagonal_scatter" else as_strided)(c, numbers, *view)
+    return c.reshape(c.op("scatter", flatten(c, x), flatten(c, places), flatten(c, c.cast(part))), x.shape)
+
+
 @aten("diag_embed")
 def diag_embed(c: Lowering, x: Tensor, offset: int = 0, first: int = -2, second: int = -1) -> Tensor:
     on_diagonal = c.op("equal", c.arange(x.shape[-1], rank=2), c.arange(x.shape[-1]))
