@@ -79,7 +79,7 @@ def test_machines_that_do_not_fit_are_rows_too_with_no_days(cli, tmp_path):
     assert (small["machine"], small["fits"], small["days"], small["cost_per_hour"]) == ("[tiny]", False, None, 6)
     assert (large["machine"], large["fits"], large["cost"]) == ("h100", True, None)
     assert large["days"] == pytest.approx(1e6 / 8 * large["step_seconds"] / 86400)
-    (line,) = (line for line in cli(*arguments, "--format=table", stdin=MLP).out.splitlines() if "[tiny]" in line)
+    (line,) = (line for line in cli(*arguments, "--format=table", stdin=MLP).out.splitlines() if "[tiny] " in line and ":" not in line)
     assert line.endswith("does not fit")
 
 

@@ -143,7 +143,10 @@ def rules(wide):
 
 
 def machines(wide):
-    return _encoded([_example("machine.json"), *(preset_machine(f"{name}:8").model_dump() for name in PRESETS)])
+    partial = {"preset": "gb200", "devices": 8, "link_domain": 4, "inter_node": {"bandwidth": 1e9}}
+    calibrated = {"preset": "h100:8", "curves": preset_machine("l40s:1").resolved_curves.model_dump()}
+    presets = (preset_machine(f"{name}:8").model_dump() for name in PRESETS)
+    return _encoded([_example("machine.json"), partial, calibrated, *presets])
 
 
 @cache

@@ -155,7 +155,7 @@ def read_machine(document: Any) -> Machine:
     for key in fields:
         if key not in known:
             raise unknown("key", key, known)
-    machine = Machine.parse(_over_preset(fields)) if "preset" in fields else _with_derived_keys(fields)
+    machine = _over_preset(fields) if "preset" in fields else _with_derived_keys(fields)
     if machine.domain_size > 1 and machine.intra_node is None:
         raise Error('key "intra_node" is missing', hint="several devices in a node need a link between them")
     if machine.devices > machine.domain_size and machine.inter_node is None:
@@ -163,7 +163,7 @@ def read_machine(document: Any) -> Machine:
     return machine
 
 
-def _over_preset(fields: dict[str, Any]) -> dict[str, Any]:
+def _over_preset(fields: dict[str, Any]) -> Machine:
     """A preset's keys, under those that the file gives. A link may be given in part."""
     preset = fields.pop("preset")
     if not isinstance(preset, str):
@@ -194,7 +194,8 @@ def _over_preset(fields: dict[str, Any]) -> dict[str, Any]:
             merged[key] = merged[key] | value
         else:
             merged[key] = value
-    return _other_rates(name, merged["flops"]) | merged
+    stated = Machine.parse(_other_rates(name, device.flops) | merged)
+    return Machine.parse(_other_rates(name, stated.flops) | merged)
 
 
 def _with_derived_keys(fields: dict[str, Any]) -> Machine:
@@ -218,12 +219,10 @@ def _with_derived_keys(fields: dict[str, Any]) -> Machine:
     return Machine.parse(single | {"curves": like} | _other_rates(like, stated.flops) | fields)
 
 
-def _other_rates(preset: str, flops: object) -> dict[str, float | None]:
+def _other_rates(preset: str, flops: float) -> dict[str, float | None]:
     """The 8-bit and 32-bit rates of a device like a preset, in proportion to its 16-bit `flops`."""
     device = PRESETS[preset]
-    scale = 1.0
-    if isinstance(flops, int | float) and 1 <= flops <= 1e30:  # anything else is refused under its own name
-        scale = flops / device.flops
+    scale = flops / device.flops
     return {
         "flops_8bit": device.flops_8bit and min(device.flops_8bit * scale, 1e30),
         "flops_32bit": max(device.flops_32bit * scale, 1),

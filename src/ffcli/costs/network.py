@@ -85,7 +85,7 @@ class Network:
         outside = (machine.inter_node if domains > 1 else None) or _NO_LINK
         if machine.bridge is not None and local == 2 and stride == 1:
             inside = machine.bridge
-        fast = inside.bandwidth * (1 - curves.small_group_loss / local)
+        fast = inside.bandwidth * (1 - curves.small_group_loss / max(local, 2))
         if machine.full_mesh and local > 1:
             peers = 1 if kind == "send" else local - 1
             fast *= peers / max(peers, (machine.link_domain or machine.devices_per_node) - 1)

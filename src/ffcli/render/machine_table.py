@@ -17,33 +17,43 @@ if TYPE_CHECKING:
     from ffcli.search.comparison import Row, TrainingRun
     from ffcli.step.workload import Workload
 
+_GIB = 1 << 30
+
 
 def comparison_table(model: str, workload: Workload, run: TrainingRun | None, rows: Sequence[Row]) -> RenderableType:
-    """A row for each machine. Columns that no row has a figure for are left out."""
+    """A row of figures for each machine, and then its plan. Columns that no row has a figure for are left out."""
     title = f"{model}: {workload}"
     if run:
         title += f"; {spell_count(run.amount).replace('G', 'B')} {run.unit}"
     by_tokens = any(row.throughput and row.throughput["tokens_per_second"] for row in rows)
     unit = "tokens" if by_tokens else "samples"
-    headers = ("machine", "devices", "memory", "step", f"{unit}/s", "MFU", "days", "cost", "cost/hour", "plan")
-    table = Columns(headers, [_comparison_row(row, unit) for row in rows], right=headers[1:-1])
-    note = "Estimates. Memory is the fullest device's tensors and reserve, of what it has."
+    headers = ("machine", "devices", "GiB", "step", f"{unit}/s", "MFU", "days", "cost", "cost/hour")
+    table = Columns(headers, [_comparison_row(row, unit) for row in rows], right=headers[1:])
+    note = "Estimates. GiB is the fullest device's tensors and reserve, over its memory."
     if run:
         note += " Days count only training steps: no start-up, checkpoints, evaluation or failures."
-    return Group(paragraph(title, "bold"), "", table, "", paragraph(note, "dim"))
+    return Group(
+        paragraph(title, "bold"), "", table, "", Facts(list(map(_plan_line, rows))), "", paragraph(note, "dim")
+    )
 
 
 def _comparison_row(row: Row, unit: str) -> list[str]:
-    cells = [row.machine, f"{row.devices:,}" if row.devices else "-"]
-    if row.choices is None or row.throughput is None:
-        return [*cells, *[""] * 7, row.obstacle or ""]
-    needed = (row.peak_bytes or 0) + (row.reserve_bytes or 0)
-    cells.append(f"{spell_bytes(needed)} of {spell_bytes(row.memory_bytes or 0)}")
-    if not row.fits:
-        return [*cells, *[""] * 6, "does not fit"]
-    speed = [spell_seconds(row.step_seconds or 0), spell_count(row.throughput[f"{unit}_per_second"] or 0)]
+    cells = [row.machine, f"{row.devices:,}" if row.devices else "-", ""]
+    if row.peak_bytes is not None:
+        needed = row.peak_bytes + (row.reserve_bytes or 0)
+        cells[-1] = f"{needed / _GIB:,.1f}/{row.memory_bytes / _GIB:,.1f}"
+    if not (row.fits and row.throughput and row.step_seconds):
+        return [*cells, "does not fit", *[""] * 5]
+    speed = [spell_seconds(row.step_seconds), spell_count(row.throughput[f"{unit}_per_second"] or 0)]
     totals = [_figure(row.days), _figure(row.cost), _figure(row.cost_per_hour) if row.days is None else ""]
-    return [*cells, *speed, f"{row.throughput['mfu']:.0%}", *totals, str(Choices(**row.choices))]
+    return [*cells, *speed, f"{row.throughput['mfu']:.0%}", *totals]
+
+
+def _plan_line(row: Row) -> tuple[str, str]:
+    label = f"{row.machine}:{row.devices}" if row.devices else row.machine
+    if row.choices is None:
+        return label, row.obstacle or ""
+    return label, str(Choices(**row.choices)) + ("" if row.fits else " (the least memory)")
 
 
 def _figure(value: float | None) -> str:

@@ -42,12 +42,12 @@ class Row(NamedTuple):
 
     machine: str
     devices: int | None
+    memory_bytes: int
     fits: bool = False
     choices: dict[str, Any] | None = None
     step_seconds: float | None = None
     peak_bytes: int | None = None
     reserve_bytes: int | None = None
-    memory_bytes: int | None = None
     throughput: dict[str, float | None] | None = None
     days: float | None = None
     cost_per_hour: float | None = None
@@ -75,7 +75,7 @@ class Comparison:
                 obstacle = f"no plan fits on any number of devices up to {MAX_DEVICES:,}"
                 if pins.given:
                     obstacle += f" with {pins.spell()}"
-                return Row(machine.name, None, memory_bytes=machine.memory_bytes, obstacle=obstacle)
+                return Row(machine.name, None, machine.memory_bytes, obstacle=obstacle)
             machine = fewest[0]
         trying(machine.devices)
         try:
@@ -83,10 +83,10 @@ class Comparison:
                 self._graph, machine, self._workload, pins, DEFAULT_BUDGET, headroom=self._headroom, ignore_memory=True
             ).plan.plan
         except NoPlan as error:
-            return Row(machine.name, machine.devices, memory_bytes=machine.memory_bytes, obstacle=error.cause)
+            return Row(machine.name, machine.devices, machine.memory_bytes, obstacle=error.cause)
         record = thaw(plan)
         figures = {key: record[key] for key in Row._fields if key in record and key != "machine"}
-        row = Row(machine.name, machine.devices, memory_bytes=machine.memory_bytes, **figures)
+        row = Row(machine.name, machine.devices, machine.memory_bytes, **figures)
         if offering.price is not None:
             row = row._replace(cost_per_hour=_rounded(offering.price * machine.devices))
         return self._with_totals(row, record["throughput"])
