@@ -119,6 +119,8 @@ def test_a_file_as_people_type_it_reads_like_a_clean_one():
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
+        ({"model_type": "olmo2"}, r"(?s)olmo2.*ffcli\[transformers\]"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"model_type": None, "architectures": ["T5Model"]}, "T5Model"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
         ({"architectures": [3]}, "architectures"),
@@ -138,13 +140,44 @@ def test_a_file_as_people_type_it_reads_like_a_clean_one():
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
     ],
 )
-def test_what_is_not_supported_is_refused_by_name(keys, named):
+def test_what_no_built_in_has_is_refused_by_name_where_nothing_can_be_traced(keys, named, monkeypatch):
+    monkeypatch.setattr("ffcli.formats.hugging_face.find_spec", lambda name: None)
     with pytest.raises(Error, match=named):
         read(**keys)
 
 
 def test_a_refused_key_can_be_set_aside():
     assert read(quantization_config={"bits": 4}, settings={"quantization_config": "null"}) == read()
+    assert read(num_local_experts=8, settings={"num_local_experts": "null"}) == read()
+
+
+def test_a_token_classifier_takes_its_dropout_from_the_first_key_that_is_given():
+    def rate(**keys):
+        return ops(read(architectures=["LlamaForTokenClassification"], **keys), "dropout")[0].rate
+
+    assert (rate(), rate(hidden_dropout=0.3), rate(hidden_dropout=0.3, classifier_dropout=0.2)) == (0.1, 0.3, 0.2)
+
+
+def test_gemma_3_with_a_vision_tower_is_read_as_its_language_model():
+    whole = {"model_type": "gemma3", "text_config": SMALL, "vision_config": {}, "torch_dtype": "bfloat16"}
+    with pytest.warns(Notice, match="vision tower"):
+        assert read_config(whole, {}) == read("gemma3_text", dtype="bfloat16")
+
+
+def test_gemma_3s_rotary_settings_read_the_same_from_transformers_4_and_5():
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    by_type = {"full_attention": scaling | {"rope_theta": 90}, "sliding_attention": {"rope_theta": 7}}
+    old = read("gemma3_text", sliding_window_pattern=2, rope_theta=90, rope_local_base_freq=7, rope_scaling=scaling)
+    assert old == read("gemma3_text", _sliding_window_pattern=2, rope_parameters=by_type)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["deepseek_v3", "kimi_k2"])
+def test_the_keys_of_deepseeks_own_code_pass_where_they_mean_what_transformers_does(kind):
+    theirs = {"auto_map": {"AutoConfig": "x.Y"}, "ep_size": 1, "moe_layer_freq": 1, "topk_method": "noaux_tc"}
+    assert read(kind, scoring_func="sigmoid", seq_aux=True, **theirs) == read("deepseek_v3")
+    with pytest.raises(Error, match="scoring_func"):
+        read(kind, scoring_func="softmax")
 
 
 def test_a_key_that_the_family_does_not_read_is_mentioned():

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ffcli.analysis.branches import macs_range
 from ffcli.analysis.measures import node_macs, tensor_bytes
 from ffcli.analysis.peak import Moment, is_alias, peak_moments
 from ffcli.analysis.stored import owners, size_arithmetic
 from ffcli.errors import Error
-from ffcli.ir.dim import Dim, minimum
+from ffcli.ir.dim import Dim, exact_quotient, minimum
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import Tensor
 from ffcli.ops.experts import Experts
@@ -93,6 +94,11 @@ class Summary:
     def peak(self) -> Peak:
         return Peak(peak_moments(self.graph, self.activations), self.total.activation_bytes.complete)
 
+    @cached_property
+    def macs_range(self) -> tuple[Dim, Dim] | None:
+        """The least and the most MACs, where they are unknown only because a branch is undecided."""
+        return None if self.total.macs.complete else macs_range(self.graph)
+
     def of(self, nodes: Iterable[Node]) -> Counts:
         return add_up(self.counts[node.name] for node in nodes)
 
@@ -158,11 +164,29 @@ def _active_parameters(graph: Graph, weight: Weight, user: Node) -> Dim:
         chosen = graph.tensors[user.inputs[1]].shape[-1]
         return weight.parameters // user.op.experts * minimum(chosen, user.op.experts)
     if user.op.family == "foreign" and user.op.title in ("MoE", "QMoE") and weight.shape:
-        chosen = vars(user.op)["attributes"].get("k", 1)
-        return weight.parameters // weight.shape[0] * chosen
-    if user.op.name == "grouped_matmul":
-        raise Error("a grouped product does not say how many of its matrices a token goes through")
+        return weight.parameters // weight.shape[0] * int(vars(user.op)["attributes"].get("k", 1))
+    if (product := _grouped_product(graph, user)) and weight.shape:
+        return weight.parameters // weight.shape[0] * _rows_per_token(graph, product)
     return weight.parameters
+
+
+def _grouped_product(graph: Graph, user: Node) -> Node | None:
+    """The grouped product that a node is, or that it picks the biases for."""
+    candidates = [user]
+    if user.op.name == "take":
+        sums = [reader for reader in graph.consumers[user.outputs[0].name] if reader.op.name == "add"]
+        candidates = [graph.producers[name] for reader in sums for name in reader.inputs]
+    return next((node for node in candidates if node.op.name == "grouped_matmul"), None)
+
+
+def _rows_per_token(graph: Graph, product: Node) -> Dim:
+    """The first product of a mixture picks a row from the tokens for each expert that each has chosen."""
+    for other in graph.consumers[product.inputs[-1]]:
+        if (picking := graph.producers[other.inputs[0]]).op.name == "take":
+            rows, tokens = picking.outputs[0].shape[0], graph.tensors[picking.inputs[0]].shape[0]
+            if (chosen := exact_quotient(rows, tokens)) is not None:
+                return chosen
+    raise Error("a grouped product does not say how many of its matrices a token goes through")
 
 
 def _output_bytes(node: Node, activations: dict[str, Dim]) -> Dim:

@@ -1,29 +1,56 @@
-"""A Hugging Face config.json, read as the settings of a built-in model."""
+"""A Hugging Face config.json: read as the settings of a built-in model, or else traced from transformers' class."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, get_args
 
 from ffcli.errors import Error, Notice, within
 from ffcli.formats.builtin import build_model, built_in_models
-from ffcli.formats.hugging_face_families import FAMILIES, HARMLESS, NULLABLE, UNSUPPORTED, UNSUPPORTED_KINDS, Family
+from ffcli.formats.hugging_face_families import (
+    FAMILIES,
+    HARMLESS,
+    NULLABLE,
+    TRACED_UNLESS,
+    UNSUPPORTED,
+    UNSUPPORTED_KINDS,
+    Family,
+)
 from ffcli.formats.json_text import parse_json
+from ffcli.ir.dim import Dim
 from ffcli.ir.graph import Graph
+from ffcli.ops.source import Weight
 from ffcli.text import listing, quote
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+_ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function", "pooler_act")
 
 
-def read_config(document: Mapping[str, Any], settings: Mapping[str, Any]) -> Graph:
-    """The model that transformers would make of `document`, with `settings` in place of its keys."""
-    fields = dict(document)
-    quantization = fields.pop("quantization_config", None)
+class _NoBuiltIn(Error):
+    """What a configuration asks for that transformers has, and no built-in."""
+
+
+def read_config(
+    document: Mapping[str, Any], settings: Mapping[str, Any], dims: Mapping[str, Dim] | None = None
+) -> Graph:
+    """The model that transformers would make of `document`, with `settings` in place of its keys.
+
+    Its symbols are unbound. `dims` is for code that loops over the sequence, which is traced for that length.
+    """
+    document, settings = dict(document), dict(settings)
+    quantization = document.pop("quantization_config", None)
     if "quantization_config" in settings:
-        quantization = _json_or_null(settings["quantization_config"])
-    graph = _built_in(fields, {key: value for key, value in settings.items() if key != "quantization_config"})
+        quantization = _json_or_null(settings.pop("quantization_config"))
+    try:
+        graph = _built_in(*_language_part(document, settings))
+    except _NoBuiltIn as reason:
+        if not (find_spec("torch") and find_spec("transformers")):
+            hint = "it can be traced from transformers' own class: pip install 'ffcli[transformers]'"
+            raise Error(reason.cause, hint=hint) from None
+        graph = _traced(document, settings, dims or {})
     if quantization:
         from ffcli.formats.hugging_face_quantization import quantized
 
@@ -38,10 +65,35 @@ def _json_or_null(value: object) -> object:
         return parse_json(value.encode()) if isinstance(value, str) else value
 
 
+def _traced(document: Mapping[str, Any], settings: Mapping[str, Any], dims: Mapping[str, Dim]) -> Graph:
+    """With its norms, rotary embeddings, attention and experts each as one operator, as a built-in has them."""
+    from ffcli.formats.pytorch.tracing import trace_config
+    from ffcli.rewrite.substitute import substitute
+
+    traced = trace_config(document, settings, dims)
+    graph = substitute(traced, "recognize")
+    # A rewrite drops the weights that nothing reads, but they are parameters all the same.
+    idle = [node for node in traced.nodes if isinstance(node.op, Weight) and node.outputs[0].name not in graph.tensors]
+    return replace(graph, nodes=(*graph.nodes, *idle))
+
+
+def _language_part(document: dict[str, Any], settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Gemma 3 of 4B and more is published with a vision tower, around a language model that is a built-in."""
+    text = document.get("text_config")
+    is_whole = document.get("model_type") == "gemma3" and isinstance(text, dict)
+    if not is_whole or _architecture(document) not in (None, "Gemma3ForConditionalGeneration"):
+        return document, settings
+    warnings.warn("reading the language model alone: the vision tower and its projector are left out", Notice, 2)
+    shared = {key: document[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if key in document}
+    part = {**shared, **(text or {}), "model_type": "gemma3_text", "architectures": None}
+    return part, {key.removeprefix("text_config."): value for key, value in settings.items()}
+
+
 def _built_in(document: Mapping[str, Any], settings: Mapping[str, Any]) -> Graph:
     family = _family(document)
     name, head = _head(document, family)
-    keys = built_in_models()[family.model].load().Config.model_fields.keys() - {"head", *family.unread}
+    declared = built_in_models()[family.model].load().Config.model_fields
+    keys = declared.keys() - {"head", *family.unread}
     given = _renamed(document, family) | _labels(document)
     if "classifier_dropout" in keys and "hidden_dropout" in given:
         rate = given.pop("hidden_dropout")
@@ -56,6 +108,9 @@ def _built_in(document: Mapping[str, Any], settings: Mapping[str, Any]) -> Graph
     _check_the_rest({key: value for key, value in given.items() if key not in keys and key not in dropped}, family)
     fields = {key: value for key, value in given.items() if key in keys and (value is not None or key in NULLABLE)}
     changes = _renamed({key: value for key, value in settings.items() if key not in dropped}, family)
+    for key in fields.keys() & set(_ACTIVATION_KEYS) - changes.keys():
+        if isinstance(fields[key], str) and fields[key].strip().lower() not in get_args(declared[key].annotation):
+            raise _NoBuiltIn(f"{key}: no built-in has the activation {quote(fields[key])}")
     graph = build_model(family.model, {**family.defaults, "head": head, **fields, **changes})
     return graph if "head" in changes else replace(graph, name=name)
 
@@ -67,14 +122,10 @@ def _family(document: Mapping[str, Any]) -> Family:
         for family in FAMILIES.values():
             if name.lower() in _classes(family):
                 return family
-        raise Error(f"there is no model_type, and the architecture {quote(name)} is not supported", hint=_choices())
+        raise _NoBuiltIn(f"there is no model_type, and the architecture {quote(name)} has no built-in")
     if (word := str(kind).strip().lower()) not in FAMILIES:
-        raise Error(f"the model_type {quote(kind)} is not supported", hint=_choices())
+        raise _NoBuiltIn(f"the model_type {quote(kind)} has no built-in")
     return FAMILIES[word]
-
-
-def _choices() -> str:
-    return f"a config.json can be read for {listing(FAMILIES)}; export another model to ONNX"
 
 
 def _architecture(document: Mapping[str, Any]) -> str | None:
@@ -94,8 +145,8 @@ def _head(document: Mapping[str, Any], family: Family) -> tuple[str, str | None]
     classes = _classes(family)
     name = _architecture(document) or next(iter(classes))
     if name.lower() not in classes:
-        hint = f"expected one of {listing(known for known, _ in classes.values())}"
-        raise Error(f"architectures: {quote(name)} is not supported", hint=hint)
+        known = listing(known for known, _ in classes.values())
+        raise _NoBuiltIn(f"architectures: {quote(name)} has no built-in, as {known} have")
     return classes[name.lower()]
 
 
@@ -122,7 +173,7 @@ def _with_local_rope(fields: Mapping[str, Any]) -> dict[str, Any]:
     result = {**fields, "rope_parameters": by_type.get("full_attention")}
     local = by_type.get("sliding_attention") or {}
     if not isinstance(local, dict) or local.get("rope_type", "default") != "default":
-        raise Error("rope_parameters: scaling in the layers that have a window is not supported")
+        raise _NoBuiltIn("rope_parameters: no built-in has scaling in the layers that have a window")
     if "rope_theta" in local:
         result["rope_local_base_freq"] = local["rope_theta"]
     return result
@@ -137,12 +188,12 @@ def _with_rope(fields: Mapping[str, Any], family: Family) -> dict[str, Any]:
     result = {name: value for name, value in fields.items() if name not in ("rope_scaling", "rope_parameters")}
     result |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     if any(isinstance(value, dict) for value in rope.values()):
-        raise Error(f"{key} differs by the type of layer, which is not supported")
+        raise _NoBuiltIn(f"{key} differs by the type of layer, as it does in no built-in of this family")
     kind = str(rope.pop("rope_type", rope.pop("type", "default"))).strip().lower()
     if family.model == "phi3" and kind in ("su", "yarn"):  # LongRoPE's earlier names
         kind = "longrope"
     if kind not in _ROPE_TYPES:
-        raise Error(f"{key}: the type {quote(kind)} is not supported", hint=f"expected one of {listing(_ROPE_TYPES)}")
+        raise _NoBuiltIn(f"{key}: no built-in has the type {quote(kind)}, only {listing(_ROPE_TYPES)}")
     original = result.pop("original_max_position_embeddings", None)
     if original is None and family.model == "phi3":
         original = 4096  # the default of its own key, which wins over the one in rope_parameters
@@ -165,14 +216,17 @@ def _is_null(value: object) -> bool:
 def _check_the_rest(fields: Mapping[str, Any], family: Family) -> None:
     """Refuse the keys that ask for another architecture, and mention those that might."""
     ignored = []
-    fixed = {**UNSUPPORTED, **family.assumed}
+    fixed = {**TRACED_UNLESS, **UNSUPPORTED, **family.assumed}
     for key, value in fields.items():
         if value is None or value == family.defaults.get(key) or key in family.harmless or HARMLESS.fullmatch(key):
             continue
+        if key in TRACED_UNLESS and value != TRACED_UNLESS[key]:
+            raise _NoBuiltIn(f"the key {quote(key)} is {quote(value, 60)}, which no built-in has")
         if value != fixed[key] if key in fixed else value and UNSUPPORTED_KINDS.search(key):
             raise Error(
-                f"the key {quote(key)} is {quote(value, 60)}, which changes the architecture and is not supported",
-                hint=f"export the model to ONNX, or add --set {key}=null to read it without",
+                f"the key {quote(key)} is {quote(value, 60)}, which changes the architecture, "
+                f"but transformers does not read it for {family.prefix}",
+                hint=f"add --set {key}=null to read it without, or build the module and call ffcli.load(module, ...)",
             )
         if key not in fixed and value not in (False, [], {}):
             ignored.append(key)

@@ -166,20 +166,23 @@ NULLABLE = (
     *("q_lora_rank", "n_shared_experts", "attn_logit_softcapping", "final_logit_softcapping"),
 )
 
-#: Keys that ask for something that no built-in has, unless they are null or have the value given here.
-UNSUPPORTED: Mapping[str, object] = {
+#: Keys with which transformers makes what no built-in does, unless they are null or have the value given here.
+TRACED_UNLESS: Mapping[str, object] = {
     "add_cross_attention": False,
-    "auto_map": {},
     "is_causal": True,
+    "per_layer_config": {},
+    "router_jitter_noise": 0,
+    "use_bidirectional_attention": False,
+}
+#: Keys that ask for something that transformers would leave out in silence, unless they have such a value.
+UNSUPPORTED: Mapping[str, object] = {
+    "auto_map": {},
     "is_encoder_decoder": False,
     "no_rope_layers": [],
     "partial_rotary_factor": 1,
-    "per_layer_config": {},
     "position_embedding_type": None,
     "pruned_heads": {},
     "rotary_pct": 1,
-    "router_jitter_noise": 0,
-    "use_bidirectional_attention": False,
 }
 #: Keys from related architectures, which ask for the same unless they are null, false or 0.
 UNSUPPORTED_KINDS = re.compile(

@@ -27,6 +27,7 @@ class Report:
     trainable_parameters: Total
     frozen_parameters: Total
     macs: Total
+    macs_range: list[Total] | None
     weight_bytes: Total
     trainable_weight_bytes: Total
     frozen_weight_bytes: Total
@@ -59,6 +60,7 @@ def _report(counted: Summary, by: By, rows: Sequence[Row]) -> Report:
     return Report(
         name=counted.graph.name,
         **_measures(counted.total),
+        macs_range=plain(counted.macs_range),
         peak_activation_bytes=peak.value,
         peak_activation_node=peak.node.name if peak.node else None,
         uncounted=list(dict.fromkeys(gap.node.name for gap in counted.gaps)),

@@ -11,7 +11,7 @@ from itertools import zip_longest
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 
 from ffcli.analysis.breakdown import By, Row
-from ffcli.analysis.summary import Amount, Counts, Peak, Summary
+from ffcli.analysis.summary import Amount, Peak, Summary
 from ffcli.ir.dim import Expr
 from ffcli.render.amounts import Unit, column
 from ffcli.render.terminal import Columns, Facts, paragraph
@@ -34,7 +34,7 @@ _MAX_PEAKS = 3
 def summary_table(summary: Summary, by: By, rows: Sequence[Row]) -> RenderableType:
     parts: list[RenderableType] = [
         paragraph(summary.graph.name, "bold"),
-        Facts([*_totals(summary.total), *_peak(summary.peak)]),
+        Facts([*_totals(summary), *_peak(summary.peak)]),
     ]
     if rows:
         parts += ["", _Rows(rows, by)]
@@ -80,14 +80,19 @@ def _divisor(factors: Sequence[str]) -> list[str]:
     return ["per " * (index == 0) + line.replace(" ", "") for index, line in enumerate(lines)]
 
 
-def _totals(total: Counts) -> Iterator[tuple[str, str]]:
+def _totals(summary: Summary) -> Iterator[tuple[str, str]]:
+    total = summary.total
     yield "parameters", _exact(total.parameters, spell_count)
     if total.active_parameters != total.parameters:
         yield "  active", _exact(total.active_parameters, spell_count)
     if total.frozen_parameters != Amount():
         yield "  trainable", _exact(total.trainable_parameters, spell_count)
         yield "  frozen", _exact(total.frozen_parameters, spell_count)
-    yield "MACs", _exact(total.macs, spell_count)
+    if summary.macs_range:
+        least, most = (_exact(Amount(bound), spell_count) for bound in summary.macs_range)
+        yield "MACs", f"{least} to {most}, by the branch taken"
+    else:
+        yield "MACs", _exact(total.macs, spell_count)
     yield "weight bytes", _exact(total.weight_bytes, _BYTES)
     if total.frozen_weight_bytes != Amount():
         yield "  trainable", _exact(total.trainable_weight_bytes, _BYTES)
@@ -108,6 +113,8 @@ def _peak(peak: Peak) -> Iterator[tuple[str, str]]:
 def _notes(summary: Summary, rows: Sequence[Row]) -> Iterator[str]:
     if any(row.repeats for row in rows):
         yield "xN marks N equal blocks; that row and those inside it count one of them."
+    if summary.macs_range:
+        yield "--value NAME=JSON gives an input its value, which may decide a branch."
     formulas = [amount.known for amount in summary.total if isinstance(amount.known, Expr)]
     if free := sorted({name for formula in formulas for name in formula.symbols}):
         yield f"Formulas in rows are rounded. For numbers, add {' '.join(f'--dim {name}=N' for name in free[:4])}"

@@ -92,11 +92,13 @@ def read_band(x: Value, axes: Axes, negated: bool = False, depth: int = MAX_DEPT
     elif x.op in ("less", "less_equal", "greater", "greater_equal", "equal"):
         left, right = (_read_linear(*operand, depth - 1) for operand in operands)
         if x.op == "equal":
-            return Band() if left == right and not negated else _unread(x)
+            if left == right and not negated:
+                return Band()
+            raise _unread(x)
         difference = right.plus(left, -1) if x.op.startswith("less") else left.plus(right, -1)
         difference = difference if x.op.endswith("equal") else difference.plus(Linear(offset=-1))
     else:
-        return _unread(x)
+        raise _unread(x)
     return _band_where_not_negative(Linear(offset=-1).plus(difference, -1) if negated else difference, x)
 
 
@@ -130,17 +132,21 @@ def _read_waves(x: Value, axes: Axes, depth: int = MAX_DEPTH) -> Waves:
     rounded, _ = _beneath(x, axes, depth, _WIDE)
     x, axes = _beneath(x, axes, depth, (*_WIDE, "float16", "bfloat16"))
     waves = _waves_at(x, axes, depth - 1)
-    return waves if waves.function or rounded.name == x.name else _unread(x)
+    if waves.function or rounded.name == x.name:
+        return waves
+    raise _unread(x)
 
 
 def _waves_at(x: Value, axes: Axes, depth: int) -> Waves:
     attrs, operands = vars(x.node.op), operands_of(x)
     features = axes[1]
     if features is None or axes[0] is None:
-        return _unread(x)
+        raise _unread(x)
     if (array := read_array(x, axes)) is not None and len(array) > 1:
         linear = np.allclose(array, np.outer(np.arange(len(array)), array[1]), rtol=_ROUNDING, atol=0)
-        return Waves(tuple(array[1].tolist())) if linear else _unread(x)
+        if linear:
+            return Waves(tuple(array[1].tolist()))
+        raise _unread(x)
     if x.op in ("cos", "sin") and not (angles := _read_waves(operands[0], axes, depth)).function:
         return angles._replace(function=x.op)
     if x.op == "scalar_mul" and (waves := _read_waves(operands[0], axes, depth)).function:
@@ -161,7 +167,7 @@ def _waves_at(x: Value, axes: Axes, depth: int) -> Waves:
         x.op == "mul" or (x.op == "matmul" and operands[0].shape[-1] == 1 and operands[1].rank > 1)
     ):
         return _outer_product(x, axes, depth)
-    return _unread(x)
+    raise _unread(x)
 
 
 def _outer_product(x: Value, axes: Axes, depth: int) -> Waves:
@@ -170,7 +176,7 @@ def _outer_product(x: Value, axes: Axes, depth: int) -> Waves:
     positions, frequencies = (left, right) if left[1][1] is None else (right, left)
     array = read_array(*_beneath(*frequencies, depth, _WIDE))
     if array is None or array.shape != (1, x.shape[axes[1] or 0]) or _read_linear(*positions, depth) != Linear(1):
-        return _unread(x)
+        raise _unread(x)
     return Waves(tuple(array[0].tolist()))
 
 
@@ -195,7 +201,7 @@ def _read_linear(x: Value, axes: Axes, depth: int) -> Linear:
     x, axes = _beneath(x, axes, depth, _WIDE)
     attrs = vars(x.node.op)
     if x.op == "arange" and x.dtype in _WIDE and -1 in axes:
-        return Linear(*(attrs["step"] if axis == -1 else 0 for axis in axes), attrs["start"])
+        return Linear(attrs["step"], 0, attrs["start"]) if axes[0] == -1 else Linear(0, attrs["step"], attrs["start"])
     if x.type.value and len(x.type.value) == 1 and x.dtype in ("int32", "int64") and x.type.value[0] is not None:
         return Linear(offset=x.type.value[0])  # type: ignore[arg-type]
     if (array := read_array(x, axes)) is not None:
@@ -214,7 +220,7 @@ def _read_linear(x: Value, axes: Axes, depth: int) -> Linear:
         return _read_row(x, depth - 1)
     elif x.op == "gather_nd":
         return _read_lookup(x, axes, depth - 1)
-    return _unread(x)
+    raise _unread(x)
 
 
 def _read_row(x: Value, depth: int) -> Linear:
@@ -224,11 +230,13 @@ def _read_row(x: Value, depth: int) -> Linear:
     """
     attrs, operands = vars(x.node.op), operands_of(x)
     if [axis_index(axis, x.rank) for axis in attrs.get("axes") or [attrs["axis"]]] != [x.rank - 1]:
-        return _unread(x)
+        raise _unread(x)
     if x.op == "cumsum":
         flags = operands_of(operands[0])[0] if operands[0].op == "cast" else operands[0]
         none_set = flags.dtype == "bool" and read_band(flags, (None, -1), True, depth) == Band()
-        return Linear() if none_set else _unread(x)
+        if none_set:
+            return Linear()
+        raise _unread(x)
     lines = [_read_linear(operand, _aligned(operand, operand.shape, (None, -1)), depth) for operand in operands]
     if x.op == "slice":
         start, step = attrs["starts"][0] or 0, (attrs["steps"] or [1])[0]
@@ -238,18 +246,18 @@ def _read_row(x: Value, depth: int) -> Linear:
         joined = lines[1].plus(Linear(offset=-lines[1].second))
         if joined.offset == lines[0].offset:
             return joined
-    return _unread(x)
+    raise _unread(x)
 
 
 def _read_lookup(x: Value, axes: Axes, depth: int) -> Linear:
     """`table[sample, position]`, where every sample has the same row."""
     table, indices = operands_of(x)
     if table.rank != 2 or vars(x.node.op)["batch_axes"] != 1 or indices.shape != (*x.shape, 1):
-        return _unread(x)
+        raise _unread(x)
     row = _read_linear(table, _aligned(table, table.shape, (None, -1)), depth)
     at = _read_linear(indices, _moved(axes, {axis: axis - 1 for axis in range(-x.rank, 0)}), depth)
     if not isinstance(at.offset, int) or min(at.first, at.second, at.offset) < 0:  # it would count from the end
-        return _unread(x)
+        raise _unread(x)
     return Linear(row.second * at.first, row.second * at.second, row.second * at.offset + row.offset)
 
 
@@ -268,7 +276,7 @@ def _band_where_not_negative(line: Linear, x: Value) -> Band:
             return Band(high=line.offset)
         if min(line.first, line.second, line.offset) >= 0:
             return Band()
-    return _unread(x)
+    raise _unread(x)
 
 
 def band_of_array(array: Array, axes: Axes) -> Band:
@@ -302,7 +310,7 @@ def read_array(x: Value, axes: Axes) -> Array | None:
 def _beneath(x: Value, axes: Axes, depth: int, dtypes: tuple[str, ...]) -> tuple[Value, Axes]:
     """The first tensor behind `x` that is not just moved about, or cast from one of `dtypes` to another."""
     if depth < 0:
-        return _unread(x)
+        raise _unread(x)
     while operands_of(x):
         op, source = x.node.op, operands_of(x)[0]
         keeps_values = (
@@ -335,9 +343,9 @@ def _aligned(operand: Value, shape: tuple[Dim, ...], axes: Axes) -> Axes:
     sizes = _long_axes(operand)
     for axis in axes:
         if axis in sizes and _unless_empty(sizes[axis] - shape[axis], shape[axis]) != 0:
-            return _unread(operand)  # a symbol that may be 1 or not
+            raise _unread(operand)  # a symbol that may be 1 or not
     return _moved(axes, {axis: axis for axis in sizes})
 
 
-def _unread(x: Value) -> Any:
-    raise Declined(f"{x} does not follow from positions in a way that is known")
+def _unread(x: Value) -> Declined:
+    return Declined(f"{x} does not follow from positions in a way that is known")
