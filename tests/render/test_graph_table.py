@@ -5,12 +5,12 @@ import pytest
 
 import ffcli
 from ffcli import GraphBuilder
-from ffcli.render.graph_table import graph_table
+from ffcli.render.graph_table import GraphTable
 from ffcli.render.terminal import draw
 
 
 def lines(graph, **options):
-    return [" ".join(line.split()) for line in draw(graph_table(graph, **options)).splitlines()]
+    return [" ".join(line.split()) for line in draw(GraphTable(graph, **options)).splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_names_are_text_and_never_commands_to_the_terminal():
     b = GraphBuilder("[red]\x1b[2J")
     with b.scope("\x07"):
         b.input([1], name="[bold]a\nb")
-    text = draw(graph_table(b.build()))
+    text = draw(GraphTable(b.build()))
     assert "[red]\\x1b[2J" in text
     assert "[bold]a\\nb" in text
     assert not {"\x1b", "\x07"} & set(text)
@@ -82,5 +82,38 @@ def test_names_are_text_and_never_commands_to_the_terminal():
 @pytest.mark.parametrize("model", ["gpt2", "llama", "vit", "resnet50"])
 def test_the_table_fits_80_columns(model, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    text = re.sub(r"\x1b\[[\d;]*m", "", draw(graph_table(ffcli.load(model)), terminal=True))
+    text = re.sub(r"\x1b\[[\d;]*m", "", draw(GraphTable(ffcli.load(model)), terminal=True))
     assert max(map(len, text.splitlines())) <= 80
+
+
+def test_a_table_fits_the_columns_that_are_stated_and_has_a_key(cli, monkeypatch):
+    b = ffcli.GraphBuilder()
+    x = b.input(["batch_size", "past_sequence_length + sequence_length", "(image_height - 1)//2"], name="x" * 150)
+    b.concat([x, b.relu(x)], 2)
+    monkeypatch.setenv("COLUMNS", "60")
+    text = cli("infer-shapes", "-", "--format", "table", stdin=ffcli.to_json(b.build())).out
+    assert max(map(len, text.splitlines())) <= 60
+    assert "[bs, psl + sl, " in text
+    assert re.search(r"^psl = +past_sequence_length$", text, re.MULTILINE)
+    assert "x" * 150 in re.sub(r"\s", "", text)
+
+
+def test_focus_and_depth_choose_the_rows(cli):
+    def rows(*flags):
+        text = cli("infer-shapes", "llama", "--set", "num_hidden_layers=4", "--format", "table", *flags).out
+        return [" ".join(line.split()) for line in text.splitlines()]
+
+    assert "0 33 nodes [batch, seq, 4096]" in rows("--depth", 1)
+    assert {"layers.3", "mlp 8 nodes [batch, seq, 4096]"} <= set(rows("--focus", "layers.3", "--depth", 0))
+    around = [row.split()[:2] for row in rows("--focus", "layers.2.mlp.act", "--depth", 1)[-3:]]
+    assert around == [["gate_proj", "linear"], [">>", "act"], ["gated", "mul"]]
+    part = cli("infer-shapes", "llama", "--focus", "layers.3.mlp").json
+    assert part["outputs"] == ["layers.3.mlp.down_proj"]
+
+
+def test_a_fault_is_marked_when_inference_keeps_going(cli):
+    nodes = [{"name": name, "op": "input", "attrs": {"shape": [size]}} for name, size in (("a", 2), ("b", 3))]
+    nodes.append({"name": "y", "op": "add", "inputs": ["a", "b"]})
+    result = cli("infer-shapes", "-", "--keep-going", "--format", "table", stdin={"nodes": nodes})
+    assert result.code == 1
+    assert re.search(r"!! y +add +unknown.*\n +node \"y\" \(add\): .*2 and 3", result.out)

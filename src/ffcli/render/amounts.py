@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from ffcli.analysis.summary import Amount
 from ffcli.ir.dim import Atom, Dim, terms
+from ffcli.render.abbreviations import Abbreviations
 
 Unit: TypeAlias = Callable[[int | Decimal], str]
 #: Products of factors, each in alphabetical order, with their coefficients.
@@ -21,32 +22,43 @@ _CELL_WIDTH = 24
 _TYPICAL_SIZE = 100
 
 
-def column(amounts: Sequence[Amount], unit: Unit) -> tuple[list[str], list[str]]:
-    """The factors that most of the amounts share, and each amount divided by them."""
+def column(amounts: Sequence[Amount], unit: Unit, names: Abbreviations | None = None) -> tuple[list[str], list[str]]:
+    """The factors that most of the amounts share, and each amount divided by them. `names` shortens long factors."""
     smooth = cache(_smooth)
     polynomials = [smooth(amount.known) for amount in amounts]
     leading = [set(max(p, key=lambda factors: _rank(p, factors))) for p in polynomials if p]
     votes = Counter(factor for factors in leading for factor in factors)
     per = sorted(factor for factor, times in votes.items() if 2 * times > len(leading) and factor.isidentifier())
-    return per, [_cell(amount, p, per, unit) for amount, p in zip(amounts, polynomials, strict=True)]
+    short = [names.size(factor) if names else factor for factor in per]
+    return short, [_cell(amount, p, per, unit, names) for amount, p in zip(amounts, polynomials, strict=True)]
 
 
-def _cell(amount: Amount, polynomial: _Polynomial, per: Sequence[str], unit: Unit) -> str:
+def rounded(amount: Amount, unit: Unit, names: Abbreviations) -> str:
+    """One amount, as a cell would have it."""
+    return _cell(amount, _smooth(amount.known), (), unit, names)
+
+
+def _cell(amount: Amount, polynomial: _Polynomial, per: Sequence[str], unit: Unit, names: Abbreviations | None) -> str:
     if not polynomial:
         return "" if amount.complete else "unknown"
     text, exact = "", not any(map(_is_scaling, (atom for atoms, _ in terms(amount.known) for atom in atoms)))
     for factors in sorted(polynomial, key=lambda factors: _rank(polynomial, factors), reverse=True):
-        term = (" - " if polynomial[factors] < 0 else " + ") + _term(abs(polynomial[factors]), factors, per, unit)
+        term = (" - " if polynomial[factors] < 0 else " + ") + _term(
+            abs(polynomial[factors]), factors, per, unit, names
+        )
         if text and len(text + term) > _CELL_WIDTH + len(" + "):
             text += " + ..."
             break
         text += term
-    return ">= " * (not amount.complete) + "~" * (not exact) + text.removeprefix(" + ")
+    return ">= " * (not amount.complete) + "~" * (not exact) + ("-" * text.startswith(" - ") + text[len(" + ") :])
 
 
-def _term(coefficient: Decimal, factors: Iterable[str], per: Sequence[str], unit: Unit) -> str:
-    powers = Counter(factors)
-    powers.subtract(per)
+def _term(
+    coefficient: Decimal, factors: Iterable[str], per: Sequence[str], unit: Unit, names: Abbreviations | None
+) -> str:
+    shorten = names.size if names else str
+    powers = Counter(map(shorten, factors))
+    powers.subtract(map(shorten, per))
     above = "".join(f"*{name}" + f"^{power}" * (power > 1) for name, power in powers.items() if power > 0)
     return unit(coefficient) + above + "".join(f"/{name}" for name, power in powers.items() if power < 0)
 
@@ -77,6 +89,4 @@ def _smooth_atom(atom: Atom) -> tuple[str, Decimal]:
     if _is_scaling(atom) and isinstance(divisor := atom.args[1], int):
         [symbol], slope = terms(atom.args[0])[0]
         return symbol.text, Decimal(slope) / divisor
-    text = f"({atom.text})" if atom.kind == "//" else atom.text
-    short = atom.kind == "symbol" or len(text) <= _CELL_WIDTH
-    return text if short else f"{text[: _CELL_WIDTH // 2]}...)", Decimal(1)
+    return f"({atom.text})" if atom.kind == "//" else atom.text, Decimal(1)

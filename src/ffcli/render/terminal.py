@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import io
+import os
+import re
 import shutil
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.segment import Segment
 from rich.style import Style
@@ -18,17 +19,44 @@ from rich.text import Text
 
 from ffcli.text import printable
 
+#: The width of a file or a pipe.
+UNLIMITED = 100_000
+
+_NARROWEST = 20
 _GAP = 2
 _SLACK = 8
 
 
 def draw(content: RenderableType, *, terminal: bool = False) -> str:
-    """What rich draws for `content`: in colour and at the window's width for a terminal, else plain."""
-    width = shutil.get_terminal_size().columns if terminal else 100_000
+    """What rich draws for `content`: in colour for a terminal, and as wide as that or as `COLUMNS` says."""
+    stated = os.environ.get("COLUMNS", "")
+    has_width = terminal or (stated.isdecimal() and len(stated) < 6 and int(stated) > 0)
+    width = max(shutil.get_terminal_size().columns, _NARROWEST) if has_width else UNLIMITED
     text = io.StringIO()
     console = Console(file=text, force_terminal=terminal, width=width, markup=False, emoji=False, highlight=False)
     console.print(content, crop=False)
     return text.getvalue()
+
+
+def wrapped(text: str, room: int) -> list[str]:
+    """Text in lines of at most `room` cells. It breaks at spaces, or failing that after an operator or a separator."""
+    if cell_len(text) <= room:
+        return [text]
+    lines, used = [""], 0
+    for word in re.findall(r" *[^ ]+", text):
+        parts = [word] if cell_len(word.lstrip()) <= room else re.findall(r"[^*/.,]*[*/.,]+|[^*/.,]+", word)
+        for part in (piece for each in parts for piece in _chopped(each, room)):
+            if used + cell_len(part) > room:
+                part = part.lstrip()
+                lines.append("")
+                used = 0
+            lines[-1] += part
+            used += cell_len(part)
+    return [line for line in lines if line]
+
+
+def _chopped(word: str, room: int) -> list[str]:
+    return [word] if cell_len(word.lstrip()) <= room else chop_cells(word, room)
 
 
 def paragraph(text: str, style: str = "") -> Text:
@@ -44,12 +72,17 @@ class Facts:
     indent: int = 0
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
-        width = self.indent + max((len(label) for label, _ in self.items), default=0) + _GAP
+        width = self.indent + max((cell_len(label) for label, text in self.items if text), default=0) + _GAP
+        width = min(width, options.max_width // 2)
         for label, text in self.items:
-            label = " " * self.indent + label
-            room = max(options.max_width - width, 20)
-            for part in textwrap.wrap(printable(text), room, break_long_words=False, break_on_hyphens=False):
-                yield from (Segment(label.ljust(width), Style(dim=True)), Segment(part), Segment.line())
+            label = " " * self.indent + printable(label)
+            if text and cell_len(label) >= width:  # it gets a line of its own
+                for part in wrapped(label, options.max_width):
+                    yield from (Segment(part, Style(dim=True)), Segment.line())
+                label = ""
+            for part in wrapped(printable(text), options.max_width - width) if text else ():
+                padded = label + " " * (width - cell_len(label))
+                yield from (Segment(padded, Style(dim=True)), Segment(part), Segment.line())
                 label = ""
 
 
@@ -80,7 +113,14 @@ class Columns:
         yield from self._line(self.headers, widths, [Style(bold=True, underline=True)] * len(self.headers), room)
         for row in self._lines:
             if isinstance(row, Heading):
-                yield from (Segment(printable(row.text), Style.parse(row.style or "none")), Segment.line())
+                text = printable(row.text)
+                indent = min(len(text) - len(text.lstrip()), room // 2)
+                fits = cell_len(text) <= room
+                for number, part in enumerate(
+                    [text[indent:]] if fits else wrapped(text.lstrip(), room - indent - _GAP)
+                ):
+                    yield Segment(" " * (indent + _GAP * bool(number)) + part, Style.parse(row.style or "none"))
+                    yield Segment.line()
             else:
                 yield from self._line(row, widths, styles, room)
 
@@ -115,9 +155,14 @@ class Columns:
                 if reached and place + length > room:
                     yield Segment.line()
                     reached = 0
-                    place = max(min(place if self.headers[i] in self.right else margin, room - length), 2 * _GAP)
-                yield Segment(" " * (place - reached))
-                yield Segment(row[i], styles[i])
-                reached = place + length
+                if not reached and place + length > room:
+                    place = place and max(
+                        min(place if self.headers[i] in self.right else margin, room - length), 2 * _GAP
+                    )
+                for number, part in enumerate(wrapped(row[i], room - place)):
+                    if number:
+                        yield Segment.line()
+                    yield from (Segment(" " * (place - reached)), Segment(part, styles[i]))
+                reached = place + cell_len(part)
             start += width + _GAP
         yield Segment.line()
