@@ -209,7 +209,7 @@ EXPORTED_HERE = {
             "Llama",
             _transformer("LlamaForCausalLM", **_DECODER, intermediate_size=48, num_key_value_heads=2),
             _tokens,
-            {"dynamo": True, "opset_version": 23},
+            {"dynamo": True, "opset_version": 23, "optimize": False},
         ),
     ]
 }

@@ -97,8 +97,8 @@ def _spare_weights(source: Source, weights: str | None, output: Path, written: P
     models = []
     if source.syntax == "onnx":
         models.append((output if source.model == "-" else Path(source.model), external_files(source.data)))
-    if weights is not None:
-        models.append((Path(weights), _external_files_of(weights)))
+    if weights is not None and weights != "-":
+        models.append((Path(weights), _external_files_of(Source(Path(weights)))))
     target = written or output
     targets = {os.path.realpath(target), str(Path(os.path.realpath(target.parent), target.name))}
     for model, files in models:
@@ -110,14 +110,12 @@ def _spare_weights(source: Source, weights: str | None, output: Path, written: P
             raise Error(f"{target}: this is where the model's weights are kept", hint="give -o another name")
 
 
-def _external_files_of(weights: str) -> list[str]:
-    from ffcli.formats.files import read_file
+def _external_files_of(weights: Source) -> list[str]:
     from ffcli.formats.onnx.writer import external_files
-    from ffcli.formats.signatures import syntax_of
 
-    with suppress(OSError, UnicodeEncodeError, Error), Path(weights).open("rb") as file:  # reading it will say why not
-        if syntax_of(file.read(4096)) == "onnx":
-            return external_files(read_file(weights))
+    with suppress(Error):  # reading the weights will say what is wrong with the file
+        if weights.syntax == "onnx":
+            return external_files(weights.data)
     return []
 
 

@@ -18,7 +18,7 @@ from ffcli.rewrite.formula import Builder, Value
 from ffcli.rewrite.rule import Replacement, Rule
 from ffcli.rewrite.rules.decompositions import widened
 
-_LAYERS = ("conv", "conv_transpose", "linear", "batch_norm", "matmul")
+_LAYER = "h = (conv | conv_transpose | linear | batch_norm | matmul)(*_)"
 
 
 class _Layer(NamedTuple):
@@ -42,7 +42,7 @@ def _is_fixed(x: Value) -> bool:
 
 def _layer(b: Builder, h: Value) -> _Layer | None:
     op: Any = h.node.op
-    if op.name not in _LAYERS or h.uses != 1 or op.fused or h.type.shape is None or not is_float(h.type.dtype):
+    if h.uses != 1 or op.fused or h.type.shape is None or not is_float(h.type.dtype):
         return None
     x, *weights = map(b.value, h.node.operands)
     if _is_fixed(x) or not weights or not all(map(_is_fixed, weights)) or h.type.parallel:
@@ -105,23 +105,18 @@ def _batch_norm(b: Builder, h: Value, weights: Sequence[Value]) -> Replacement:
     return _rebuilt(b, layer, scale, shift, activation=op.activation)
 
 
-def _arithmetic(b: Builder, operands: Sequence[Value]) -> Replacement:
+def _arithmetic(b: Builder, h: Value, c: Value | None) -> Replacement:
     op: Any = b.node.op
-    name = op.name.removeprefix("scalar_")
-    if name in ("add", "mul") and operands[1:] and _is_fixed(operands[0]):
-        operands = operands[::-1]
-    layer = _layer(b, operands[0])
-    if layer is None or (name in ("add", "sub") and operands[0].op == "matmul"):
+    name, layer = op.name.removeprefix("scalar_"), _layer(b, h)
+    if layer is None or (name in ("add", "sub") and h.op == "matmul"):
         return None
     # Scaling a matrix that other layers share would store it twice.
     if name in ("mul", "div") and layer.weight.rank == 2 and not _is_unshared(layer.weight):
         return None
-    if operands[1:]:
-        c = _per_channel(layer, operands[1])
+    if c is not None:
+        c = _per_channel(layer, c)
     elif op.value and math.isfinite(op.value):
         c = b.constant(value=[op.value], dtype=widened(layer.weight).dtype)
-    else:
-        c = None
     if c is None:
         return None
     if name in ("mul", "div"):
@@ -169,7 +164,7 @@ def _padded_window(b: Builder, x: Value, padded: Value, weights: Sequence[Value]
 FOLD_BATCH_NORM = Rule(
     "fold-batch-norm",
     "Fold a batch norm on running statistics into the weights of the convolution or linear layer before it.",
-    "batch_norm(h, *weights, statistics='running')",
+    [_LAYER, "batch_norm(h, *weights, statistics='running')"],
     _batch_norm,
 )
 
@@ -181,7 +176,10 @@ FOLD_ARITHMETIC = [
         replacement,
     )
     for match, replacement in (
-        ("(add | sub | mul | div | scalar_add | scalar_sub | scalar_mul | scalar_div)(*operands)", _arithmetic),
+        (
+            [_LAYER, "h + c | h - c | h * c | h / c | (scalar_add | scalar_sub | scalar_mul | scalar_div)(h)"],
+            _arithmetic,
+        ),
         (["h = matmul(_, _)", "h + bias"], _biased_product),
     )
 ]

@@ -13,15 +13,18 @@ from tests.run.evaluation import evaluate
 onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
 
 
-def run(model, inputs):
-    """The outputs of a ModelProto or a file, with none of the runtime's own rewrites."""
+def session_of(model):
+    """For a ModelProto, its bytes or its file, with none of the runtime's own rewrites."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model), options
+    return onnxruntime.InferenceSession(
+        model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options
     )
-    return session.run(None, inputs)
+
+
+def run(model, inputs):
+    return session_of(model).run(None, inputs)
 
 
 def kinds(model):

@@ -13,6 +13,7 @@ from ffcli.formats.onnx.writing.nodes import NodeWriter
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Node
 from ffcli.ir.sizes import Sizes
+from ffcli.ir.tensor import TensorType
 from ffcli.ops.foreign import Onnx
 from ffcli.ops.onnx.call import Call
 from ffcli.ops.onnx.standard import is_graph, node_of, schema_of, type_proto
@@ -71,6 +72,10 @@ def _proto(
             proto.attribute.append(
                 helper.make_attribute(name, _subgraph(emitter, name, value["graph"], visible, stale))
             )
+    if proto.op_type == "Loop":  # inference has no operand to take these types from
+        declared = ("int64",) if any(inputs[1:2]) else ("int64", "bool")
+        for info, dtype in zip(proto.attribute[-1].g.input, declared, strict=False):
+            info.type.CopyFrom(type_proto(TensorType((), dtype)))
     return proto
 
 

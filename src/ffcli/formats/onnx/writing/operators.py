@@ -276,7 +276,8 @@ def _reshape(w: NodeWriter, node: Node, op: Any) -> None:
         w.write(node, "Flatten", axis=axis)
     else:
         hard = [axis for axis, size in enumerate(target) if not w.sizes.can_read(size)]
-        if len(hard) == 1 and 0 not in target and -1 not in target and not w.sizes.is_at_hand(target):
+        others = [size for axis, size in enumerate(target) if axis not in hard]
+        if len(hard) == 1 and _leave_a_rest(w, others) and not w.sizes.is_at_hand(target):
             w.write(node, "Reshape", shape=w.sizes.vector([-1 if a in hard else size for a, size in enumerate(target)]))
         else:
             literal = 0 in target or (w.emitter.opset >= 14 and -1 not in target)
@@ -296,10 +297,12 @@ def _with_placeholders(w: NodeWriter, x: Shape | None, target: Shape) -> list[in
             copied.append(size)
         else:
             brief.append(-1)
-    # The rest cannot be found beside a size of 0, which one that depends on data may well be.
-    if brief.count(-1) > 1 or (-1 in brief and not symbols(copied) <= w.given_symbols):
-        return None
-    return brief
+    return None if brief.count(-1) > 1 or (-1 in brief and not _leave_a_rest(w, copied)) else brief
+
+
+def _leave_a_rest(w: NodeWriter, sizes: Sequence[Dim]) -> bool:
+    """The rest cannot be found beside a size of 0, which one that depends on data may well be."""
+    return 0 not in sizes and -1 not in sizes and symbols(sizes) <= w.given_symbols
 
 
 def _added_ones(short: Shape, long: Shape) -> list[int] | None:
