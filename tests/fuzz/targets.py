@@ -19,8 +19,9 @@ from ffcli.ir.dim_syntax import to_constraint, to_dim
 from ffcli.ir.sizes import Sizes
 from ffcli.rewrite.rule import lines_of
 from ffcli.rewrite.substitute import apply_rules
+from tests.formats.pytorch import archives
 from tests.fuzz import seeds
-from tests.fuzz.mutation import JsonMutator, mutate_formula
+from tests.fuzz.mutation import JsonMutator, mutate_bytes, mutate_formula
 from tests.plan import cases
 
 
@@ -85,6 +86,28 @@ def check_onnx(path):
         ffcli.load(path)
 
 
+def archive_seeds(thorough):
+    """The JSON files of an archive, as one document."""
+    files = archives.members()
+    return [json.dumps({name: files[name] for name in _ARCHIVE_DOCUMENTS}).encode()]
+
+
+def check_archive(path):
+    documents = parse_json(path.read_bytes())
+    files = {name: data for name, data in archives.members().items() if name not in _ARCHIVE_DOCUMENTS}
+    for name in _ARCHIVE_DOCUMENTS:
+        if isinstance(documents, dict) and name in documents:
+            files[name] = documents[name]
+    path.write_bytes(archives.zipped(files))
+    check_zip(path)
+
+
+def check_zip(path):
+    graph = ffcli.load(path)
+    _reads_back(graph)
+    dict(graph.values)
+
+
 def check_rules(path):
     rules = load_rules(path)
     _reads_back(apply_rules(seeds.subject(rules[0].name.removeprefix("own ")), rules).graph)
@@ -128,6 +151,7 @@ def _onnx_mutator(_):
     return mutate_onnx
 
 
+_ARCHIVE_DOCUMENTS = (archives.PROGRAM, archives.WEIGHTS, archives.CONSTANTS)
 _LINES = ("match", "where", "replace", "match[]", "where[]", "replace[]")
 
 TARGETS = {
@@ -138,6 +162,8 @@ TARGETS = {
     "rules": Target(seeds.rules, check_rules, _rules_mutator),
     "machine": Target(seeds.machines, check_machine),
     "onnx": Target(seeds.models, check_onnx, _onnx_mutator),
+    "pt2": Target(archive_seeds, check_archive),
+    "zip": Target(lambda thorough: [archives.SAMPLE.read_bytes()], check_zip, lambda _: mutate_bytes),
     "config": Target(seeds.configs, check_model),
     "dag": Target(seeds.dags, check_dag),
 }

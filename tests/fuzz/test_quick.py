@@ -10,7 +10,7 @@ from tests.fuzz.attempts import Crash, attempt
 from tests.fuzz.targets import TARGETS, Target
 
 #: Fewer where each input is planned or priced.
-COUNTS = {"plan": 10, "machine": 12, "config": 30, "v1": 60}
+COUNTS = {"plan": 10, "machine": 12, "config": 30, "v1": 60, "pt2": 40, "zip": 40}
 
 
 def fuzz(target, seeds, random, run):

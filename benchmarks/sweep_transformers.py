@@ -1,0 +1,128 @@
+"""Read every causal language model class in transformers, cut to two layers, and check its count of parameters.
+
+    python -m benchmarks.sweep_transformers RESULTS.jsonl [MODEL_TYPE...]
+
+It takes many minutes, so it is not among the `bench_` modules. Each result is appended to the file as it comes, and a
+later run takes up only the classes that are not read yet. A class that ffcli does not read is then given to
+`torch.export` alone, with fixed sizes, and counts against ffcli if that takes it.
+"""
+
+from __future__ import annotations
+
+import json
+import signal
+import sys
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import ffcli
+from ffcli.analysis.summary import summarize
+from ffcli.formats.pytorch.modules import first_line, quietly
+
+LAYERS = 2
+#: The CPU time after which an attempt is given up.
+SECONDS = 90
+_DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "encoder_layers", "depth")
+
+
+class OutOfTime(BaseException):
+    pass
+
+
+def cut(fields: dict[str, Any]) -> dict[str, Any]:
+    """A configuration with few layers in each of its parts."""
+    short = {key: cut(value) if isinstance(value, dict) else value for key, value in fields.items()}
+    depths = {fields[key] for key in _DEPTHS if type(fields.get(key)) is int and fields[key] > LAYERS}
+    for key, value in short.items():
+        if key in _DEPTHS and type(value) is int:
+            short[key] = min(value, LAYERS)
+        elif isinstance(value, list) and len(value) in depths:
+            unlike = [item for item in value if item != value[0]]  # so that a hybrid keeps a layer of each kind
+            short[key] = [value[0], *(unlike or value[1:])][:LAYERS]
+    return short
+
+
+def attempt(name: str) -> dict[str, Any]:
+    """What becomes of one class: read, missed, not exported by PyTorch either, or not even built."""
+    try:
+        with quietly(), torch.device("meta"):
+            model_class = getattr(transformers, name)
+            document = cut(json.loads(model_class.config_class().to_json_string(use_diff=False)))
+            document["architectures"] = [name]
+            text = json.dumps(document)
+            plain = json.loads(
+                text, object_hook=lambda found: float(found["__float__"]) if "__float__" in found else found
+            )
+            model = model_class(model_class.config_class.from_dict(plain)).eval()
+    except Exception as error:
+        return {"outcome": "not built", "why": first_line(error)}
+
+    expected = sum(weight.numel() for weight in model.parameters())
+    try:
+        with _time_limit(), warnings.catch_warnings(record=True, action="always") as notices:
+            graph = ffcli.load(text.encode())
+        total = summarize(graph).total
+        if total.parameters.value == expected:
+            declared = sum(tensor.declared for tensor in graph.tensors.values())
+            told = [str(notice.message) for notice in notices]
+            return {"outcome": "read", "declared": declared, "has_macs": total.macs.complete, "notices": told}
+        why = f"{total.parameters.value} parameters, not {expected}"
+    except (ffcli.Error, OutOfTime) as error:
+        why = str(error) or "out of time"
+    return {"outcome": "missed" if _exports(model) else "not exported", "why": why}
+
+
+def _exports(model: Any) -> bool:
+    ids = torch.zeros(2, 16, dtype=torch.int64, device="meta")
+    try:
+        with _time_limit(), quietly():
+            torch.export.export(model, (), {"input_ids": ids, "use_cache": False})
+    except (Exception, OutOfTime):
+        return False
+    return True
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise OutOfTime
+
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def main(path: Path, kinds: list[str]) -> int:
+    lines = path.read_text().splitlines() if path.exists() else []
+    results = {result["class"]: result for result in map(json.loads, lines)}
+    classes = {name: kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if not kinds or kind in kinds}
+    for name, kind in classes.items():
+        if kinds or results.get(name, {}).get("outcome") != "read":
+            start = time.process_time()
+            results[name] = {"class": name, "type": kind, **attempt(name)}
+            results[name]["seconds"] = round(time.process_time() - start, 1)
+            with path.open("a") as file:
+                print(json.dumps(results[name]), file=file)
+
+    counts = Counter(result["outcome"] for result in results.values())
+    share = counts["read"] / max(counts["read"] + counts["missed"], 1)
+    inferred = sum(result.get("declared") == 0 for result in results.values())
+    print(f"transformers {transformers.__version__}, torch {torch.__version__}: {len(results)} classes, {dict(counts)}")
+    print(f"read with the exact count: {share:.1%} of those that export; with every shape inferred: {inferred}")
+    return int(share < 0.9)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))
