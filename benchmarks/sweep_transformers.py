@@ -1,4 +1,4 @@
-"""Read every causal language model class in transformers, cut to two layers, and check its count of parameters.
+"""Read every causal language model class in transformers, cut to a layer or two, and check its count of parameters.
 
     python -m benchmarks.sweep_transformers RESULTS.jsonl [MODEL_TYPE...]
 
@@ -28,9 +28,8 @@ import ffcli
 from ffcli.analysis.summary import summarize
 from ffcli.formats.pytorch.modules import first_line, quietly
 
-LAYERS = 2
 #: The CPU time after which an attempt is given up.
-SECONDS = 90
+SECONDS = 60
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "encoder_layers", "depth")
 
 
@@ -39,16 +38,15 @@ class OutOfTime(BaseException):
 
 
 def cut(fields: dict[str, Any]) -> dict[str, Any]:
-    """A configuration with few layers in each of its parts."""
+    """A configuration with one layer in each of its parts, or two where its layers are of several kinds."""
     short = {key: cut(value) if isinstance(value, dict) else value for key, value in fields.items()}
-    depths = {fields[key] for key in _DEPTHS if type(fields.get(key)) is int and fields[key] > LAYERS}
-    for key, value in short.items():
-        if key in _DEPTHS and type(value) is int:
-            short[key] = min(value, LAYERS)
-        elif isinstance(value, list) and len(value) in depths:
-            unlike = [item for item in value if item != value[0]]  # so that a hybrid keeps a layer of each kind
-            short[key] = [value[0], *(unlike or value[1:])][:LAYERS]
-    return short
+    depths = {key: fields[key] for key in _DEPTHS if type(fields.get(key)) is int and fields[key] > 2}
+    by_layer = {key: value for key, value in short.items() if isinstance(value, list) and len(value) in depths.values()}
+    unlike = {key: [item for item in value if item != value[0]] for key, value in by_layer.items()}
+    layers = 2 if any(unlike.values()) else 1
+    for key, value in by_layer.items():
+        short[key] = [value[0], *(unlike[key] or value)][:layers]
+    return short | dict.fromkeys(depths, layers)
 
 
 def attempt(name: str) -> dict[str, Any]:

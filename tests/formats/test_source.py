@@ -8,7 +8,6 @@ from onnx import TensorProto, helper, numpy_helper
 
 import ffcli
 from ffcli.cli.options import parse_count
-from ffcli.formats.load import load
 
 
 def scaling(count):
@@ -20,16 +19,16 @@ def scaling(count):
 def test_a_model_proto_and_bytes_are_read_as_the_file_is(tmp_path):
     model = scaling(2000)
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
-    graph = load(tmp_path / "m.onnx", dims={"batch": 2})
-    assert load(model, dims={"batch": 2}) == load(model.SerializeToString(), dims={"batch": 2}) == graph
-    assert load(model).values["gain"][-1] == 1999
-    assert load(ffcli.to_json(graph).encode()) == graph
+    graph = ffcli.load(tmp_path / "m.onnx", dims={"batch": 2})
+    assert ffcli.load(model, dims={"batch": 2}) == ffcli.load(model.SerializeToString(), dims={"batch": 2}) == graph
+    assert ffcli.load(model).values["gain"][-1] == 1999
+    assert ffcli.load(ffcli.to_json(graph).encode()) == graph
 
 
 def test_the_values_of_a_large_file_that_has_been_written_again_are_refused(tmp_path):
     path = tmp_path / "m.onnx"
     path.write_bytes(scaling(1 << 19).SerializeToString())
-    graph = load(path)
+    graph = ffcli.load(path)
     assert graph.values["gain"][-1] == (1 << 19) - 1
     os.truncate(path, 100)
     with pytest.raises(ffcli.Error, match="has changed since it was read"):
@@ -48,7 +47,7 @@ def test_the_values_of_a_large_file_that_has_been_written_again_are_refused(tmp_
 )
 def test_mlir_is_named_with_what_to_do(text):
     with pytest.raises(ffcli.Error, match=r"(?s)this is MLIR.*an ONNX file, or a \.pt2 archive"):
-        load(text.encode("latin-1"))
+        ffcli.load(text.encode("latin-1"))
 
 
 @pytest.mark.parametrize(("text", "count"), [("8k", 8192), ("0.5M", 524288), (" 2 K", 2048), ("4*256", 1024)])

@@ -120,7 +120,7 @@ class Source:
         if keys & {"model_type", "architectures"} and "nodes" not in keys:
             from ffcli.formats.hugging_face import read_config
 
-            return read_config(self.document, settings)
+            return read_config(self.document, settings, self.dims)
         if settings:
             raise NoConfiguration(
                 list(settings),

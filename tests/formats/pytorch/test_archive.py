@@ -9,7 +9,6 @@ import pytest
 
 import ffcli
 from ffcli.errors import Notice
-from ffcli.formats.load import load
 from ffcli.formats.pytorch import archive
 from ffcli.formats.pytorch.formulas import parse_formula
 from ffcli.ir.dim_syntax import to_dim
@@ -27,8 +26,8 @@ def instruction(files, target):
 
 def test_it_computes_what_the_module_did_at_other_sizes():
     expected = members()["extra/expected.json"]
-    batch, seq = map(str, load(SAMPLE).tensors["ids"].shape)
-    graph = load(SAMPLE, dims={batch: 2, seq: 7})
+    batch, seq = map(str, ffcli.load(SAMPLE).tensors["ids"].shape)
+    graph = ffcli.load(SAMPLE, dims={batch: 2, seq: 7})
     found = evaluate(graph, {**graph.values, "ids": np.array(expected["ids"])})
     for name, wanted in zip(graph.outputs, expected["outputs"], strict=True):
         np.testing.assert_allclose(found[name], wanted, rtol=1e-4, atol=1e-5)
@@ -37,11 +36,11 @@ def test_it_computes_what_the_module_did_at_other_sizes():
 def test_a_tied_parameter_is_one_weight_and_an_unused_one_is_kept():
     layers = [f"blocks.0.{layer}.{name}" for layer in (0, 1) for name in ("weight", "bias")]
     expected = dict.fromkeys(["tokens.weight", *layers, "spare"], True) | {"head.bias": False}
-    assert weights_of(load(SAMPLE)) == expected
+    assert weights_of(ffcli.load(SAMPLE)) == expected
 
 
 def test_scopes_are_the_modules_paths():
-    scopes = {node.op.name: node.scope for node in load(SAMPLE).nodes}
+    scopes = {node.op.name: node.scope for node in ffcli.load(SAMPLE).nodes}
     assert (scopes["conv"], scopes["linear"], scopes["attention"]) == (("blocks", "0", "0"), ("head",), ())
 
 
@@ -53,23 +52,23 @@ def test_values_keep_their_type_and_follow_their_strides():
 
 
 def test_no_gradient_flows_out_of_a_no_grad_region():
-    graph = load(SAMPLE)
+    graph = ffcli.load(SAMPLE)
     assert [graph.producers[name].op.name for name, tensor in graph.tensors.items() if not tensor.create_grad] == [
         "identity"
     ]
 
 
 def test_a_size_past_the_exported_range_is_refused():
-    seq = str(load(SAMPLE).tensors["ids"].shape[1])
+    seq = str(ffcli.load(SAMPLE).tensors["ids"].shape[1])
     with pytest.raises(ffcli.Error, match=f"300 >= {seq}"):
-        load(SAMPLE, dims={seq: 301})
+        ffcli.load(SAMPLE, dims={seq: 301})
 
 
 def test_ties_are_found_by_use_where_there_are_no_values():
     files = members()
     files |= {name: b"" for name in files if "/weight_" in name}
-    graph = load(zipped(files))
-    assert (weights_of(graph), "tokens.weight" in graph.values) == (weights_of(load(SAMPLE)), False)
+    graph = ffcli.load(zipped(files))
+    assert (weights_of(graph), "tokens.weight" in graph.values) == (weights_of(ffcli.load(SAMPLE)), False)
 
 
 def test_commands_read_it_from_a_file_or_a_pipe_and_never_import_torch(cli):
@@ -82,31 +81,31 @@ def test_an_operator_with_no_rule_loses_only_its_own_outputs(cli):
     files = members()
     instruction(files, "conv1d")["target"] = "torch.ops.mine.filter.default"
     with pytest.warns(Notice, match=r"no rule for mine\.filter"):
-        graph = load(zipped(files))
+        graph = ffcli.load(zipped(files))
     assert [name for name, tensor in graph.tensors.items() if tensor.declared] == ["conv1d"]
-    assert graph.tensors["conv1d"].shape == load(SAMPLE).tensors["conv1d"].shape
+    assert graph.tensors["conv1d"].shape == ffcli.load(SAMPLE).tensors["conv1d"].shape
     summary = cli("summary", "-", stdin=ffcli.to_json(graph).encode()).json
     assert (summary["parameters"], summary["macs"], summary["uncounted"]) == (113, None, ["conv1d"])
     with pytest.raises(ffcli.Error, match=r'node "conv1d".*no rule for mine\.filter'):
-        load(zipped(files), strict=True)
+        ffcli.load(zipped(files), strict=True)
 
 
 def test_a_recorded_shape_is_only_a_check():
     files = members()
     files[PROGRAM]["graph_module"]["graph"]["tensor_values"]["linear"]["sizes"][-1] = {"as_int": 11}
     with pytest.warns(Notice, match=r'"linear" is recorded as \[.*11\], but its shape is \[.*10\]'):
-        assert load(zipped(files)).tensors["linear"].shape[-1] == 10
+        assert ffcli.load(zipped(files)).tensors["linear"].shape[-1] == 10
 
 
 def test_an_equation_that_the_trace_assumed_is_a_constraint():
     files = members()
     size = "L['ids'].size()[1]"
     files[PROGRAM]["guards_code"] = [f"(63 + {size}) // 64 == 1", f"min(8, 8*{size}) == 8", f"{size} != 5"]
-    graph = load(zipped(files))
+    graph = ffcli.load(zipped(files))
     seq = str(graph.tensors["ids"].shape[1])
-    assert load(zipped(files), dims={seq: 5}).tensors["ids"].shape[1] == 5
+    assert ffcli.load(zipped(files), dims={seq: 5}).tensors["ids"].shape[1] == 5
     with pytest.raises(ffcli.Error, match="breaks the constraint"):
-        load(zipped(files), dims={seq: 65})
+        ffcli.load(zipped(files), dims={seq: 65})
 
 
 def changed(path, *keys, to):
@@ -137,19 +136,19 @@ def changed(path, *keys, to):
 )
 def test_an_archive_that_cannot_be_read_is_refused_by_its_cause(make, message):
     with pytest.raises(ffcli.Error, match=message):
-        load(make())
+        ffcli.load(make())
 
 
 def test_a_zip_that_expands_past_the_limits_is_refused(monkeypatch):
     monkeypatch.setattr(archive, "MAX_JSON_BYTES", 1000)
     with pytest.raises(ffcli.Error, match="past the limit of 100 times its size"):
-        load(zipped(members() | {"extra/zeros": bytes(1 << 22)}, zipfile.ZIP_DEFLATED))
+        ffcli.load(zipped(members() | {"extra/zeros": bytes(1 << 22)}, zipfile.ZIP_DEFLATED))
     with pytest.raises(ffcli.Error, match=r"model\.json.*past the limit of 1,000"):
-        load(SAMPLE)
+        ffcli.load(SAMPLE)
 
 
 def test_strides_cannot_reach_outside_a_tensors_bytes():
-    graph = load(changed(WEIGHTS, "config", "spare", "tensor_meta", "strides", to=[{"as_int": 1000}]))
+    graph = ffcli.load(changed(WEIGHTS, "config", "spare", "tensor_meta", "strides", to=[{"as_int": 1000}]))
     with pytest.raises(ffcli.Error, match="do not fit its shape and strides"):
         graph.values["spare"]
 

@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 F = torch.nn.functional
 
-from ffcli.formats.load import load  # noqa: E402
+import ffcli  # noqa: E402
 from tests.formats.pytorch.oracle import Function, assert_same_outputs, dynamic_axes  # noqa: E402
 
 INF = float("inf")
@@ -284,7 +284,7 @@ def exported(function, dynamic=True):
 @pytest.mark.parametrize("function", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)])
 def test_operators_compute_what_pytorch_does(function):
     program, inputs = exported(function)
-    assert_same_outputs(load(program, strict=True), function, inputs)
+    assert_same_outputs(ffcli.load(program, strict=True), function, inputs)
 
 
 @pytest.mark.slow
@@ -292,4 +292,4 @@ def test_operators_compute_what_pytorch_does(function):
 @pytest.mark.parametrize("function", [writes, norms])
 def test_so_do_their_decompositions_into_core_aten(function):
     program, inputs = exported(function, dynamic=False)
-    assert_same_outputs(load(program.run_decompositions(), strict=True), function, inputs)
+    assert_same_outputs(ffcli.load(program.run_decompositions(), strict=True), function, inputs)

@@ -10,7 +10,6 @@ nn = torch.nn
 import ffcli  # noqa: E402
 from ffcli.analysis.summary import summarize  # noqa: E402
 from ffcli.errors import Notice  # noqa: E402
-from ffcli.formats.load import load  # noqa: E402
 from tests.formats.pytorch.oracle import Function, assert_same_outputs  # noqa: E402
 from tests.formats.pytorch.sample import Sample  # noqa: E402
 
@@ -23,8 +22,8 @@ def test_a_module_on_the_meta_device_gives_the_same_graph_and_is_left_as_it_was(
     with torch.device("meta"):
         empty = Sample().eval()
     ids, sizes = torch.randint(10, (3, 12)), {"ids": {0: "batch", 1: "seq"}}
-    real = load(Sample().eval(), inputs={"ids": ids.to("meta")}, dynamic_shapes=sizes)
-    graph = load(empty, inputs=(ids,), dynamic_shapes=sizes)
+    real = ffcli.load(Sample().eval(), inputs={"ids": ids.to("meta")}, dynamic_shapes=sizes)
+    graph = ffcli.load(empty, inputs=(ids,), dynamic_shapes=sizes)
     assert [(node.name, node.outputs[0].shape) for node in graph.nodes] == [
         (node.name, node.outputs[0].shape) for node in real.nodes
     ]
@@ -39,7 +38,7 @@ def test_a_failed_export_says_where_and_what_to_try(capsys):
         return x if x.sum() > 0 else -x
 
     with pytest.raises(ffcli.Error) as caught:
-        load(Function(branches), inputs=torch.ones(2))
+        ffcli.load(Function(branches), inputs=torch.ones(2))
     assert all(part in str(caught.value) for part in (__file__, "in branches", "x.sum() > 0", "torch.cond"))
     assert capsys.readouterr().err == ""
 
@@ -56,7 +55,7 @@ def test_a_failed_export_says_where_and_what_to_try(capsys):
 )
 def test_anything_else_is_an_error(model, options, message):
     with pytest.raises(ffcli.Error, match=message):
-        load(model, **options)
+        ffcli.load(model, **options)
 
 
 class Recurrent(nn.Module):
@@ -110,7 +109,7 @@ def test_a_saved_module_computes_its_own_outputs(make):
     torch.manual_seed(0)
     module, inputs, saved = make().eval(), (torch.randn(3, 5, 4),), io.BytesIO()
     torch.export.save(torch.export.export(module, inputs), saved)
-    graph = load(saved.getvalue(), strict=True)
+    graph = ffcli.load(saved.getvalue(), strict=True)
     assert summarize(graph).total.parameters.value == sum(weight.numel() for weight in module.parameters())
     assert_same_outputs(graph, module, inputs)
 
@@ -119,7 +118,7 @@ def test_a_saved_module_computes_its_own_outputs(make):
 def test_both_branches_of_a_condition_on_data_are_kept():
     module = Function(lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 2, (x,)))
     with pytest.warns(Notice, match="both branches"):
-        graph = load(module, inputs=torch.ones(3))
+        graph = ffcli.load(module, inputs=torch.ones(3))
     for sign in (1, -1):
         assert_same_outputs(graph, module, (sign * torch.rand(3),))
 
@@ -129,5 +128,5 @@ def test_autocast_becomes_casts():
         with torch.autocast("cpu", torch.bfloat16):
             return x @ x
 
-    graph = load(Function(region), inputs=torch.ones(2, 2))
+    graph = ffcli.load(Function(region), inputs=torch.ones(2, 2))
     assert (graph.nodes[-1].op.name, graph.nodes[-1].outputs[0].dtype) == ("matmul", "bfloat16")
