@@ -109,6 +109,14 @@ def test_large_small_and_exact_numbers_are_reached():
     assert differ(lambda b, x: b.relu(x), same, shape=())
 
 
+def test_an_onnx_operator_gets_negative_integers():
+    def remainder(fmod):
+        three = {"value": 3, "dtype": "int64"}
+        return lambda b, x: b.onnx(x, b.constant(**three), type="Mod", opset=13, attributes={"fmod": fmod})
+
+    assert differ(remainder(0), remainder(1), dtype="int64")
+
+
 def test_both_values_of_a_flag_are_tried():
     def chosen(otherwise):
         return lambda b, x: b.where(x, b.constant(value=1.0), b.constant(value=otherwise))
@@ -123,7 +131,10 @@ def test_a_cast_rounds_and_a_narrow_type_overflows():
     assert differ(through("bfloat16", shift=1000), same)
     assert differ(through("float16", shift=1e5), same)
     assert differ(through("float16", lambda b, x: b.scalar_div(b.scalar_mul(x, 6e4), 6e4)), same)
-    assert verify(model(through("float16")), model(same)).ok
+    assert differ(through("float16"), same)
+    assert verify(model(through("float16", lambda b, x: b.relu(x))), model(lambda b, x: b.relu(x))).ok
+    nudged = [model(lambda b, x, k=k: through("float16")(b, b.scalar_mul(x, k)), (64, 64)) for k in (1, 1 + 1e-6)]
+    assert verify(*nudged).ok
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "int64"])

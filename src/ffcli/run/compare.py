@@ -44,11 +44,19 @@ def tolerance(dtype: str | None) -> float:
 
 
 def tolerances(graph: Graph) -> dict[str, float]:
-    """Each tensor's tolerance: that of the narrowest type that it is computed from."""
+    """Each tensor's tolerance: that of the narrowest type that it is computed from.
+
+    A cast to a narrow type and straight back does not count. Nothing is computed in that type, and a run rounds
+    there exactly as the model does.
+    """
     found: dict[str, float] = {}
+    outputs = set(graph.outputs)
     for node in graph.nodes:
         upstream = max((found[name] for name in node.operands if name), default=0.0)
-        found.update((tensor.name, max(upstream, tolerance(tensor.type.dtype))) for tensor in node.outputs)
+        for tensor in node.outputs:
+            passing = node.op.name == "cast" and tensor.name not in outputs
+            passing = passing and all(user.op.name == "cast" for user in graph.consumers[tensor.name])
+            found[tensor.name] = upstream if passing else max(upstream, tolerance(tensor.type.dtype))
     return found
 
 

@@ -16,18 +16,18 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ffcli.errors import CannotRun, Error, Notice
 from ffcli.ir.dtype import is_float
-from ffcli.ir.graph import Graph, Node
+from ffcli.ir.graph import Graph
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import spell_shape
 from ffcli.lazy import Array
-from ffcli.run.compare import Comparison, compare, tolerances
+from ffcli.run.compare import Comparison, compare, tolerance, tolerances
 from ffcli.run.schedule import needed
 from ffcli.run.supply import has_value, sources
 from ffcli.run.whole import Random, Run, Step, rounded
@@ -69,10 +69,12 @@ def compare_outputs(model: Side, found: Mapping[str, Array], reference: Side, ex
         return tuple(compare(name, arrays[name], expected[name], allowed[name]) for name in allowed)
 
     failed = [c for c in compared(found) if c.difference]
-    decides = any(_decides(model.graph, node) for node in model.graph.nodes)
-    if not failed or not (decides or all(c.error is not None and c.error <= MAX_TOLERANCE for c in failed)):
+    if not failed:
         return Outcome(compared(found))
-    decisions = [_decisions(side) if decides else {} for side in (model, reference)]
+    decides = _deciding(model.graph, both[0])
+    if not (decides or all(c.error is not None and c.error <= MAX_TOLERANCE for c in failed)):
+        return Outcome(compared(found))
+    decisions = _decisions(model, decides), _decisions(reference, _deciding(reference.graph, both[1]))
     try:
         for side, exact, made in zip((model, reference), (found, expected), decisions, strict=True):
             for name, error in _rounding_errors(side, exact, made).items():
@@ -80,7 +82,7 @@ def compare_outputs(model: Side, found: Mapping[str, Array], reference: Side, ex
         outputs = compared(found)
         if not decides or not any(c.difference for c in outputs):
             return Outcome(outputs)
-        ties = _Ties(model.graph, decisions[1], max(*allowed.values(), *(max(each.values()) for each in both)))
+        ties = _Ties(decides, decisions[1], max(*allowed.values(), *(max(each.values()) for each in both)))
         settled = compared(model.run(ties).outputs())
     except CannotRun:  # such as a size that depends on data, and has come out otherwise
         return Outcome(compared(found))
@@ -89,34 +91,41 @@ def compare_outputs(model: Side, found: Mapping[str, Array], reference: Side, ex
     return Outcome(tuple(c._replace(difference=None) for c in outputs), ties.first)
 
 
-def _decides(graph: Graph, node: Node) -> bool:
-    """Whether the least change in a real operand can change a node's result by a whole step."""
-    if node.op.name == "shape" or not any(is_float(t.dtype) and t.value is None for t in graph.operand_types(node)):
-        return False
-    discrete = any(not is_float(tensor.type.dtype) for tensor in node.outputs)
-    return discrete or node.op.name in _STEPPED or node.op.title in _STEPPED_INSIDE
+def _deciding(graph: Graph, allowed: Mapping[str, float]) -> set[str]:
+    """The nodes whose result the least change in a real operand can move by more than the tolerance."""
+    found = set()
+    for node in graph.nodes:
+        if node.op.name == "shape" or not any(is_float(t.dtype) and t.value is None for t in graph.operand_types(node)):
+            continue
+        coarse = any(not is_float(t.type.dtype) or tolerance(t.type.dtype) > allowed[t.name] for t in node.outputs)
+        if coarse or node.op.name in _STEPPED or node.op.title in _STEPPED_INSIDE:
+            found.add(node.name)
+    return found
 
 
-def _decisions(side: Side) -> dict[str, Step]:
-    return {step.node.name: step for step in side.run() if _decides(side.graph, step.node)}
+def _decisions(side: Side, deciding: Collection[str]) -> dict[str, Step]:
+    return {step.node.name: step for step in side.run() if step.node.name in deciding} if deciding else {}
 
 
 def _rounding_errors(side: Side, exact: Mapping[str, Array], decisions: Mapping[str, Step]) -> dict[str, float]:
     """How far each output moves when every tensor is rounded to its type, and every decision stays as it was."""
 
     def adjust(step: Step) -> Sequence[Array]:
-        results = decisions.get(step.node.name, step).results
-        return [rounded(array, tensor.type.dtype) for array, tensor in zip(results, step.node.outputs, strict=True)]
+        return _stored(decisions.get(step.node.name, step))
 
     outputs = side.run(adjust).outputs()
     return {name: compare(name, array, exact[name], 0.0).error or 0.0 for name, array in outputs.items()}
 
 
+def _stored(step: Step) -> list[Array]:
+    return [rounded(array, tensor.type.dtype) for array, tensor in zip(step.results, step.node.outputs, strict=True)]
+
+
 class _Ties:
     """Gives a node the results that the same operator had in the reference, if their operands agree."""
 
-    def __init__(self, graph: Graph, decisions: Mapping[str, Step], allowed: float) -> None:
-        self._graph, self._allowed = graph, allowed
+    def __init__(self, deciding: Collection[str], decisions: Mapping[str, Step], allowed: float) -> None:
+        self._deciding, self._allowed = deciding, allowed
         self._theirs: defaultdict[Op, list[Step]] = defaultdict(list)
         for step in decisions.values():
             self._theirs[step.node.op].append(step)
@@ -124,9 +133,9 @@ class _Ties:
         self.first: str | None = None
 
     def __call__(self, step: Step) -> Sequence[Array]:
-        for other in self._theirs.get(step.node.op, ()) if _decides(self._graph, step.node) else ():
+        for other in self._theirs.get(step.node.op, ()) if step.node.name in self._deciding else ():
             if len(step.operands) == len(other.operands) and all(map(self._agree, step.operands, other.operands)):
-                if self.first is None and not all(map(self._agree, step.results, other.results)):
+                if self.first is None and not all(map(self._agree, _stored(step), _stored(other))):
                     self.first = step.node.name
                 return other.results
         return step.results

@@ -20,6 +20,7 @@ from ffcli.text import listing
 #: Below this, a mix-up of two axes or a wrong broadcast may not show.
 USUAL_FLOOR = 3
 
+_SIGNAL_LENGTHS = (64, 512, 4096)
 #: The search looks so far above each floor in turn, and tries so many values in all before it looks further.
 _REACHES = (16, 64, 512, 8192)
 _TRIES = 2000
@@ -58,8 +59,14 @@ class Sizing:
         """Values that differ from one another and from 1 where they can, and that suit the inputs' defaults."""
         best, failure = self._wishes[0], None
         defaults = [constraint for graph in self._graphs for constraint in _default_sizes(graph)]
-        for wishes in (*[[*best, *defaults]] * bool(defaults), *self._wishes, self._stated):
-            if (values := self._search(wishes, dict.fromkeys(self.names, USUAL_FLOOR))) is None:
+        usual = dict.fromkeys(self.names, USUAL_FLOOR)
+        attempts = [(wishes, usual) for wishes in (*[[*best, *defaults]] * bool(defaults), *self._wishes, self._stated)]
+        # What a subgraph needs is no constraint of the model's, since it may never run. Signals are long there.
+        inputs = [node.op for graph in self._graphs for node in graph.nodes if isinstance(node.op, Input)]
+        last = symbols(op.shape[-1] for op in inputs if op.shape)
+        attempts += [(best, {name: n if name in last else 1 for name in self.names}) for n in _SIGNAL_LENGTHS]
+        for wishes, floors in attempts:
+            if (values := self._search(wishes, floors)) is None:
                 continue
             try:
                 self.bind(values)

@@ -123,7 +123,7 @@ class Trials:
         for length in _LONG if (lengths := (positions - self._batch) & set(self.sizing.names)) else ():
             if any(min(trial.dims[name] for name in lengths) >= length for trial in self._chosen):
                 break
-            yield from self._at(self._floors(length, lengths), allowance=ALLOWANCE / 10)
+            yield from self._at(self._floors(length, lengths))
 
     def _floors(self, length: int, names: frozenset[str]) -> dict[str, int]:
         """`length` for these symbols. A batch is small, to make room, unless there is nothing else to lengthen."""

@@ -74,6 +74,12 @@ _OF_OPERANDS = {
     **dict.fromkeys(("sqrt", "rsqrt", "log"), (Kind.POSITIVE,)),
     **dict.fromkeys(("nan_to_num", "isnan", "isinf"), (Kind.EXTREME,)),
 }
+#: ONNX's operators that take any integers: as all their operands, and as their first.
+_ON_NUMBERS = ("Mod", "Sum", "Max", "Min", "Bitwise", "Einsum", "Gemm", "PRelu")
+_ON_DATA = (
+    *("Arg", "BitShift", "Clip", "Compress", "Cum", "Expand", "NonZero", "Pad", "Reduce", "Reshape", "Reverse"),
+    *("Scatter", "Shrink", "Slice", "Split", "Tile", "TopK", "Trilu", "Unique"),
+)
 #: The places of the scales among the operands of ONNX's quantized operators.
 _STEPS = {"QuantizeLinear": (1,), "DequantizeLinear": (1,), "QLinearConv": (1, 4, 6), "QLinearMatMul": (1, 4, 6)}
 
@@ -181,7 +187,10 @@ def _own_use(node: Node, types: list[TensorType], place: int, halved: bool) -> U
     if op.family == "foreign":
         if place in _STEPS.get(op.title, ()):
             return Use(Kind.STEP)
-        return Use(Kind.OPAQUE if is_integer(types[place].dtype) else Kind.PLAIN)
+        if op.title == "Mod" and place == 1:
+            return Use(Kind.DIVISOR)
+        is_data = op.title.startswith(_ON_NUMBERS) or (place == 0 and op.title.startswith(_ON_DATA))
+        return Use(Kind.OPAQUE if is_integer(types[place].dtype) and not is_data else Kind.PLAIN)
     if role == "lengths" and (steps := integer_shape(types[0].shape)):
         return Use(Kind.LENGTH, steps[bool(vars(op).get("batch_first"))])
     if op.name == "experts" and place == 1:
