@@ -202,3 +202,24 @@ def test_constants_are_folded_inside_an_if_that_stays():
     assert [inner["type"] for inner in slow] == ["Constant", "Mul", "Relu", "NonZero"]
     verify(result, model).check()
     assert simplify(result) == result
+
+
+def test_merged_nodes_have_one_size_that_depends_on_data():
+    def twice(b, x):
+        first, second = (b.nonzero(b.relu(x)) for _ in range(2))
+        return b.concat([b.neg(first), b.neg(second)])
+
+    result = simplify(graph(twice, x=[5]))
+    assert ops(result) == ["relu", "nonzero", "neg", "concat"]
+    assert oracle.shape(result, result.outputs[0]) == ["2*u0", 1]
+    assert to_json(read_graph(json.loads(to_json(result)))) == to_json(result)
+
+
+def test_a_size_is_settled_once_what_it_depends_on_is_a_constant():
+    def hidden(b, x):
+        flags = b.dropout(b.constant(value=[1, 0, 2]), 0)
+        return b.add(x, b.onnx(flags, type="NonZero", opset=13))
+
+    result = tidy(graph(hidden, x=([1], "int64")))
+    assert (ops(result), oracle.shape(result, result.outputs[0])) == (["constant", "add"], [1, 2])
+    assert to_json(read_graph(json.loads(to_json(result)))) == to_json(result)

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from ffcli.builder.assembler import Assembler
-from ffcli.ir.dim import Expr, symbols
+from ffcli.ir.dim import Dim, Expr, symbols
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.order import topological_order
 from ffcli.ops.constant import Constant
 from ffcli.ops.parallel import ParallelOp
 from ffcli.ops.source import Input, Weight
+from ffcli.rewrite.rebuilding import rebuilt
 
 
 class Draft(Assembler):
@@ -35,6 +36,8 @@ class Draft(Assembler):
         self.made: list[str] = []
         #: The tensors that follow from weights and constants alone, so that an export can evaluate them.
         self.fixed: set[str] = set()
+        #: The fresh symbols that have turned out to be other sizes. `result` replaces them.
+        self.found: dict[str, Dim] = {}
         self._producer: dict[str, str] = {}
         self._readers: dict[str, dict[str, None]] = {}
         # Both are kept by tensor. A depth never falls along an edge, which bounds the search for a cycle.
@@ -171,7 +174,19 @@ class Draft(Assembler):
         """The graph as it stands. It has no plan, since a plan prices the graph that it was made for."""
         self.nodes = {node.name: node for node in self.in_order()}
         graph = self.finish(self.graph.name, self.graph.outputs)
-        return replace(self.graph, nodes=graph.nodes, constraints=graph.constraints, plan=None)
+        graph = replace(self.graph, nodes=graph.nodes, constraints=graph.constraints, plan=None)
+        return rebuilt(graph, self.found) if self.is_stale() else graph
+
+    def is_stale(self) -> bool:
+        """Whether inference would now know more than it did of some size that depends on data."""
+        if self.found:
+            return True
+        for before in self.graph.nodes:
+            if before.op.family == "foreign" and (node := self.nodes.get(before.name)) and node.op is before.op:
+                for old, new in zip(before.inputs, node.inputs, strict=False):
+                    if old and self.graph.tensors[old].type.value is None and self.tensors[new].type.value is not None:
+                        return True
+        return False
 
     def _link(self, node: Node, step: int) -> None:
         self.nodes[node.name] = node

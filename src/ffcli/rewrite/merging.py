@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
+from ffcli.ir.dim import Dim, Expr, substitute
 from ffcli.ir.graph import Node
+from ffcli.ir.tensor import Tensor
 from ffcli.ops.constant import Constant
 from ffcli.ops.source import Input, Weight
 from ffcli.rewrite.draft import Draft
@@ -30,11 +32,27 @@ def merge_duplicates(draft: Draft, spared: Container[str] = ()) -> bool:
         pairs = list(zip(node.outputs, first.outputs, strict=True))
         if first is node or any(old.name in draft.outputs or old.name in spared for old, _ in pairs):
             continue
-        if first.name in draft.nodes and all(old.type[:3] == new.type[:3] for old, new in pairs):
+        if first.name in draft.nodes and (found := _equated(draft, pairs)) is not None:
+            draft.found.update(found)
             for old, new in pairs:
                 draft.redirect(old.name, new.name)
             merged |= bool(draft.collect([node.name]))
     return merged
+
+
+def _equated(draft: Draft, pairs: Sequence[tuple[Tensor, Tensor]]) -> dict[str, Dim] | None:
+    """What the second node's fresh symbols are in the first's terms, or None if their types differ in more."""
+    found: dict[str, Dim] = {}
+    for old, new in pairs:
+        if old.type[1:3] != new.type[1:3] or len(old.type.shape or ()) != len(new.type.shape or ()):
+            return None
+        for size, earlier in zip(old.type.shape or (), new.type.shape or (), strict=True):
+            if size == earlier:
+                continue
+            if not isinstance(size, Expr) or size.text not in size.symbols - draft.given_symbols or old.declared:
+                return None
+            found[size.text] = substitute(earlier, draft.found)
+    return found
 
 
 def _is_pure(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import chain
 
 from ffcli.ir.dim import symbols
@@ -9,8 +10,9 @@ from ffcli.ir.graph import Graph
 from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.engine import Engine
 from ffcli.rewrite.merging import merge_duplicates
+from ffcli.rewrite.rebuilding import inline_decided
 from ffcli.rewrite.rules import cleanup, folding, fusion
-from ffcli.rewrite.subgraphs import fold_in_subgraphs, inline_decided
+from ffcli.rewrite.subgraphs import fold_in_subgraphs
 
 
 def simplify(graph: Graph, *, for_training: bool = False) -> Graph:
@@ -20,22 +22,34 @@ def simplify(graph: Graph, *, for_training: bool = False) -> Graph:
     """
     if for_training:
         return tidy(graph)
-    draft = Draft(fold_in_subgraphs(inline_decided(graph)))
-    clean(draft)
-    # Merging comes first, since it shows which results have a single reader after all.
-    merge_duplicates(draft)
-    engine = Engine(draft, [*cleanup.RULES, *fusion.RULES, *folding.RULES])
-    engine.run()
-    while merge_duplicates(draft):
-        engine.run()
-    return draft.result()
+    return _until_settled(fold_in_subgraphs(inline_decided(graph)), _fold_and_merge)
 
 
 def tidy(graph: Graph) -> Graph:
     """Fold shape arithmetic and constants, and drop no-ops, dead nodes and branches not taken. Every layer stays."""
-    draft = Draft(inline_decided(graph))
+    return _until_settled(inline_decided(graph), clean)
+
+
+def _until_settled(graph: Graph, rewrite: Callable[[Draft], None]) -> Graph:
+    """A round that settles a size which depended on data may leave more to fold."""
+    while True:
+        draft = Draft(graph)
+        rewrite(draft)
+        graph = draft.result()
+        if not draft.is_stale():
+            return graph
+
+
+def _fold_and_merge(draft: Draft) -> None:
     clean(draft)
-    return draft.result()
+    # Merging comes first, since it shows which results have a single reader after all.
+    merge_duplicates(draft)
+    if draft.found:
+        return  # the shapes must be brought up to date before a rule reads them
+    engine = Engine(draft, [*cleanup.RULES, *fusion.RULES, *folding.RULES])
+    engine.run()
+    while merge_duplicates(draft) and not draft.found:
+        engine.run()
 
 
 def clean(draft: Draft) -> None:

@@ -1,4 +1,4 @@
-"""Simplifying ONNX's control flow: an If whose condition is known, and the constants inside the subgraphs that stay."""
+"""Folding constants inside the subgraphs of an If, a Loop or a Scan, which are kept in ONNX's own form."""
 
 from __future__ import annotations
 
@@ -6,56 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ffcli.analysis.branches import add_branch, is_if, taken_branch
-from ffcli.builder.assembler import Assembler
-from ffcli.builder.stated import Stated
-from ffcli.errors import Error, within
-from ffcli.ir.dim import Dim, Expr, substitute, symbols
+from ffcli.errors import Error
 from ffcli.ir.fields import plain
 from ffcli.ir.frozen import FrozenMap, thaw
-from ffcli.ir.graph import Graph, Node
+from ffcli.ir.graph import Graph
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import OMITTED, UNKNOWN, TensorType
 from ffcli.ir.values import is_known, is_symbolic
 from ffcli.ops.foreign import Onnx
-
-
-def inline_decided(graph: Graph) -> Graph:
-    """The graph with the branch that is taken in the place of each If whose condition is known.
-
-    It is built again, since a size that was a fresh symbol of the If is now one that a node of the branch gives.
-    """
-    if graph.mesh or not any(is_if(node.op) and taken_branch(graph.tensors[node.inputs[0]]) for node in graph.nodes):
-        return graph
-    assembler = Assembler()
-    assembler.sizes.reserve(graph.symbols)
-    assembler.names.reserve([*graph.tensors, *(node.name for node in graph.nodes)])
-    renamed: dict[str, Dim] = {}
-    seen: set[str] = set()
-    for node in graph.nodes:
-        _add(assembler, node, renamed)
-        for tensor in node.outputs:
-            for old, new in zip(tensor.type.shape or (), assembler.tensors[tensor.name].type.shape or (), strict=False):
-                if isinstance(old, Expr) and old.text in old.symbols and old.text not in seen and new != old:
-                    renamed[old.text] = new
-            seen |= symbols(tensor.type.shape or ())
-    for constraint in graph.constraints:
-        assembler.assume(constraint.substitute(renamed))
-    built = assembler.finish(graph.name, graph.outputs)
-    return replace(graph, nodes=built.nodes, constraints=built.constraints, plan=None)
-
-
-def _add(assembler: Assembler, node: Node, renamed: Mapping[str, Dim]) -> None:
-    op = node.op.substitute(renamed)
-    if isinstance(op, Onnx) and is_if(op) and (branch := taken_branch(assembler.tensors[node.inputs[0]])):
-        with within(str(node)):
-            add_branch(assembler, op, node.inputs, branch, node.scope, [tensor.name for tensor in node.outputs])
-        return
-    stated = []
-    for tensor in node.outputs:
-        shape = tensor.type.shape and tuple(substitute(size, renamed) for size in tensor.type.shape)
-        stated.append(Stated.of(tensor)._replace(shape=shape, binding=False))
-    assembler.add(node.name, assembler.resolved(op, node.inputs), node.inputs, stated, scope=node.scope)
 
 
 def fold_in_subgraphs(graph: Graph) -> Graph:
