@@ -82,6 +82,12 @@ def test_a_window_is_passed(windows):
     assert not verify(*(decompose_ops(model(body, SEQUENCE)) for body in bodies)).ok
 
 
+@pytest.mark.parametrize("names", [("a", "b"), ("b", "a")])
+def test_a_window_is_passed_whatever_each_model_calls_the_length(names):
+    bodies = [lambda b, x, w=w: b.attention(x, x, x, causal=True, window=w) for w in (60, None)]
+    assert not verify(*(model(body, (2, name, 4)) for body, name in zip(bodies, names, strict=True))).ok
+
+
 def test_limits_on_positions_and_sizes_are_passed():
     def positions(limit):
         return lambda b, x: b.mul(x, b.cast(b.clip(b.arange("seq"), max=limit), "float32"))

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ffcli.builder.binding import bind
 from ffcli.errors import CannotRun, Error
-from ffcli.ir.constraints import Condition, Constraint, solved
-from ffcli.ir.dim import Dim, Expr, substitute, symbol, symbols, terms
+from ffcli.ir.constraints import Condition, Constraint
+from ffcli.ir.dim import Dim, Expr, at_most, exact_quotient, substitute, symbol, symbols, terms
 from ffcli.ir.graph import Graph
 from ffcli.ops.source import Input
 from ffcli.run.uses import Kind, uses
@@ -107,6 +107,9 @@ class Sizing:
         if any(c.holds is False for c in constraints):
             return None
         free = {name: floors[name] for name in self.names if name not in formulas}
+        for name, formula in formulas.items():  # the symbols of a formula take over the floor of the one it stands for
+            if isinstance(formula, Expr) and not _holds(Constraint(formula, ">=", floors[name]), free):
+                free |= {part: max(free[part], floors[name]) for part in formula.symbols}
         values: dict[str, int] = {}
         for due in _groups(list(free), [c for c in constraints if c.symbols]):
             if (found := _solve(due, free, set(values.values()))) is None:
@@ -168,9 +171,21 @@ def _eliminated(constraints: Sequence[Condition]) -> tuple[list[Condition], dict
     pending = list(constraints)
     for index in range(len(pending)):
         equation = pending[index].substitute(formulas)
-        if isinstance(equation, Constraint) and equation.relation == "==" and (values := solved(equation)):
+        if isinstance(equation, Constraint) and equation.relation == "==" and (values := _definition(equation)):
             formulas = {name: substitute(formula, values) for name, formula in formulas.items()} | values
     return [constraint.substitute(formulas) for constraint in pending] if formulas else pending, formulas
+
+
+def _definition(equation: Constraint) -> dict[str, Dim]:
+    """The symbol that an equation gives a formula which cannot be negative, as `total == past + seq` does."""
+    gap = equation.left - equation.right
+    for monomial, coefficient in terms(gap):
+        if len(monomial) == 1 and monomial[0].kind == "symbol":
+            name = monomial[0].text
+            formula = exact_quotient(coefficient * symbol(name) - gap, coefficient)
+            if formula is not None and name not in symbols([formula]) and at_most(0, formula):
+                return {name: formula}
+    return {}
 
 
 def _groups(names: Sequence[str], constraints: Sequence[Condition]) -> Iterator[dict[str, list[Condition]]]:

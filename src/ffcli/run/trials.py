@@ -106,8 +106,9 @@ class Trials:
         for threshold in sorted(pending, key=lambda threshold: -reaches[threshold]):
             if not reaches[threshold] or any(_passes(trial.dims, threshold) for trial in self._chosen):
                 continue
-            floors = self._floors(reaches[threshold], symbols([threshold.size]))
-            dims = self.sizing.from_floors(floors)
+            dims = self.sizing.from_floors(self._floors(reaches[threshold], symbols([threshold.size])))
+            if dims is None or not _passes(dims, threshold):  # another symbol may have to be at least as large
+                dims = self.sizing.from_floors(self._floors(reaches[threshold], frozenset(self.sizing.names)))
             if dims is None or not _passes(dims, threshold, margin=0) or any(t.dims == dims for t in self._chosen):
                 continue  # the models' constraints keep it out of reach
             if threshold.count not in shared:
