@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ffcli import GraphBuilder, load, to_json
+from ffcli import GraphBuilder, load, parallelize, to_json
 from ffcli.errors import CannotRun
 from ffcli.ir.arrays import Values
 from ffcli.ir.frozen import FrozenMap
@@ -232,3 +232,10 @@ def test_weights_come_from_a_file_and_the_verdict_says_so(cli, tmp_path):
     assert result["weights"]["model"] == {"own": 1, "borrowed": 0, "drawn": 0}
     assert cli(*command, stdin=to_json(model(layer))).code == 1
     assert not load(tmp_path / "same.json").values
+
+
+def test_a_plan_that_spells_out_its_batch_norms_may_use_a_microbatchs_statistics():
+    graph = model(lambda b, x: b.batch_norm(b.conv(x, 4, 1), name="norm"), (8, 2, 3, 3))
+    verdict = verify(parallelize(graph, "a100:2", pins={"data": 2, "microbatch": 2}), graph)
+    assert verdict.ok
+    assert verdict.microbatch.error == 0

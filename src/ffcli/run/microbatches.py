@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
 from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import integer_shape
 from ffcli.lazy import Array
+from ffcli.ops.norm import BatchNorm
 from ffcli.ops.source import Input
 from ffcli.run.budget import elements
 from ffcli.run.compare import Comparison, compare, tolerances, worst
@@ -39,9 +41,9 @@ def check_microbatches(plan: Graph, values: Mapping[str, Array], others: Mapping
                 -1, *[1] * (values[name].ndim - 1 - axis)
             )
             mixed[name] = np.where(ours, values[name], others[name])
-        whole, part = (
-            Run(plan, inputs, adjust=_skip_batch_norm).outputs() for inputs in (values, ChainMap(mixed, values))
-        )  # type: ignore[arg-type]
+        freeze = _FrozenStatistics(spelt_out=bool(record.get("microbatch_statistics")))
+        whole = Run(plan, values, adjust=freeze).outputs()
+        part = Run(plan, ChainMap(mixed, cast("dict[str, Array]", values)), adjust=freeze).outputs()
         allowed = tolerances(plan)
         found.append(worst(_compare_samples(name, part[name], whole[name], first, allowed[name]) for name in whole))
     return min(found, key=lambda comparison: comparison.difference is not None, default=None)
@@ -67,8 +69,26 @@ def _batch_axes(plan: Graph) -> list[dict[str, int]]:
     ]
 
 
-def _skip_batch_norm(step: Step) -> Sequence[Array]:
-    return step.operands[:1] if vars(step.node.op).get("statistics") == "batch" else step.results
+class _FrozenStatistics:
+    """Keeps batch normalization from carrying one sample's numbers to another.
+
+    The operator itself is skipped. A plan that splits the batch has it `spelt_out`, with means over all but one
+    axis, and each of those keeps the result that it had in the first run.
+    """
+
+    def __init__(self, spelt_out: bool) -> None:
+        self._spelt_out = spelt_out
+        self._means: dict[str, Sequence[Array]] = {}
+
+    def __call__(self, step: Step) -> Sequence[Array]:
+        op = step.node.op
+        if isinstance(op, BatchNorm) and op.statistics == "batch":
+            return step.operands[:1]
+        if self._spelt_out and op.name == "reduce_mean":
+            axes, rank = vars(op)["axes"] or (), step.operands[0].ndim
+            if len(axes) == rank - 1 and any(axis % rank == 0 for axis in axes):
+                return self._means.setdefault(step.node.name, step.results)
+        return step.results
 
 
 def _compare_samples(name: str, found: Array, expected: Array, kept: Array, allowed: float) -> Comparison:
