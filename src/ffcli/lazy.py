@@ -5,13 +5,15 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-__all__ = ["Array", "F", "np", "torch"]
+__all__ = ["Array", "F", "LazyModule", "np", "torch"]
 
 #: A NumPy array or a PyTorch tensor.
 Array: TypeAlias = Any
 
 
-class _Module:
+class LazyModule:
+    """Stands for a module, which is imported when one of its attributes is first asked for."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -26,7 +28,7 @@ class _Module:
 if TYPE_CHECKING:
     import numpy as np
 else:
-    np = _Module("numpy")
+    np = LazyModule("numpy")
 
-torch: Any = _Module("torch")
-F: Any = _Module("torch.nn.functional")
+torch: Any = LazyModule("torch")
+F: Any = LazyModule("torch.nn.functional")

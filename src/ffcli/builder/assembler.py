@@ -115,14 +115,11 @@ class Assembler:
             self._lookup_sources[tensors[0].name] = node
         return node
 
-    def add_like(
-        self, earlier: Node, name: str, inputs: tuple[str, ...], outputs: Sequence[str], scope: tuple[str, ...]
-    ) -> Node:
-        """Add a node that repeats an earlier one on operands of the same types, so that there is nothing to infer."""
-        if name in self.nodes or not self.tensors.keys().isdisjoint(outputs) or len(self.nodes) >= MAX_NODES:
-            return self.add(name, earlier.op, inputs, list(map(Stated, outputs)))  # which says what is wrong
-        (output,), (result,) = outputs, earlier.outputs
-        tensor = self.tensors[output] = Tensor(output, result.type)
+    def add_like(self, earlier: Node, name: str, inputs: tuple[str, ...], output: str, scope: tuple[str, ...]) -> Node:
+        """Add a node of one output that repeats an earlier one on operands of the same types, with no inference."""
+        if name in self.nodes or output in self.tensors or len(self.tensors) >= MAX_NODES:
+            return self.add(name, earlier.op, inputs, [Stated(output)])  # which says what is wrong
+        tensor = self.tensors[output] = Tensor(output, earlier.outputs[0].type)
         node = self.nodes[name] = Node(name, earlier.op, inputs, (tensor,), scope)
         if self._lookup_sources is not None:
             self._lookup_sources[output] = node
@@ -219,6 +216,9 @@ class Assembler:
             stated = [Stated(name if len(types) == 1 else self.names.unused(f"{name}.{i}")) for i in range(len(types))]
         if len(stated) != len(types):
             raise Error(f"it has {counted(len(types), 'output')}, but {len(stated)} are listed")
+        if len(stated) == 1:
+            self._check_name(stated[0].name, self.tensors, "tensor")
+            return (reconcile(stated[0], types[0], fresh),)
         tensors: dict[str, Tensor] = {}
         for claim, inferred in zip(stated, types, strict=True):
             self._check_name(claim.name, tensors if claim.name in tensors else self.tensors, "tensor")

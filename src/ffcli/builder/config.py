@@ -50,6 +50,3 @@ def setting_value(text: str, listed: bool) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return None if text.lower() == "none" else text
-
-
-_read = setting_value

@@ -30,18 +30,21 @@ def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) 
         sources = op.infer(sizes, ())
         _check_sizes(sources[0], sizes)
         return Inference(sources)
-    specs = _weight_specs(op, given) if op.weight_names() else {}
-    padded = [*given, *[None] * (len(op.operands) + len(specs) - len(given))]
-    missing = [index for index in specs if padded[index] is None]
+    padded = [*given, *[None] * (len(op.operands) - len(given))]
     operands = [tensor or OMITTED for tensor in padded]
-    for index in missing:
-        operands[index] = TensorType(specs[index].shape, specs[index].dtype or operands[0].dtype or "float32")
+    specs = _weight_specs(op, given) if op.weight_names() else {}
+    missing = []
+    for index, spec in specs.items():
+        if index == len(padded):
+            padded.append(None)
+            operands.append(OMITTED)
+        if padded[index] is None:
+            missing.append((index, spec))
+            operands[index] = TensorType(spec.shape, spec.dtype or operands[0].dtype or "float32")
 
     outputs = op.infer(sizes, operands)
     for index, spec in specs.items():
         _check_weight(spec, operands[index], sizes)
-        if any(isinstance(size, int) and size > MAX_SIZE for size in spec.shape):
-            raise Error(f"the {spec.name} would have a size that is past 64 bits")
     for output in outputs:
         _check_sizes(output, sizes)
     if isinstance(op, Windowed):  # a window has at least one place to be in
@@ -60,7 +63,7 @@ def infer(op: Op, given: Sequence[TensorType | None], mesh: Mesh, sizes: Sizes) 
         outputs = list(map(_in_pieces, fold(op, operands, outputs), outs))
     else:
         outputs = fold(op, operands, outputs)
-    return Inference(outputs, mapping, [(index, specs[index], operands[index]) for index in missing])
+    return Inference(outputs, mapping, [(index, spec, operands[index]) for index, spec in missing])
 
 
 def _in_pieces(tensor: TensorType, parallel: Parallel | None) -> TensorType:
@@ -70,7 +73,10 @@ def _in_pieces(tensor: TensorType, parallel: Parallel | None) -> TensorType:
 
 
 def check_arity(op: Op, inputs: Sequence[str]) -> None:
+    """Refuse a node with too few inputs or too many, or with one left out that is needed."""
     least = len(op.operands)
+    if len(inputs) == least and "" not in inputs:
+        return
     names = (*op.operands, *op.optional, *op.weight_names())
     if len(inputs) < least or (len(inputs) > len(names) + op.settled and not op.variadic):
         count = f"at least {least}" if op.variadic else f"{least} to {len(names)}" if len(names) > least else least
@@ -91,6 +97,9 @@ def _weight_specs(op: Op, given: Sequence[TensorType | None]) -> dict[int, Weigh
 
 
 def _check_weight(spec: WeightSpec, weight: TensorType, sizes: Sizes) -> None:
+    for size in spec.shape:
+        if isinstance(size, int) and size > MAX_SIZE:
+            raise Error(f"the {spec.name} would have a size that is past 64 bits")
     if weight.shape is None or weight.shape == spec.shape:
         return
     cause = f"the {spec.name} has shape {spell_shape(weight.shape)}, but must be {spell_shape(spec.shape)}"

@@ -79,7 +79,7 @@ class Expr:
         return self
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return 0 if other is self else self + -other
 
     def __rsub__(self, other: int) -> Dim:
         return -self + other
@@ -102,7 +102,12 @@ def symbol(name: str) -> Expr:
 
 
 def symbols(dims: Iterable[object]) -> frozenset[str]:
-    return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
+    """The names of the symbols in some sizes. Anything that is no formula has none."""
+    found: set[str] = set()
+    for dim in dims:
+        if isinstance(dim, Expr):
+            found |= dim.symbols
+    return frozenset(found)
 
 
 def terms(dim: Dim) -> Terms:
@@ -147,7 +152,7 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
 
 def at_most(a: Dim, b: Dim) -> bool | None:
     """Whether `a <= b` for all values of the symbols (True), for none (False), or undecided (None)."""
-    gap = b - a
+    gap = b if a == 0 else b - a
     if isinstance(gap, int):
         return gap >= 0
     return True if _nonnegative(gap) else False if _nonnegative(-gap - 1) else None
@@ -173,6 +178,10 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """`a / b` where long division leaves nothing over."""
     if b == 0:
         return None
+    if b == 1:
+        return a
+    if isinstance(a, int) and isinstance(b, int):
+        return None if a % b else a // b
     lead, lead_coefficient = terms(b)[0]
     quotient: Dim = 0
     while a != 0:
@@ -251,12 +260,18 @@ def _without(monomial: Monomial, atoms: Monomial) -> Monomial | None:
 
 
 @lru_cache(maxsize=1 << 14)
-def _add(a: Dim, b: Dim) -> Dim:
+def _add(a: Expr, b: Dim) -> Dim:
+    if isinstance(b, int) and b.bit_length() < 64 and len(a.terms) < MAX_TERMS:
+        # Only the constant changes, which is the last term, so there is nothing to sort.
+        *varying, (last, constant) = a.terms if not a.terms[-1][0] else (*a.terms, ((), 0))
+        return _expression((*varying, (last, constant + b)) if constant + b else tuple(varying))
     return polynomial((*terms(a), *terms(b)))
 
 
 @lru_cache(maxsize=1 << 14)
-def _multiply(a: Dim, b: Dim) -> Dim:
+def _multiply(a: Expr, b: Dim) -> Dim:
+    if isinstance(b, int) and abs(b) == 1:
+        return _expression(tuple([(monomial, c * b) for monomial, c in a.terms]))
     if len(terms(a)) * len(terms(b)) > 20 * MAX_TERMS:
         raise _too_large()
     return polynomial(

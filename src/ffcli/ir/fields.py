@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from ffcli.errors import Error, invalid
-from ffcli.ir.dim import Dim, Expr, at_most, substitute, symbols
+from ffcli.ir.dim import Dim, Expr, at_most, substitute
 from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.dtype import BITS, to_dtype
 from ffcli.ir.tensor import MAX_SIZE
@@ -43,14 +43,17 @@ class Record(BaseModel):
 
     def symbols(self) -> frozenset[str]:
         """The symbols in this record's sizes."""
-        found: list[Dim] = []
-
-        def note(size: Expr) -> Dim:
-            found.append(size)
-            return size
-
-        _map_sizes(self, note)
-        return symbols(found)
+        found: frozenset[str] = frozenset()
+        pending = list(vars(self).values())
+        while pending:
+            value = pending.pop()
+            if type(value) is Expr:
+                found |= value.symbols
+            elif type(value) is tuple:
+                pending += value
+            elif isinstance(value, Record):
+                pending += vars(value).values()
+        return found
 
     def substitute(self, values: Mapping[str, Dim]) -> Self:
         """This record with the given symbols replaced."""
@@ -107,6 +110,8 @@ def _to_scalar(value: object) -> int | float:
 
 
 def _to_integer(value: object) -> int:
+    if type(value) is int and abs(value) <= MAX_SIZE:
+        return value
     try:
         number = to_dim(value)
     except Error:  # its message would offer a formula
@@ -120,6 +125,8 @@ def _to_integer(value: object) -> int:
 
 def _bounded(least: int | None) -> Callable[[object], Dim]:
     def convert(value: object) -> Dim:
+        if type(value) is int and (least or 0) <= value <= MAX_SIZE:
+            return value
         size = to_dim(value)
         if isinstance(size, int) and not -MAX_SIZE - 1 <= size <= MAX_SIZE:
             raise Error("expected an integer that fits in 64 bits")

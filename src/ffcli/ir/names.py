@@ -18,10 +18,16 @@ class Names:
     def unused(self, stem: str) -> str:
         """`stem`, or else `stem_N`."""
         name = stem
-        while any(name in names for names in self._taken):
+        while self._is_taken(name):
             self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
             name = f"{stem}_{self._suffixes[stem]}"
         return name
+
+    def _is_taken(self, name: str) -> bool:
+        for names in self._taken:  # noqa: SIM110  (a generator takes three times as long, for each unnamed node)
+            if name in names:
+                return True
+        return False
 
     def claim(self, stem: str) -> str:
         """An unused name, which is then reserved."""

@@ -25,10 +25,14 @@ _PLAIN = frozenset([int, float, bool, str])
 
 def is_small(tensor: TensorType) -> bool:
     """Whether a tensor is of a kind that may carry its values."""
-    shape = integer_shape(tensor.shape)
-    if tensor.dtype not in _WITH_VALUES or shape is None or len(shape) > MAX_VALUE_RANK:
+    if tensor.dtype not in _WITH_VALUES or tensor.shape is None or len(tensor.shape) > MAX_VALUE_RANK:
         return False
-    return math.prod(max(size, 1) for size in shape) <= MAX_ELEMENTS
+    count = 1
+    for size in tensor.shape:
+        if not isinstance(size, int):
+            return False
+        count *= max(size, 1)
+    return count <= MAX_ELEMENTS
 
 
 def is_symbolic(value: Sequence[Element]) -> bool:
@@ -65,11 +69,15 @@ def typed(elements: Iterable[Element], dtype: str | None) -> tuple[Element, ...]
 
 def fold(op: Op, operands: Sequence[TensorType], outputs: Sequence[TensorType]) -> Sequence[TensorType]:
     """`outputs`, with their values where those follow from the operands'."""
-    if not op.foldable or any(tensor.value is None for tensor in operands) or not all(map(is_small, outputs)):
+    symbolic = False
+    for tensor in operands:
+        if tensor.value is None:
+            return outputs
+        symbolic = symbolic or is_symbolic(tensor.value)
+    if not outputs or outputs[0].value is not None or not all(map(is_small, outputs)):
         return outputs
-    if not outputs or outputs[0].value is not None or op.symbols():
+    if not op.foldable or op.symbols():
         return outputs
-    symbolic = any(is_symbolic(tensor.value or ()) for tensor in operands)
     arrays = [to_array(tensor, symbolic=symbolic) for tensor in operands]
     with np.errstate(all="ignore"):
         try:
@@ -80,6 +88,6 @@ def fold(op: Op, operands: Sequence[TensorType], outputs: Sequence[TensorType]) 
             pairs = list(zip(outputs, results, strict=True))
             if any(np.size(array) != product(t.dims) for t, array in pairs):
                 return outputs  # another library's reference may accept operands that make no sense
-            return [t._replace(value=to_value(array, t.dtype)) for t, array in pairs]
+            return [TensorType(t.shape, t.dtype, t.parallel, to_value(array, t.dtype)) for t, array in pairs]
         except (ArithmeticError, IndexError, TypeError, ValueError, Error):
             return outputs  # such as an index out of range, which matters only if the node is ever run

@@ -115,7 +115,7 @@ class Constant(Op):
     def decoded(cls, fields: Mapping[str, Any]) -> Self:
         """A constant whose flat `value` was decoded from a typed array, so that its elements need no checking."""
         value = fields.get("value")
-        if len(fields["shape"]) > MAX_RANK or (value and fields["dtype"] != "string" and str in set(map(type, value))):
+        if len(fields["shape"]) > MAX_RANK or (value and is_float(fields["dtype"]) and str in map(type, value)):
             return cls.parse(dict(fields), "attribute")  # infinities are spelt as text
         return cls.model_construct(shape=tuple(fields["shape"]), dtype=fields["dtype"], value=value)
 

@@ -17,11 +17,14 @@ from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import OMITTED, UNKNOWN, Shape, TensorType
 from ffcli.ir.values import is_symbolic
-from ffcli.lazy import Array
+from ffcli.lazy import Array, LazyModule
 from ffcli.text import quote
 
 if TYPE_CHECKING:
-    from ffcli.ops.onnx.call import Call
+    from ffcli.ops.onnx import call as calls
+    from ffcli.ops.onnx import rules
+else:  # other models do not pay for importing the rules
+    calls, rules = LazyModule("ffcli.ops.onnx.call"), LazyModule("ffcli.ops.onnx.rules")
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout", "BiasDropout")
 _NESTING = ("If", "Loop", "Scan", "SequenceMap")
@@ -78,15 +81,13 @@ class Onnx(Op):
         """The type, after its domain where that is not ONNX's own."""
         return f"{self.domain}.{self.type}" if self.domain else self.type
 
-    def call(self, operands: Sequence[TensorType], sizes: Sizes) -> Call:
-        from ffcli.ops.onnx.call import Call
-
-        return Call(self.domain, self.type, self.opset, self.attributes, self.outputs, self.captures, operands, sizes)
+    def call(self, operands: Sequence[TensorType], sizes: Sizes) -> calls.Call:
+        return calls.Call(
+            self.domain, self.type, self.opset, self.attributes, self.outputs, self.captures, operands, sizes
+        )
 
     def resolved(self, operands: Sequence[TensorType], sizes: Sizes) -> Op:
         """The operator of ours that this is on these operands; or else itself, with its `inner_macs` on them."""
-        from ffcli.ops.onnx import rules
-
         call = self.call(operands, sizes)
         if not self.runs_subgraphs:
             return rules.equivalent_of(call) or self
@@ -95,8 +96,6 @@ class Onnx(Op):
         return self.model_copy(update={"inner_macs": call.inner_macs})
 
     def infer(self, sizes: Sizes, operands: Sequence[TensorType]) -> Sequence[TensorType]:
-        from ffcli.ops.onnx import rules
-
         if len(operands) < len(self.captures):
             raise Error(f"its subgraphs read {len(self.captures)} outer tensors, but it has {len(operands)} inputs")
         outputs = rules.infer(call := self.call(operands, sizes))
@@ -107,13 +106,9 @@ class Onnx(Op):
         return outputs
 
     def factors(self, *operands: TensorType) -> Factors | None:
-        from ffcli.ops.onnx import rules
-
         return rules.factors(self.call([OMITTED if t == OMITTED else t for t in operands], Sizes()))
 
     def macs(self, y: Shape | None, *shapes: Shape | None) -> Dim:
-        from ffcli.ops.onnx import rules
-
         call = self.call([OMITTED if shape is None else TensorType(shape, None) for shape in shapes], Sizes())
         call.inner_macs = self.inner_macs
         if (count := rules.macs(call, y)) is None:

@@ -18,7 +18,7 @@ from ffcli.text import quote
 
 
 def stored_type(tensor: TensorProto) -> TensorType:
-    shape = tuple(tensor.dims)
+    shape = tuple(tensor.dims[:])
     if shape and min(shape) < 0:
         raise corrupt(f"tensor {quote(tensor.name)} has a negative size")
     return TensorType(shape, dtype_of(tensor.data_type))
@@ -39,9 +39,8 @@ def tensor_fields(tensor: TensorProto) -> dict[str, Any]:
     kind = stored_type(tensor)
     fields: dict[str, Any] = {"shape": kind.shape, "dtype": kind.dtype}
     if is_small(kind) and (array := array_of(tensor)) is not None:
-        elements = array.astype(float) if is_float(kind.dtype) else array
-        value = tuple(elements.ravel().tolist())
-        fields["value"] = tuple(plain(value)) if is_float(kind.dtype) and not np.isfinite(elements).all() else value
+        value = tuple((array.astype(float) if is_float(kind.dtype) else array).ravel().tolist())
+        fields["value"] = tuple(plain(value)) if is_float(kind.dtype) and not math.isfinite(sum(value)) else value
     return fields
 
 
@@ -72,7 +71,7 @@ def attribute_value(attribute: AttributeProto) -> Any:
         case AttributeProto.INT:
             return attribute.i
         case AttributeProto.INTS:
-            return tuple(attribute.ints)
+            return tuple(attribute.ints[:])
         case AttributeProto.FLOAT:
             return _number(attribute.f)
         case AttributeProto.FLOATS:

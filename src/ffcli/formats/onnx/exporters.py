@@ -80,10 +80,14 @@ class Exporter:
             return Origin.LEARNED if self._is_parameter[name] else Origin.FIXED
         if name in self._folded_from:
             # A parameter that is still in the file gave only its shape to a tensor of zeros.
-            parameters = [source for source in self.parameters_in(name) if not (plain and source in self._initializers)]
+            parameters = [
+                source for source in self._parameters_in(name) if not (plain and source in self._initializers)
+            ]
             if parameters:
                 return Origin.LEARNED
             return Origin.FIXED if self._lists_parameters else Origin.GENERATED
+        if name.endswith((".weight", ".bias")):
+            return Origin.LEARNED
         if _BUFFER.search(name):
             return Origin.FIXED
 
@@ -102,9 +106,14 @@ class Exporter:
             return Origin.LEARNED
         return Origin.UNKNOWN
 
-    def parameters_in(self, name: str) -> list[str]:
+    def telling_name(self, name: str) -> str:
+        """The name that tells most of a weight's module: that of a parameter folded into it, or else its own."""
+        parameters = self._parameters_in(name) if name in self._folded_from else ()
+        return parameters[0] if parameters else name
+
+    def _parameters_in(self, name: str) -> list[str]:
         """The names of the parameters that PyTorch's newer exporter folded into a tensor."""
-        sources = re.findall(r"'([^']*)'", self._folded_from.get(name, ""))
+        sources = re.findall(r"'([^']*)'", self._folded_from[name])
         if self._lists_parameters:
             return [source for source in sources if self._is_parameter.get(source)]
         return [source for source in sources if "." in source or _PARAMETER.search(source)]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from onnx import (
@@ -81,11 +82,14 @@ class Nodes:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._ops: dict[tuple[object, ...], Onnx] = {}
         self._graph = model.graph
+        # Nodes have had metadata since IR version 10. Tools that lower the version leave it on the first nodes too.
+        self._has_notes = model.ir_version >= 10 or any(node.metadata_props for node in model.graph.node[:20])
         _check_expansion(model.graph.node, self._functions)
         for name, tensor in _initializers(model.graph):
             self._store(name, tensor)
         self.top = self._read(model.graph.node, _Frame(_opsets(model.opset_import) or {"": 1}))
-        texts(chain.from_iterable((node.name, *node.inputs, *node.outputs) for node in self.everything))
+        texts(map(attrgetter("name"), self.everything))
+        texts(chain.from_iterable(map(attrgetter("outputs"), self.everything)))  # each input must be one of these
         for name, attribute in self._constants.items():
             if attribute.type == AttributeProto.SPARSE_TENSOR:
                 self.sparse[name] = attribute.sparse_tensor
@@ -119,7 +123,8 @@ class Nodes:
         found: list[FileNode] = []
         renames = frame.prefix or frame.renamed
         for proto in protos:
-            name, kind, inputs, outputs = proto.name, proto.op_type, tuple(proto.input[:]), tuple(proto.output[:])
+            name, kind, outputs = proto.name, proto.op_type, tuple(proto.output[:])
+            inputs = () if kind == "Constant" and not self._functions else tuple(proto.input[:])
             if renames:
                 texts([name])
                 name, inputs, outputs = name and frame.prefix + name, frame.tensors(inputs), frame.tensors(outputs)
@@ -137,7 +142,7 @@ class Nodes:
             if "" in outputs:
                 outputs = tuple(filter(None, outputs))
             modules = ""
-            for note in proto.metadata_props[:]:
+            for note in proto.metadata_props[:] if self._has_notes else ():
                 if note.key == _SCOPES_KEY:
                     modules = str(note.value)
             node = FileNode(name, op, inputs + op.captures, outputs, modules)

@@ -23,7 +23,6 @@ from ffcli.ir.op import Op
 from ffcli.ir.order import topological_order
 from ffcli.ir.tensor import Shape
 from ffcli.ops.onnx import rules
-from ffcli.ops.source import Weight
 from ffcli.text import listing, quote
 
 
@@ -67,6 +66,9 @@ class _Import:
         self.model, self.roles, self.declared, self.ruleless = model, roles, declared, ruleless
         #: The initializers that are not in the graph yet. Each goes just ahead of the first node that reads it.
         self.waiting = dict(stored)
+        weights = [name for name, op in stored.items() if op.name == "weight"] + roles.weights_in_nodes
+        #: For each weight, the name that tells most of its module.
+        self.weights = {name: roles.exporter.telling_name(name) for name in weights}
         self.node_names: set[str] = set()
         # Models repeat their layers, so most nodes are like an earlier one. These are by the identities of the
         # file's operator and of the operands' types, which all outlive the import.
@@ -79,24 +81,16 @@ class _Import:
     def graph(self, nodes: Sequence[FileNode]) -> Graph:
         self.node_names = {node.name for node in nodes}
         self.assembler.names.reserve(self.node_names)
-        weights = self._weight_names()
         for tensor, source in self.declared.inputs.items():
             self._add_source(tensor, source, ())
-        for node, scope in zip(nodes, node_scopes(nodes, weights), strict=True):
-            for tensor in node.inputs:
-                if tensor in self.waiting:
-                    self._add_source(tensor, self.waiting.pop(tensor), scope or weight_scope(weights.get(tensor, "")))
-            self._add(node, scope or (weight_scope(weights.get(node.outputs[0], "")) if not node.inputs else ()))
+        for node, scope in zip(nodes, node_scopes(nodes, self.weights), strict=True):
+            if not scope and node.outputs[0] in self.weights:
+                scope = weight_scope(self.weights[node.outputs[0]])
+            self._add(node, scope)
         for tensor, op in self.waiting.items():
-            self._add_source(tensor, op, weight_scope(weights.get(tensor, "")))
+            self._add_source(tensor, op, weight_scope(self.weights.get(tensor, "")))
         outputs = [value.name for value in self.model.graph.output]
         return self.assembler.finish(str(self.model.graph.name) or "model", outputs)
-
-    def _weight_names(self) -> dict[str, str]:
-        """For each weight, the name that tells most of its module: its own, or that of a parameter folded into it."""
-        weights = [name for name, op in self.waiting.items() if isinstance(op, Weight)]
-        weights += self.roles.weights_in_nodes
-        return {name: next(iter(self.roles.exporter.parameters_in(name)), name) for name in weights}
 
     def _add_source(self, tensor: str, op: Op, scope: Scope) -> None:
         taken = tensor in self.node_names or tensor in self.assembler.nodes
@@ -106,21 +100,28 @@ class _Import:
     def _add_stored(self, name: str, op: Op, inputs: tuple[str, ...], tensor: str, scope: Scope) -> None:
         """Add a node whose type follows from its operator alone."""
         if tensor and (earlier := self.earlier.get((id(op),))):
-            self.assembler.add_like(earlier, name, inputs, (tensor,), scope)
+            self.assembler.add_like(earlier, name, inputs, tensor, scope)
         else:
             self.earlier[id(op),] = self.assembler.add(name, op, inputs, [Stated(tensor)], scope=scope)
 
     def _add(self, node: FileNode, scope: Scope) -> None:
         assembler, (name, written, inputs, outputs, _) = self.assembler, node
+        signature = [id(written)]
+        for tensor in inputs:
+            if tensor in self.waiting:
+                self._add_source(tensor, self.waiting.pop(tensor), scope or weight_scope(self.weights.get(tensor, "")))
+            signature.append(id(assembler.tensors[tensor].type) if tensor else 0)
         if not name or name in assembler.nodes:
             name = assembler.names.unused(name or written.type)
-        tensors = assembler.tensors
-        key = (id(written), *[id(tensors[tensor].type) if tensor else 0 for tensor in inputs])
-        earlier = self.earlier.get(key)
+        earlier = self.earlier.get(key := tuple(signature))
         if earlier and outputs[0] not in self.roles.may_be_weights:
-            assembler.add_like(earlier, name, inputs, outputs, scope)
-            return
+            assembler.add_like(earlier, name, inputs, outputs[0], scope)
+        else:
+            self._infer(node, name, key, scope)
 
+    def _infer(self, node: FileNode, name: str, key: tuple[int, ...], scope: Scope) -> None:
+        """Add a node that is like no earlier one."""
+        assembler, (_, written, inputs, outputs, _) = self.assembler, node
         if (op := self.resolved.get(key)) is None:
             op = self.resolved[key] = assembler.resolved(written, inputs)
         if outputs[0] in self.roles.may_be_weights and (weight := self.roles.weight_made_by(node, op)):
@@ -133,7 +134,7 @@ class _Import:
         fresh = len(assembler.sizes.fresh_symbols)
         added = assembler.add(name, op, inputs, list(map(Stated, outputs)), scope=scope, imported_as=written.type)
         # More than the operands' types goes into a fresh symbol, and into what a lookup demands of its table.
-        looks_up = op.name == "take" and tensors[inputs[1]].type.value is None
+        looks_up = op.name == "take" and assembler.tensors[inputs[1]].type.value is None
         special = looks_up or len(assembler.sizes.fresh_symbols) > fresh
         if len(outputs) == 1 and not special and not assembler.has_faults:
             self.earlier[key] = added
@@ -175,7 +176,8 @@ def _warn_of_lost_rank(graph: Graph) -> None:
 
 
 def _without_rules(nodes: Sequence[FileNode], strict: bool) -> Iterator[str]:
-    first_of_kind = {(node.op.domain, node.op.type): node for node in reversed(nodes)}
+    first_of_op = {id(node.op): node for node in reversed(nodes)}
+    first_of_kind = {node.op.kind: node for node in first_of_op.values()}
     for node in first_of_kind.values():
         if not rules.has_rule(node.op.domain, node.op.type, node.op.opset):
             if strict:

@@ -58,44 +58,51 @@ class Roles:
         #: Every tensor that follows from stored ones and sizes alone, with its uses.
         self._uses = uses = dict.fromkeys(["", *self._stored], 0)
         scales: set[str] = set()
+        known, readers = uses.keys(), []
         for node in ordered:
-            if node.op.type in _READ_ONLY_SIZES or all(map(uses.__contains__, node.inputs)):
-                for name in node.outputs:
+            _, op, inputs, outputs, _ = node
+            reads_data = False
+            if inputs and op.type not in _READ_ONLY_SIZES:
+                reads_data = not known >= set(inputs)
+                if not known.isdisjoint(inputs):
+                    readers.append(node)
+            if not reads_data:
+                for name in outputs:
                     uses[name] = 0
-            elif node.op.type == "DynamicQuantizeLinear":
-                scales.update(node.outputs[1:2])
-        for node in reversed(ordered):
-            if node.inputs and node.op.type not in _READ_ONLY_SIZES:
-                self._pass_back(node, scales)
+            elif op.type == "DynamicQuantizeLinear":
+                scales.update(outputs[1:2])
+        for node in reversed(readers):
+            self._pass_back(node, scales)
         #: Whether the layers' weights, if there are any, are in Constant nodes, as in a frozen TorchScript module.
         self._frozen = not any(uses[name] & WEIGHT for name in self._stored) and any(
-            uses[node.outputs[0]] & WEIGHT and not _is_plain(self._read(node.outputs[0], MAX_PLAIN_ELEMENTS))
-            for node in ordered
-            if node.op.type == "Constant" and not node.inputs
+            uses.get(name, 0) & WEIGHT and not _is_plain(self._read(name, MAX_PLAIN_ELEMENTS))
+            for name in nodes.constant_names
         )
         #: The names of the Constant nodes' tensors that are weights.
-        self.weights_in_nodes = {name: None for name in nodes.constant_names if self._is_weight(name)}
+        self.weights_in_nodes = [
+            name for name in nodes.constant_names if uses.get(name) != SETTING and self._is_weight(name)
+        ]
         #: Those, and the tensors of the ConstantOfShape nodes that stand where a weight could.
         self.may_be_weights = set(self.weights_in_nodes)
-        for node in ordered:
+        for node in readers:
             if node.op.type == "ConstantOfShape" and uses.get(node.outputs[0], 0) & (WEIGHT | TERM | TABLE):
                 self.may_be_weights.add(node.outputs[0])
 
     def _pass_back(self, node: FileNode, scales: set[str]) -> None:
-        uses, op = self._uses, node.op
-        later = 0
-        for name in node.outputs:
+        """Give a node's operands the uses that it has for them. Those of its own outputs are complete by now."""
+        uses, (_, op, inputs, outputs, _) = self._uses, node
+        kind, later = op.type, 0
+        for name in outputs:
             later |= uses.get(name, 0)
-        if op.type in _CARRIERS and node.inputs[0] in uses:
-            uses[node.inputs[0]] |= later
-        found: Sequence[int]
-        if later & SETTING or (op.type == "Cast" and op.attributes.get("to") == TensorProto.BOOL):
-            found = [SETTING] * len(node.inputs)
-        elif op.type == "Mul" and not scales.isdisjoint(node.inputs):
-            found = [SETTING] * 2
-        else:
-            found = uses_of(op.type)
-        for name, use in zip(node.inputs, found, strict=False):
+        if later and kind in _CARRIERS and inputs[0] in uses:
+            uses[inputs[0]] |= later
+        to_mask = kind == "Cast" and op.attributes.get("to") == TensorProto.BOOL
+        if later & SETTING or to_mask or (kind == "Mul" and not scales.isdisjoint(inputs)):
+            for name in inputs:
+                if name in uses:
+                    uses[name] |= SETTING
+            return
+        for name, use in zip(inputs, uses_of(kind), strict=False):
             if name in uses:
                 uses[name] |= use
         if op.domain and (packed := self._packed_count(node)):
@@ -128,21 +135,22 @@ class Roles:
     def source(self, name: str) -> Op:
         """The weight or the constant that an initializer is."""
         tensor = self._stored[name]
-        if self._is_weight(name):
-            return self._weight(name, tuple(tensor.dims), dtype_of(tensor.data_type))
-        if math.prod(tensor.dims) > MAX_ELEMENTS or not tensor.raw_data:
-            return Constant.decoded(tensor_fields(tensor))
-        key = (tensor.data_type, tensor.raw_data, *tensor.dims)  # this spares decoding those that repeat
+        shape = tuple(tensor.dims[:])
+        if self._uses[name] != SETTING and self._is_weight(name):
+            return self._weight(name, shape, dtype_of(tensor.data_type))
+        # Many constants are alike, and need to be decoded only once.
+        data = math.prod(shape) <= MAX_ELEMENTS and (tensor.raw_data or tuple(tensor.int64_data[:]))
+        key = (shape, tensor.data_type, data or name)
         if key not in self._made:
             self._made[key] = Constant.decoded(tensor_fields(tensor))
         return self._made[key]
 
     def weight_made_by(self, node: FileNode, op: Op) -> Op | None:
-        """The weight that a Constant or a ConstantOfShape is, if any. `op` is what it would be otherwise."""
+        """The weight that a node of `may_be_weights` makes, if any. `op` is what it would be otherwise."""
         name = node.outputs[0]
-        if isinstance(op, Constant) and name in self.weights_in_nodes:
+        if isinstance(op, Constant):
             return self._weight(name, op.shape, op.dtype)
-        if not isinstance(op, Full) or name not in self._uses or (shape := integer_shape(op.shape)) is None:
+        if not isinstance(op, Full) or (shape := integer_shape(op.shape)) is None:
             return None
 
         # Files with their weights' values left out make them so. Programs make their ones and zeros so too.
@@ -158,7 +166,7 @@ class Roles:
         uses = self._uses.get(name, 0)
         if (uses & SETTING and not uses & WEIGHT) or (tensor := self._nodes.tensor(name)) is None:
             return False
-        shape, dtype = tuple(tensor.dims), dtype_of(tensor.data_type)
+        shape, dtype = tensor.dims[:], dtype_of(tensor.data_type)
         count = math.prod(shape)
         if min(shape, default=1) < 1 or dtype in ("bool", "string"):
             return False
@@ -177,7 +185,7 @@ class Roles:
             return False
         return not (uses & TERM and len(shape) > 1 and self._is_additive_mask(name))
 
-    def _stands_in_for_no_weight(self, name: str, shape: tuple[int, ...]) -> bool:
+    def _stands_in_for_no_weight(self, name: str, shape: Sequence[int]) -> bool:
         """Whether a tensor in a weight's place is only the ones or zeros of a layer that has no such weight."""
         if self._uses[name] & STATISTIC or math.prod(shape) > MAX_PLAIN_ELEMENTS:
             return False

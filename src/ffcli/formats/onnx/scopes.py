@@ -77,9 +77,9 @@ class _Anchors:
         scopes = list(given)
         nameless = set()
         for index, node in enumerate(self.nodes):
-            if scopes[index] or not (read := self._weights_of(node)):
+            if scopes[index] or self.weights.keys().isdisjoint(node.inputs):
                 continue
-            if named := list(filter(None, map(weight_scope, read))):
+            if named := list(filter(None, map(weight_scope, self._weights_of(node)))):
                 scopes[index] = common_prefix(named)
             elif by_bias := self._scope_of_bias(node):
                 scopes[index] = by_bias
@@ -90,6 +90,8 @@ class _Anchors:
         for earlier, (start, end) in zip([-1, *anchors], pairwise(anchors), strict=False):
             before, after = scopes[start], scopes[end]
             scopes[start + 1 : end] = [_between(before, after)] * (end - start - 1)
+            if nameless.isdisjoint(range(start, end)):
+                continue
             # A block takes in a nameless weight only where a skip connection shows that the block is still going on.
             closed = self._last_sum(start, end, skips_from=range(earlier, start))
             outside = [index for index in range(closed + 1, end) if index in nameless]

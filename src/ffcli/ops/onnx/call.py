@@ -96,7 +96,7 @@ class Call:
 
     def elements(self, index: int, attribute: str = "") -> tuple[Any, ...]:
         """An operand's elements, None for each that depends on data. Older opsets have them in an attribute."""
-        if attribute in self.attributes:
+        if attribute and attribute in self.attributes:
             value = self[attribute]
             return value if isinstance(value, tuple) else (value,)
         tensor = self.operand(index)

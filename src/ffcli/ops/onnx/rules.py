@@ -37,7 +37,7 @@ def equivalent_of(n: Call) -> Op | None:
         return None
     needed = len(op.operands) + len(op.weight_names())
     fits = op.variadic or needed <= len(n.operands) <= needed + len(op.optional) + op.settled
-    return op if fits and not any(tensor is OMITTED for tensor in n.operands[:needed]) else None
+    return op if fits and id(OMITTED) not in map(id, n.operands[:needed]) else None
 
 
 def infer(n: Call) -> Sequence[TensorType]:

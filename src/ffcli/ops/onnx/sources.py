@@ -8,7 +8,6 @@ from typing import Any
 from ffcli.ir import ratio
 from ffcli.ir.dim import Expr, ceil_divide, product
 from ffcli.ir.dtype import is_float, to_dtype
-from ffcli.ir.frozen import thaw
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import TensorType
 from ffcli.ir.values import MAX_ELEMENTS, is_symbolic
@@ -27,7 +26,7 @@ declare_uses("ConstantOfShape Range HannWindow HammingWindow BlackmanWindow MelW
 def constant(n: Call) -> Op:
     ((name, value),) = n.attributes.items()
     if name in ("value", "sparse_value"):
-        return Constant.parse(thaw(value["tensor"]), "attribute")
+        return Constant.parse(dict(value["tensor"].items()), "attribute")
     dtype = _LITERALS[name.removeprefix("value_").removesuffix("s")]
     items = value if isinstance(value, tuple) else (value,)
     numbers = [x["float"] if dtype == "float32" and not isinstance(x, int | float) else x for x in items]
