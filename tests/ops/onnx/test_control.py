@@ -93,3 +93,18 @@ def test_an_error_inside_a_subgraph_names_both_nodes():
     proto = model(branches("k = Not(c)", "[inner] p = MatMul(w, w)", "q = MatMul(w, w)"), w=(2, 3))
     with pytest.raises(Error, match=r'node "If" \(If\): then_branch: node "inner" \(MatMul\): .* 3 columns'):
         read(proto)
+
+
+@pytest.mark.parametrize(
+    ("condition", "otherwise", "expected"),
+    [
+        ("yes", "Relu(x)", ["n == 8 or n == 1"]),
+        ("c", "Mul(x, w)", ["n == 8 or n == 1"]),
+        ("c", "Relu(x)", []),
+    ],
+)
+def test_what_a_branch_needs_is_a_constraint_if_it_cannot_be_avoided(condition, otherwise, expected):
+    text = f"""(float[n] x, bool c) => () {{ y = If({condition})<
+        then_branch = t() => (float[?] a) {{ a = Add(x, w) }},
+        else_branch = e() => (float[?] b) {{ b = {otherwise} }}> }}"""
+    assert list(map(str, read(model(text, w=(8,), yes=True)).constraints)) == expected

@@ -51,6 +51,7 @@ def branch(n: Call) -> list[TensorType]:
         return a if a == b else choose(condition, a, b) if sizes and condition is not None else None  # type: ignore[arg-type]
 
     (first, a), (second, b) = found[0], found[-1]
+    first.pass_on(constraint for constraint in first.sizes.constraints if second.sizes.implies(constraint))
     n.inner_macs = either(a.macs, b.macs)  # type: ignore[assignment]
     results = []
     for x, y in zip(a.outputs, b.outputs, strict=True):
@@ -145,6 +146,8 @@ def loop(n: Call) -> list[TensorType]:
         count = 0 if starts == 0 else None
     else:
         count = starts * n.sizes.maximum(count, 0)
+    if count is not None and n.sizes.at_most(1, count):
+        passes.body.pass_on(passes.body.sizes.constraints)
     n.inner_macs = _times(count, passes.macs)
     scanned = outputs[len(state) :]
     rows = n.filled([count])[0] if scanned else 0
@@ -163,6 +166,8 @@ def scan(n: Call) -> list[TensorType]:
     rows = [x._replace(shape=x.dims[:axis] + x.dims[axis + 1 :]) for x, axis in zip(inputs, axes, strict=True)]
     passes, count = _Iteration(n, state), inputs[0].dims[axes[0]]
     scanned = passes.settle([], rows)[len(state) :]
+    if n.sizes.at_most(1, count):
+        passes.body.pass_on(passes.body.sizes.constraints)
     places = n.get("scan_output_axes") or [0] * len(scanned)
     results = [*passes.final(count), *(passes.stacked(y, count, a) for y, a in zip(scanned, places, strict=True))]
     batch = n.shape(1)[0] if batched else 1

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from ffcli.errors import Error, within
 from ffcli.ir import dim
+from ffcli.ir.constraints import Condition
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.ratio import Ratio
 from ffcli.ir.tensor import OMITTED, Contents, TensorType
@@ -54,6 +55,12 @@ class Body:
             types.update(zip(filter(None, node["outputs"]), outputs, strict=True))
             total = None if total is None or count is None else total + count
         return Result([types[name] for name in self.graph["outputs"]], self.outside(total))
+
+    def pass_on(self, constraints: Iterable[Condition]) -> None:
+        """Demand outside what was assumed inside, of a subgraph that is sure to run."""
+        for constraint in constraints:
+            if constraint.symbols.isdisjoint(self.sizes.fresh_symbols):
+                self.outer.sizes.require(constraint, f"its {self.attribute} needs {quote(str(constraint))}")
 
     def outside(self, size: T) -> T | None:
         """A size or an element, unless it has a meaning only inside."""
