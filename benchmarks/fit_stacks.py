@@ -17,30 +17,33 @@ from typing import NamedTuple
 from scipy.optimize import least_squares
 
 from ffcli.builder.binding import bind
-from ffcli.costs.hardware import Hardware
+from ffcli.costs.hardware import SUSTAINED, Hardware
 from ffcli.costs.machine import Machine, preset_machine
 from ffcli.costs.step import price_step
 from ffcli.formats.hugging_face import read_config
 from ffcli.search.adaptation import prepared
 from ffcli.search.planner import make_search
 from ffcli.step.choices import Pins
-from ffcli.step.stacks import STACKS, Constants
+from ffcli.step.stacks import STACKS
 from ffcli.step.step import Step
 from ffcli.step.workload import Workload
 
 FILES = ("b200_dense", "b200_context_expert", "nvidia_dense", "nvidia_experts", "pytorch_times", "pytorch_memory")
-#: The constants that each stack's runs can settle, each with its prior and its bounds. The rest are assumed.
+#: The constants that the runs can settle, each with its prior and its bounds. The rest are assumed.
 FITTED = {
-    "megatron": {
-        "matmul_speed": (0.9, 0.5, 1),
-        "attention_speed": (0.9, 0.4, 1),
-        "overlap": (0.8, 0, 1),
-        "routing_seconds": (1e-3, 1e-5, 1e-2),
-    },
-    "pytorch": {"matmul_speed": (0.9, 0.5, 1), "attention_speed": (0.9, 0.4, 1), "overlap": (0.8, 0, 1)},
+    ("sustained", "a100"): (0.9, 0.5, 1),
+    ("sustained", "h100"): (0.9, 0.5, 1),
+    ("sustained", "b200"): (0.9, 0.5, 1),
+    ("megatron", "attention_speed"): (0.9, 0.4, 1),
+    ("megatron", "weight_overlap"): (0.8, 0, 1),
+    ("megatron", "activation_overlap"): (0.5, 0, 1),
+    ("megatron", "launch_seconds"): (1e-4, 1e-6, 2e-4),
+    ("megatron", "routing_seconds"): (2e-4, 0, 1e-2),
+    ("pytorch", "attention_speed"): (0.9, 0.4, 1),
+    ("pytorch", "weight_overlap"): (0.8, 0, 1),
 }
 #: A constant that is twice its prior counts as one run that is off by this share.
-PULL = 0.05
+PULL = 0.02
 
 
 class Run(NamedTuple):
@@ -59,15 +62,19 @@ class Run(NamedTuple):
         config = self.record["config"]
         return self.file, config["hidden_size"], config["num_hidden_layers"]
 
-    def schedule(self, constants):
-        stack = STACKS[self.step.workload.stack]._replace(constants=constants)
-        return price_step(self.step, Hardware(self.machine, stack))
+    def schedule(self, fitted):
+        """The run priced under some constants, by their keys in `FITTED`. The rest are as ffcli has them."""
+        stack = STACKS[self.step.workload.stack]
+        own = {name: value for (owner, name), value in fitted.items() if owner == stack.name}
+        sustained = SUSTAINED | {name: value for (owner, name), value in fitted.items() if owner == "sustained"}
+        stack = stack._replace(constants=stack.constants._replace(**own))
+        return price_step(self.step, Hardware(self.machine, stack, sustained=sustained))
 
-    def time_error(self, constants):
-        return sum(self.schedule(constants).time()) / self.record["seconds"] - 1
+    def time_error(self, fitted):
+        return sum(self.schedule(fitted).time()) / self.record["seconds"] - 1
 
     def memory_error(self):
-        return self.schedule(STACKS[self.step.workload.stack].constants).peak().bytes / self.record["peak_bytes"] - 1
+        return self.schedule({}).peak().bytes / self.record["peak_bytes"] - 1
 
 
 def read_runs(folder):
@@ -81,20 +88,18 @@ def read_runs(folder):
             yield Run(file, record, machine, search.pricer(choices).step(choices))
 
 
-def fit(stack, runs):
-    """The stack's constants that suit these runs best."""
-    free = FITTED[stack]
+def fit(runs):
+    """The constants that suit these runs best."""
 
-    def constants(ratios) -> Constants:
-        values = {name: ratio * prior for ratio, (name, (prior, _, _)) in zip(ratios, free.items(), strict=True)}
-        return STACKS[stack].constants._replace(**values)
+    def constants(ratios):
+        return {key: float(ratio * prior) for ratio, (key, (prior, _, _)) in zip(ratios, FITTED.items(), strict=True)}
 
     def residuals(ratios):
         errors = [math.log1p(run.time_error(constants(ratios))) for run in runs]
         return errors + [PULL * (ratio - 1) for ratio in ratios]
 
-    bounds = [[limits[side] / limits[0] for limits in free.values()] for side in (1, 2)]
-    found = least_squares(residuals, [1.0] * len(free), bounds=bounds, loss="soft_l1", f_scale=0.05, xtol=1e-3)
+    bounds = [[limits[side] / limits[0] for limits in FITTED.values()] for side in (1, 2)]
+    found = least_squares(residuals, [1.0] * len(FITTED), bounds=bounds, loss="soft_l1", f_scale=0.05, ftol=1e-3)
     return constants(found.x)
 
 
@@ -106,18 +111,16 @@ def summary(errors):
 def main():
     runs = list(read_runs(Path(os.environ["FFCLI_REFERENCE_DATA"]) / "measured"))
     in_fit, left_out, memory = defaultdict(list), defaultdict(list), defaultdict(list)
-    for stack in FITTED:
-        timed = [run for run in runs if run.step.workload.stack == stack and "seconds" in run.record]
-        print(stack, "is fitted as", fit(stack, timed), file=sys.stderr)
-        without = {
-            group: fit(stack, [run for run in timed if run.relatives != group])
-            for group in {run.relatives for run in timed}
-        }
-        for run in timed:
-            has_experts = any(kind.op.name == "experts" for kind in run.step.model.distinct_kinds)
-            key = stack, run.machine.name, "experts" if has_experts else "dense"
-            in_fit[key].append(run.time_error(STACKS[stack].constants))
-            left_out[key].append(run.time_error(without[run.relatives]))
+    timed = [run for run in runs if "seconds" in run.record]
+    for key, value in fit(timed).items():
+        print(*key, f"is fitted as {value:.3g}", file=sys.stderr)
+    groups = dict.fromkeys(run.relatives for run in timed)
+    without = {group: fit([run for run in timed if run.relatives != group]) for group in groups}
+    for run in timed:
+        has_experts = any(kind.op.name == "experts" for kind in run.step.model.distinct_kinds)
+        key = run.step.workload.stack, run.machine.name, "experts" if has_experts else "dense"
+        in_fit[key].append(run.time_error({}))
+        left_out[key].append(run.time_error(without[run.relatives]))
     for run in runs:
         if "peak_bytes" in run.record:
             memory[run.step.workload.stack].append(run.memory_error())

@@ -109,8 +109,8 @@ def time_pass(instructions: Sequence[Instruction], hardware: Hardware, mesh: Dev
             products += seconds
         elif isinstance(instruction.work, FlashAttention):
             attention += seconds
-    waiting = traffic[None] + hardware.exposed(traffic["matmul"], products)
-    waiting += hardware.exposed(traffic["attention"], attention)
+    waiting = traffic[None] + hardware.exposed_within(traffic["matmul"], products)
+    waiting += hardware.exposed_within(traffic["attention"], attention)
     computing = max(computing, len(instructions) * hardware.launch_seconds - waiting)
     return PassTime(computing + routings * hardware.routing_seconds, loss, waiting)
 

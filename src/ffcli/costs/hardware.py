@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated
 
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
+from ffcli.costs.devices import PRESETS
 from ffcli.costs.kernels import Kernels
 from ffcli.costs.machine import Machine
 from ffcli.costs.network import Network
@@ -15,6 +17,12 @@ from ffcli.step.instructions import Collective, FlashAttention, Kernel, Matmul
 from ffcli.step.mesh import DeviceMesh, Group
 from ffcli.step.stacks import Stack
 from ffcli.text import quote
+
+#: Kernels are timed in bursts, but a long run is held back by the device's power limit. This is the share of a burst's
+#: speed that products keep up, by the device that the kernels were timed on. docs/cost-model.md has the fit.
+SUSTAINED = {"a100": 0.95, "h100": 0.9, "b200": 0.7}
+#: Assumed for the devices with no measured run: the mean of those.
+_USUALLY_SUSTAINED = 0.85
 
 #: The share of allocated memory that PyTorch's caching allocator holds besides: the most seen in measured runs.
 FRAGMENTATION = 0.09
@@ -36,13 +44,18 @@ def to_headroom(value: object) -> int | None:
 class Hardware:
     """The device's curves, scaled by the stack's constants. A machine's own `constants` replace what they name."""
 
-    def __init__(self, machine: Machine, stack: Stack, headroom: int | None = None) -> None:
+    def __init__(
+        self, machine: Machine, stack: Stack, headroom: int | None = None, sustained: Mapping[str, float] = SUSTAINED
+    ) -> None:
         self.machine, self.stack, self.headroom = machine, stack, headroom
         self.kernels, self.network = Kernels(machine), Network(machine)
         given, fitted = machine.constants, stack.constants
-        self._matmul_speed = fitted.matmul_speed if given.matmul_efficiency is None else 1.0
+        measured_on = PRESETS[machine.curves].kernels_from if isinstance(machine.curves, str) else ""
+        speed = sustained.get(measured_on, _USUALLY_SUSTAINED)
+        self._matmul_speed = speed if given.matmul_efficiency is None else 1.0
         self._attention_speed = fitted.attention_speed if given.attention_efficiency is None else 1.0
-        self.overlap = fitted.overlap if given.overlap is None else given.overlap
+        self._weight_overlap = fitted.weight_overlap if given.overlap is None else given.overlap
+        self._activation_overlap = fitted.activation_overlap if given.overlap is None else given.overlap
         self.launch_seconds = fitted.launch_seconds if given.kernel_latency is None else 0.0
         self.routing_seconds = fitted.routing_seconds if given.kernel_latency is None else 0.0
         self._work_seconds = cache(self._time_work)
@@ -60,8 +73,12 @@ class Hardware:
         return self.network.seconds(collective.kind, size, *group)
 
     def exposed(self, traffic: float, computing: float) -> float:
-        """The seconds of traffic that computation beside it does not hide."""
-        return traffic - self.overlap * min(traffic, computing)
+        """The seconds that computation does not hide of traffic that is sent ahead: weights, gradients and sends."""
+        return traffic - self._weight_overlap * min(traffic, computing)
+
+    def exposed_within(self, traffic: float, computing: float) -> float:
+        """The same for activations, which travel while the kernels that need them are running."""
+        return traffic - self._activation_overlap * min(traffic, computing)
 
     def reserve(self, peak_bytes: float) -> int:
         """What a device needs besides its tensors."""
@@ -85,7 +102,7 @@ class Hardware:
         return self.kernels.attention(*work) / self._attention_speed
 
     def _dispatch_seconds(self, size: float, experts_per_token: int, group: Group) -> float:
-        """A token goes once to each node that has one of its experts, and from there to their devices."""
+        """A token goes once to each node that has one of its experts, and meanwhile from there to their devices."""
         local = self.network.members_in_a_domain(*group)
         nodes = group.devices // local
         within = self.network.seconds("all_to_all", size, local, group.stride)
@@ -93,4 +110,4 @@ class Hardware:
             return within
         reached = nodes * (1 - (1 - 1 / nodes) ** experts_per_token)
         crossing = size * reached / experts_per_token
-        return within + self.network.seconds("all_to_all", crossing, nodes, group.stride * local)
+        return max(within, self.network.seconds("all_to_all", crossing, nodes, group.stride * local))

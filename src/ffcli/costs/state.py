@@ -58,8 +58,10 @@ def price_state(
             gradients += stored.gradients
             optimizer += stored.optimizer
             if parameter.trainable:
-                # The gradient is read to clip it and to use it, and cleared. The rest is read and written.
-                touched = 2 * kept.gradient + 2 * (kept.master + kept.moments) + (1 if kept.master else 2) * kept.weight
+                # Clipping reads the gradient twice and writes it. The update reads it, and reads and writes the rest.
+                # Then the master is cast to the weight, and the gradient is cleared.
+                touched = 4 * kept.gradient + 2 * (kept.moments + (kept.master or kept.weight))
+                touched += kept.master + kept.weight if kept.master else 0
                 updated += elements / shards * touched + stored.gradients
 
     seconds = {"forward": 0.0, "backward": 0.0, "update": 0.0}

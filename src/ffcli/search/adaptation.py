@@ -23,22 +23,44 @@ from ffcli.rewrite.decompose import decompose_ops
 from ffcli.rewrite.substitute import apply_rules, substitute
 from ffcli.step.model import Model
 from ffcli.step.reading import strip
-from ffcli.step.roles import UNPADDED, before_unpadding, head_of
+from ffcli.step.roles import UNPADDED, before_unpadding, head_of, stays_whole
 
 #: The name of the `take` node that copies key or value heads ends in this.
 REPEATED = ".repeated_heads"
+#: A model that has none of these does not spell out a linear layer, a norm, an activation or a size's arithmetic.
+_PRIMITIVES = frozenset(
+    {"matmul", "grouped_matmul", "einsum", "onnx", "rsqrt", "sqrt", "pow", "scalar_pow", "erf", "cos", "shape", "identity"}
+)
 
 
 def prepared(model: Graph, *, splits_batch: bool) -> Graph:
     """The model with no parallel operator, and with nothing in a form that hides how it can be split."""
     graph = restored(strip(model))
-    if model.plan is None:
-        # A fused query-key-value projection cannot be sliced by heads through its split.
-        graph = substitute(graph, ["recognize", "split-linear"])
+    if model.plan is None and not _is_in_layers(graph):
+        graph = substitute(graph, ["recognize"])
+    if model.plan is None and any(_is_fused_projection(graph, node) for node in graph.nodes):
+        graph = substitute(graph, ["split-linear"])
     # A batch norm needs the whole batch. Its parts do not, and splitting them gives synchronized batch norm.
     if splits_batch and any(isinstance(node.op, BatchNorm) and node.op.statistics == "batch" for node in graph.nodes):
         graph = decompose_ops(graph, only=["batch_norm"])
     return replace(graph, axis_names=model.axis_names)
+
+
+def _is_in_layers(graph: Graph) -> bool:
+    """Whether a model is written in whole layers and has no dead node, so that there is nothing to recognize."""
+    outputs, operators = set(graph.outputs), set()
+    for node in graph.nodes:
+        operators.add(node.op.name)
+        if not any(graph.consumers[tensor.name] or tensor.name in outputs for tensor in node.outputs):
+            return False
+    return "attention" in operators and operators.isdisjoint(_PRIMITIVES)
+
+
+def _is_fused_projection(graph: Graph, node: Node) -> bool:
+    """Whether a layer makes, say, queries, keys and values at once. It cannot be sliced by heads through its split."""
+    if node.op.name != "linear" or [reader.op.name for reader in graph.consumers[node.outputs[0].name]] != ["split"]:
+        return False
+    return not stays_whole(graph, node)
 
 
 class Rewritten(NamedTuple):

@@ -40,7 +40,7 @@ from ffcli.step.model import Model, NodeKind, TensorInfo
 from ffcli.step.operators import OperatorLowering
 from ffcli.step.parameters import describe_parameter
 from ffcli.step.segments import Partition
-from ffcli.step.sharding import NodeLayouts, Sharding, expert_layouts, node_layouts, result_layout
+from ffcli.step.sharding import NodeLayouts, Sharding, dealt_out, expert_layouts, node_layouts, result_layout
 from ffcli.step.tape import Tape
 
 #: Seconds charged for a redistribution that the choices rule out. Finite, so that there is always an answer.
@@ -237,7 +237,7 @@ class CostTables:
         if isinstance(kind.op, Experts) and (choices.expert > 1 or not choices.mixed):
             return [(copy, expert_layouts(kind, choices))]
         found = {}
-        for split in (copy, *kind.splits.allowed.values()) if kind.traits.in_trunk else (copy,):
+        for split in (copy, *kind.splits.allowed.values()) if kind.traits.in_trunk and not kind.outputs[0].holds_experts else (copy,):
             if self._may_take(kind, split) and (layouts := node_layouts(kind, choices, split)):
                 found[split] = layouts
         splits = list(found) if choices.mixed else self._in_megatron_style(kind, list(found))
@@ -369,12 +369,15 @@ def _info(maker: _End | _WeightTerm) -> TensorInfo:
 
 
 def _weight_roles(info: TensorInfo, choices: Choices) -> list[Role]:
+    if info.holds_experts:
+        return ["copy"]
     return ["copy", *(dimension for dimension, size in enumerate(info.shape) if size % choices.tensor == 0)]
 
 
 def _held(info: TensorInfo, role: Role, choices: Choices) -> Layout:
     mesh = choices.mesh
-    return Layout.of(len(info.shape), [(axis, role if axis in mesh.of(TENSOR) else "copy") for axis in mesh.order])
+    roles = [(axis, role if axis in mesh.of(TENSOR) else "copy") for axis in mesh.order]
+    return dealt_out(Layout.of(len(info.shape), roles), info, mesh)
 
 
 def _vocabulary(model: Model) -> int:

@@ -12,6 +12,7 @@ from ffcli.costs.machine import Machine, read_machine
 from ffcli.errors import Error, within
 from ffcli.ir.frozen import FrozenMap, thaw
 from ffcli.ir.graph import Graph, mesh_size
+from ffcli.ops.norm import BatchNorm
 from ffcli.search.adaptation import prepared, restored, rewritten
 from ffcli.search.record import plan_record
 from ffcli.search.search import RUNNERS_UP, Candidate, Progress, Result, Search
@@ -90,7 +91,7 @@ def parallelize(
         raise DoesNotFit(best, search.hardware, pins)
 
     step = search.pricer(best.choices).step(best.choices)
-    record = plan_record(step, search.hardware, baselines(search, best.choices))
+    record = plan_record(step, search.hardware, baselines(search, best.choices)) | _batch_norm_momenta(model)
     plan = replace(parallel_graph(step), plan=FrozenMap(record), values=model.values)
     return Outcome(plan, [] if rewrites else result.runners_up, rewrites)
 
@@ -117,7 +118,8 @@ def cost(
     step, hardware = read_plan(graph, machine, changes, headroom)
     original = restored(step.model.graph)
     search = Search(step.model if original is step.model.graph else Model(original, step.workload), hardware)
-    return replace(graph, plan=FrozenMap(plan_record(step, hardware, baselines(search, step.choices))))
+    record = plan_record(step, hardware, baselines(search, step.choices)) | _batch_norm_momenta(graph)
+    return replace(graph, plan=FrozenMap(record))
 
 
 def baselines(search: Search, choices: Choices) -> dict[str, Candidate | None]:
@@ -145,6 +147,15 @@ def baselines(search: Search, choices: Choices) -> dict[str, Candidate | None]:
         "data_parallel": best(data=machine.devices, expert=1, shard_optimizer=False) if has_replicas else None,
         "megatron": best(tensor=tensor) if tensor else None,
     }
+
+
+def _batch_norm_momenta(model: Graph) -> dict[str, Any]:
+    """A batch norm that is decomposed loses its momentum, which running the plan needs. So the record keeps it."""
+    momenta = thaw(model.plan.get("batch_norm_momentum", FrozenMap())) if model.plan else {}
+    for node in model.nodes:
+        if isinstance(node.op, BatchNorm) and node.op.momentum != BatchNorm.model_fields["momentum"].default:
+            momenta[node.name] = node.op.momentum
+    return {"batch_norm_momentum": momenta} if momenta else {}
 
 
 def _hardware(machine: Machine, workload: Workload, headroom: object) -> Hardware:

@@ -83,6 +83,7 @@ class Redistributor:
     def __init__(self, operators: OperatorLowering, microbatches: int) -> None:
         self.tape, self.stack, self.choices = operators.tape, operators.stack, operators.choices
         self.mesh, self.microbatches = self.choices.mesh, microbatches
+        self._gathers_in_8_bits = operators.workload.precision == "fp8" and self.stack.fuses_activations
 
     def local_shape(self, info: TensorInfo, layout: Layout, batch_axis: int | None = None) -> tuple[float, ...]:
         """The shape of one device's shard of one microbatch."""
@@ -152,7 +153,10 @@ class Redistributor:
         if (kind := transition.kind) is None:
             return
         tape, size = self.tape, elements / transition.share(self.mesh.sizes)
-        collective = Collective(tape.node, (source,), (result,), kind, transition.axes, size, source.dtype, beside)
+        # Transformer Engine narrows what sequence parallelism gathers for an 8-bit product before it is sent.
+        is_narrowed = self._gathers_in_8_bits and kind == "all_gather" and transition.axes[0] in self.mesh.of(TENSOR)
+        dtype = "float8_e4m3fn" if is_narrowed and not source.is_weight else source.dtype
+        collective = Collective(tape.node, (source,), (result,), kind, transition.axes, size, dtype, beside)
         tape.emit(collective)
         last = len(source.shape) - 1
         if kind == "all_to_all" or (last > 0 and last in (transition.before, transition.after)):
@@ -344,9 +348,9 @@ class _SegmentLowering:
             tensor, layout = self.arrived[name], self.sharding.made(name)
             assert layout is not None
             reader = model.kinds[model.readers[name][0][0]]
-            is_matrix = len(tensor.shape) > 1
-            is_quantized = operators.is_quantized(reader) or isinstance(reader.op, Experts)
-            parameter = describe_parameter(tensor, layout, self.choices, is_expert=isinstance(reader.op, Experts))
+            is_matrix, is_expert = len(tensor.shape) > 1, model.info[name].holds_experts
+            is_quantized = operators.is_quantized(reader) or is_expert
+            parameter = describe_parameter(tensor, layout, self.choices, is_expert=is_expert)
             parameters.append(
                 parameter._replace(
                     bits=self.workload.base_bits if is_matrix and is_quantized else None,

@@ -46,6 +46,8 @@ class TensorInfo(NamedTuple):
     batched: bool
     #: Whether it is a weight, or made from weights alone.
     from_weights: bool
+    #: Whether it holds a mixture's experts along its first axis.
+    holds_experts: bool = False
 
 
 _LEFT_OUT = TensorInfo((0,), "bool", False, False, False)
@@ -263,6 +265,7 @@ class Model:
     def _describe_tensors(self) -> dict[str, TensorInfo]:
         info = {"": _LEFT_OUT}
         from_inputs: set[str] = set()
+        experts = roles.expert_weights(self.graph)
         # In a model that is written in 16 bits, float32 is there on purpose.
         widths = Counter(node.outputs[0].dtype for node in self.weights.values() if is_float(node.outputs[0].dtype))
         is_narrow = bool(widths) and BITS[widths.most_common(1)[0][0]] == 16
@@ -286,6 +289,7 @@ class Model:
                     requires_grad and floating and tensor.create_grad,
                     tensor.name in self.batch.scaled,
                     from_weights,
+                    from_weights and tensor.name in experts,
                 )
         return info
 

@@ -24,6 +24,9 @@ from ffcli.step.workload import Workload
 
 Shape = tuple[float, ...]
 
+#: To merge one more partial result of ring attention, a 16-bit element is read and a float32 one read and written.
+_MERGE_BYTES = 10
+
 
 class OperatorLowering:
     """Lowers nodes onto a tape, under one workload and strategy."""
@@ -73,12 +76,13 @@ class OperatorLowering:
         columns = sum(output.shape[-1] for output in outputs)
         work = Matmul(math.prod(x.shape[:-1]), columns, x.shape[-1], self._product_dtype(kinds[0], x))
         self._multiply(x, weights, outputs, work, is_quantized=self.is_quantized(kinds[0]))
-        results = []
-        for kind, layer, output in zip(kinds, operands, outputs, strict=True):
-            if kind.traits.has_adapter:
-                output = self._adapted(x, layer[1], output)
-            results.append(self._activated(kind, output))
-        return results
+        results = list(outputs)
+        adapted = [index for index, kind in enumerate(kinds) if kind.traits.has_adapter]
+        if adapted:
+            updated = self._adapted(x, [operands[index][1] for index in adapted], [outputs[index] for index in adapted])
+            for index, result in zip(adapted, updated, strict=True):
+                results[index] = result
+        return [self._activated(kind, result) for kind, result in zip(kinds, results, strict=True)]
 
     def cross_entropy(self, logits: LocalTensor, class_axes: tuple[str, ...]) -> LocalTensor:
         """The loss. Where `class_axes` slice the vocabulary, devices combine their parts by log-sum-exp."""
@@ -184,7 +188,8 @@ class OperatorLowering:
             if work.dtype != "float8":
                 return tensors
             narrow = [tape.tensor(tensor.shape, "float8_e4m3fn") for tensor in tensors]
-            tape.kernel(tensors, narrow)
+            # A fusing stack has the kernel that makes a tensor write it in 8 bits, which costs no more.
+            tape.kernel(tensors, narrow, traffic=0 if self.stack.fuses_activations else None)
             return narrow
 
         def dequantized() -> Sequence[LocalTensor]:
@@ -235,23 +240,30 @@ class OperatorLowering:
             return result
         return tape.elementwise(output, saved=[output])
 
-    def _adapted(self, x: LocalTensor, weight: LocalTensor, output: LocalTensor) -> LocalTensor:
+    def _adapted(
+        self, x: LocalTensor, weights: Sequence[LocalTensor], outputs: Sequence[LocalTensor]
+    ) -> list[LocalTensor]:
         """LoRA: `output + scale * B(A(x))`. peft's float32 adapters cast their input, unless autocast narrows them."""
-        tape, rank = self.tape, self.workload.lora or 1
+        tape, rank, rows = self.tape, self.workload.lora or 1, math.prod(x.shape[:-1])
         is_wide = self.stack.has_wide_adapters and not self.workload.has_master_weights
         dtype = "float32" if is_wide else x.dtype
-        update = tape.cast(x, dtype)
-        for suffix, columns, dimension in (("lora_A", rank, 1), ("lora_B", output.shape[-1], 0)):
-            adapter = LocalTensor(f"{weight.name}.{suffix}", (columns, update.shape[-1]), dtype, True)
-            adapter.is_weight, adapter.resident = True, 0
-            self.adapters.append((adapter, weight, dimension))
-            result = tape.tensor((*x.shape[:-1], columns), dtype, True)
-            work = Matmul(math.prod(x.shape[:-1]), columns, update.shape[-1], dtype)
-            self._multiply(update, [adapter], [result], work)
-            update = result
-        if not self.stack.fuses_activations:
-            update = tape.elementwise(update)
-        return tape.cast(tape.add([output, update], tape.tensor(output.shape, dtype, True)), output.dtype)
+        down = [self._adapter(weight, "lora_A", (rank, x.shape[-1]), dtype) for weight in weights]
+        up = [self._adapter(weight, "lora_B", (weight.shape[0], rank), dtype) for weight in weights]
+        narrow = tape.tensor((*x.shape[:-1], rank * len(weights)), dtype, True)
+        self._multiply(tape.cast(x, dtype), down, [narrow], Matmul(rows, narrow.shape[-1], x.shape[-1], dtype))
+        updates = [tape.tensor(output.shape, dtype, True) for output in outputs]
+        self._multiply(narrow, up, updates, Matmul(rows, sum(output.shape[-1] for output in outputs), rank, dtype))
+        results = []
+        for output, update in zip(outputs, updates, strict=True):
+            scaled = update if self.stack.fuses_activations else tape.elementwise(update)
+            results.append(tape.cast(tape.add([output, scaled], tape.tensor(output.shape, dtype, True)), output.dtype))
+        return results
+
+    def _adapter(self, weight: LocalTensor, suffix: str, shape: Shape, dtype: str) -> LocalTensor:
+        adapter = LocalTensor(f"{weight.name}.{suffix}", shape, dtype, True)
+        adapter.is_weight, adapter.resident = True, 0
+        self.adapters.append((adapter, weight, 1 if suffix == "lora_A" else 0))
+        return adapter
 
     def _attention(self, kind: NodeKind, operands: Sequence[LocalTensor], output: LocalTensor) -> None:
         tape, op = self.tape, kind.op
@@ -294,17 +306,26 @@ class OperatorLowering:
         # Context parallelism deals the queries out so that every device has its fair share of the visible keys.
         seen = visible_keys(kind.op, kind.outputs[0].shape[-2], keys)
         width = query.shape[-1] + value.shape[-1]
-        work = FlashAttention(2 * heads * queries * seen * width, 1, heads, queries, seen, width / 2, query.dtype)
+        # Ring attention takes the keys one device's share at a time, and merges the results in float32.
+        turns = round(kind.outputs[0].shape[-2] / queries) if queries else 1
+        flops = 2 * heads * queries * seen * width
+        work = FlashAttention(flops, 1, heads, queries, seen / turns, width / 2, query.dtype)
         log_sums = tape.tensor((heads, queries), "float32")
-        tape.kernel(operands, [output, log_sums], work)
+
+        def merge(results: Sequence[LocalTensor]) -> None:
+            if turns > 1:
+                tape.kernel(results, [], traffic=(turns - 1) * _MERGE_BYTES * output.elements)
 
         def backward(gradients: list[LocalTensor]) -> None:
             wanting = [operand for operand in dict.fromkeys(operands) if operand.requires_grad]
             made = [tape.new_gradient(operand) for operand in wanting]
             tape.kernel([*gradients, *operands, output, log_sums], made, work._replace(backward=True))
+            merge(made)
             for operand, gradient in zip(wanting, made, strict=True):
                 tape.accumulate(operand, gradient)
 
+        tape.kernel(operands, [output, log_sums], work)
+        merge([output])
         tape.record([output], backward)
 
     def _attend_in_full(

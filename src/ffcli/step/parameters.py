@@ -144,7 +144,8 @@ def exchanges(
         if parameter.is_needed_backward:
             found.append(Exchange("all_gather", groups.shard_axes, elements, kept.weight, "backward"))
         if parameter.trainable:
-            found.append(Exchange("reduce_scatter", groups.shard_axes, elements, kept.gradient, "backward"))
+            width = kept.weight if STACKS[workload.stack].reduces_narrow_gradients else kept.gradient
+            found.append(Exchange("reduce_scatter", groups.shard_axes, elements, width, "backward"))
     elif groups.shard_axes and once:
         found.append(Exchange("reduce_scatter", groups.shard_axes, elements, kept.gradient, "update"))
         found.append(Exchange("all_gather", groups.shard_axes, elements, kept.weight, "update"))

@@ -126,10 +126,9 @@ def _as_gathered(laid_out: Sharding, choices: Choices) -> Sharding:
     weights = {}
     for name, stored in laid_out.weights.items():
         wanted = [nodes[place].inputs[slot] for place, slot in model.readers.get(name, ())]
-        is_expert = any(isinstance(model.kinds[place].op, Experts) for place, _ in model.readers.get(name, ()))
         gathered = []
         for axis, role in stored.roles.items():
-            may_shard = is_expert or axis not in mesh.of(TENSOR)
+            may_shard = model.info[name].holds_experts or axis not in mesh.of(TENSOR)
             if isinstance(role, int) and may_shard and all(axis in layout.copy for layout in wanted):
                 gathered.append(axis)
         weights[name] = with_role(stored, gathered, "copy", mesh.order) if gathered else stored

@@ -9,6 +9,7 @@ from ffcli.errors import Error, unknown
 from ffcli.ir.dtype import is_float
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import OPERATORS
+from ffcli.ops.experts import Experts
 from ffcli.ops.pointwise import Pointwise
 from ffcli.step.workload import Workload
 
@@ -126,6 +127,19 @@ def _is_router(graph: Graph, layer: Node) -> bool:
         if node.op.family not in ("matrix", "attention") and not _is_norm(node):
             pending += graph.consumers[node.outputs[0].name]
     return False
+
+
+def expert_weights(graph: Graph) -> set[str]:
+    """The tensors that hold experts along their first axis: their weights, and what those are views of."""
+    found: set[str] = set()
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Experts):
+            found.update(node.operands[len(node.op.operands) :])
+        elif node.op.view and node.outputs[0].name in found:
+            (source,) = node.operands
+            if graph.tensors[source].shape[:1] == node.outputs[0].shape[:1]:
+                found.add(source)
+    return found
 
 
 def is_fusible(graph: Graph, node: Node) -> bool:

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from ffcli.ir.tensor import Layout
 from ffcli.ops.attention import Attending
-from ffcli.ops.experts import Experts
 from ffcli.parallel.routes import summed, with_role
 from ffcli.parallel.splits import COPY, Split
 from ffcli.step.choices import Choices
 from ffcli.step.mesh import CONTEXT, DATA, TENSOR, DeviceMesh
-from ffcli.step.model import Model, NodeKind
+from ffcli.step.model import Model, NodeKind, TensorInfo
 
 
 class NodeLayouts(NamedTuple):
@@ -90,10 +89,15 @@ def node_layouts(kind: NodeKind, choices: Choices, along_tensor: Split) -> NodeL
         layout(len(output.shape), {axis: split.outputs[index] for axis, split in along.items()})
         for index, output in enumerate(kind.outputs)
     ]
-    if isinstance(kind.op, Experts) and mesh.expert_axes:
-        for index in range(len(kind.op.operands), len(inputs)):
-            inputs[index] = with_role(inputs[index], mesh.expert_axes, 0, mesh.order)
+    for tensors, layouts in ((kind.operands, inputs), (kind.outputs, outputs)):
+        for index, tensor in enumerate(tensors):
+            layouts[index] = dealt_out(layouts[index], tensor, mesh)
     return NodeLayouts(tuple(inputs), tuple(outputs))
+
+
+def dealt_out(layout: Layout, tensor: TensorInfo, mesh: DeviceMesh) -> Layout:
+    """The layout with the experts dealt out over their axes, if the tensor holds any."""
+    return with_role(layout, mesh.expert_axes, 0, mesh.order) if tensor.holds_experts and mesh.expert_axes else layout
 
 
 def expert_layouts(kind: NodeKind, choices: Choices) -> NodeLayouts:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 class Constants(NamedTuple):
     """What a stack achieves in whole runs. docs/cost-model.md says which are fitted, and on what."""
 
-    #: The shares of a lone kernel's speed that matrix products, and flash attention, keep up in a long run.
-    matmul_speed: float
+    #: The speed of its flash attention, as a share of the device's best kernel's.
     attention_speed: float
-    #: The share of the traffic that could run beside computation, and does.
-    overlap: float
+    #: The shares of the traffic that could run beside computation, and does: for weights, and for activations.
+    weight_overlap: float
+    activation_overlap: float
     #: The seconds that the host takes to issue a kernel. A device that runs them faster waits.
     launch_seconds: float
     #: The seconds that a device idles in each pass of a mixture of experts, while the host counts tokens.
@@ -41,6 +41,8 @@ class Stack(NamedTuple):
     stops_recomputing_early: bool
     #: Whether sharded weights have a 16-bit copy beside their master, as against being cast as they are gathered.
     shards_narrow_weights: bool
+    #: Whether the gradients of sharded weights are reduced in 16 bits, and only then added to their float32 shards.
+    reduces_narrow_gradients: bool
     #: Whether LoRA's adapters are float32 whatever the precision.
     has_wide_adapters: bool
     #: Whether a token crosses to another node once, however many of its experts are there, as with DeepEP.
@@ -59,9 +61,10 @@ PYTORCH = Stack(
     has_tensor_overlap=False,
     stops_recomputing_early=True,
     shards_narrow_weights=False,
+    reduces_narrow_gradients=False,
     has_wide_adapters=True,
     dispatches_by_node=False,
-    constants=Constants(matmul_speed=0.9, attention_speed=0.8, overlap=0.8, launch_seconds=6e-6, routing_seconds=1e-3),
+    constants=Constants( attention_speed=0.8, weight_overlap=0.8, activation_overlap=0.5, launch_seconds=6e-6, routing_seconds=1e-3),
 )
 
 MEGATRON = Stack(
@@ -75,9 +78,10 @@ MEGATRON = Stack(
     has_tensor_overlap=True,
     stops_recomputing_early=False,
     shards_narrow_weights=True,
+    reduces_narrow_gradients=True,
     has_wide_adapters=False,
     dispatches_by_node=True,
-    constants=Constants(matmul_speed=0.85, attention_speed=0.9, overlap=0.8, launch_seconds=6e-6, routing_seconds=1e-3),
+    constants=Constants( attention_speed=0.9, weight_overlap=0.8, activation_overlap=0.5, launch_seconds=6e-6, routing_seconds=1e-3),
 )
 
 STACKS = {stack.name: stack for stack in (PYTORCH, MEGATRON)}
