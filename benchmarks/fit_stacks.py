@@ -38,7 +38,8 @@ FITTED = {
     ("megatron", "weight_overlap"): (0.8, 0, 1),
     ("megatron", "activation_overlap"): (0.5, 0, 1),
     ("megatron", "launch_seconds"): (1e-4, 1e-6, 2e-4),
-    ("megatron", "routing_seconds"): (2e-4, 0, 1e-2),
+    ("megatron", "routing_seconds"): (1e-3, 0, 1e-2),
+    ("megatron", "step_seconds"): (1e-2, 0, 0.1),
     ("pytorch", "attention_speed"): (0.9, 0.4, 1),
     ("pytorch", "weight_overlap"): (0.8, 0, 1),
 }
@@ -99,7 +100,7 @@ def fit(runs):
         return errors + [PULL * (ratio - 1) for ratio in ratios]
 
     bounds = [[limits[side] / limits[0] for limits in FITTED.values()] for side in (1, 2)]
-    found = least_squares(residuals, [1.0] * len(FITTED), bounds=bounds, loss="soft_l1", f_scale=0.05, ftol=1e-3)
+    found = least_squares(residuals, [1.0] * len(FITTED), bounds=bounds, ftol=1e-3)
     return constants(found.x)
 
 

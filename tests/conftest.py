@@ -25,6 +25,15 @@ settings.register_profile("thorough", settings.get_profile("quick"), derandomize
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """Tests neither read the user's cache of traces nor depend on the width of their terminal."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FFCLI_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("COLUMNS", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def reference_data():
     folder = os.environ.get("FFCLI_REFERENCE_DATA")

@@ -17,6 +17,8 @@ __all__ = [
     "Tensor",
     "cost",
     "decompose_ops",
+    "diff",
+    "extract",
     "load",
     "parallelize",
     "simplify",
@@ -45,14 +47,17 @@ if TYPE_CHECKING:
     from ffcli.builder.config import ModelConfig
     from ffcli.builder.layers import GraphBuilder
     from ffcli.errors import Error
+    from ffcli.formats.diff_file import diff
     from ffcli.formats.graph_file import to_json
     from ffcli.formats.v1.writer import to_v1
     from ffcli.ir.graph import Graph
     from ffcli.ir.tensor import Tensor
     from ffcli.render.picture.export import to_dot, to_html, to_svg
     from ffcli.rewrite.decompose import decompose_ops
+    from ffcli.rewrite.extract import extract
     from ffcli.rewrite.simplify import simplify
     from ffcli.rewrite.substitute import substitute
+    from ffcli.run.pytorch.apply import apply_plan as apply_plan
     from ffcli.run.pytorch.module import PlanModule as PlanModule
     from ffcli.run.verify import verify
 else:
@@ -63,8 +68,11 @@ else:
         "ModelConfig": "builder.config:ModelConfig",
         "PlanModule": "run.pytorch.module:PlanModule",  # it needs torch, so `import *` leaves it out
         "Tensor": "ir.tensor:Tensor",
+        "apply_plan": "run.pytorch.apply:apply_plan",  # it needs torch too
         "cost": "api:cost",
         "decompose_ops": "rewrite.decompose:decompose_ops",
+        "diff": "formats.diff_file:diff",
+        "extract": "rewrite.extract:extract",
         "load": "formats.load:load",
         "parallelize": "api:parallelize",
         "simplify": "rewrite.simplify:simplify",

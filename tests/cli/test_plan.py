@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.plan.cases import LLAMA
+from tests.search.cases import LLAMA
 
 MODEL = ["llama", *(f"--set={key}={value}" for key, value in LLAMA.items()), "--dim=batch=8", "--dim=seq=8"]
 PINS = ["--pin=data=2", "--pin=tensor=2", "--pin=pipeline=2", "--pin=shard_weights=true", "--pin=microbatch=1"]

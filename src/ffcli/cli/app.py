@@ -19,7 +19,13 @@ from ffcli.errors import Error, Notice, cause_of
 
 #: The module of `ffcli.cli` that has each command, under the heading that help lists it by.
 COMMANDS = {
-    "Inspect": {"infer-shapes": "graph", "summary": "summary", "sp-decompose": "structure"},
+    "Inspect": {
+        "infer-shapes": "graph",
+        "summary": "summary",
+        "sp-decompose": "structure",
+        "extract": "workbench",
+        "diff": "workbench",
+    },
     "Export": {
         "export-model-arch": "flexflow",
         "export-json": "graph",
@@ -34,6 +40,7 @@ COMMANDS = {
     "Parallelize": {
         "parallelize": "plan",
         "cost": "plan",
+        "compare-machines": "machines",
         "verify": "verify",
         "export-placements": "placements",
         "calibrate": "machines",

@@ -20,7 +20,7 @@ from ffcli.text import quote
 
 #: Kernels are timed in bursts, but a long run is held back by the device's power limit. This is the share of a burst's
 #: speed that products keep up, by the device that the kernels were timed on. docs/cost-model.md has the fit.
-SUSTAINED = {"a100": 0.95, "h100": 0.9, "b200": 0.7}
+SUSTAINED = {"a100": 0.94, "h100": 0.96, "b200": 0.63}
 #: Assumed for the devices with no measured run: the mean of those.
 _USUALLY_SUSTAINED = 0.85
 
@@ -58,6 +58,7 @@ class Hardware:
         self._activation_overlap = fitted.activation_overlap if given.overlap is None else given.overlap
         self.launch_seconds = fitted.launch_seconds if given.kernel_latency is None else 0.0
         self.routing_seconds = fitted.routing_seconds if given.kernel_latency is None else 0.0
+        self.step_seconds = fitted.step_seconds if given.kernel_latency is None else 0.0
         self._work_seconds = cache(self._time_work)
 
     def kernel_seconds(self, kernel: Kernel) -> float:

@@ -130,7 +130,7 @@ class Schedule:
             stage_sends=count * busiest.stage_sends,
             bubble=max(0.0, through_all - busiest.microbatch) / self.choices.interleave,
             gradient_sync=last.gradient_sync,
-            optimizer=last.optimizer,
+            optimizer=last.optimizer + self.hardware.step_seconds,
         )
 
     def host_time(self, host: Host) -> HostTime:

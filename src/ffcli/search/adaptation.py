@@ -29,7 +29,20 @@ from ffcli.step.roles import UNPADDED, before_unpadding, head_of, stays_whole
 REPEATED = ".repeated_heads"
 #: A model that has none of these does not spell out a linear layer, a norm, an activation or a size's arithmetic.
 _PRIMITIVES = frozenset(
-    {"matmul", "grouped_matmul", "einsum", "onnx", "rsqrt", "sqrt", "pow", "scalar_pow", "erf", "cos", "shape", "identity"}
+    {
+        "matmul",
+        "grouped_matmul",
+        "einsum",
+        "onnx",
+        "rsqrt",
+        "sqrt",
+        "pow",
+        "scalar_pow",
+        "erf",
+        "cos",
+        "shape",
+        "identity",
+    }
 )
 
 

@@ -237,7 +237,11 @@ class CostTables:
         if isinstance(kind.op, Experts) and (choices.expert > 1 or not choices.mixed):
             return [(copy, expert_layouts(kind, choices))]
         found = {}
-        for split in (copy, *kind.splits.allowed.values()) if kind.traits.in_trunk and not kind.outputs[0].holds_experts else (copy,):
+        for split in (
+            (copy, *kind.splits.allowed.values())
+            if kind.traits.in_trunk and not kind.outputs[0].holds_experts
+            else (copy,)
+        ):
             if self._may_take(kind, split) and (layouts := node_layouts(kind, choices, split)):
                 found[split] = layouts
         splits = list(found) if choices.mixed else self._in_megatron_style(kind, list(found))

@@ -14,6 +14,7 @@ from ffcli.ir.frozen import FrozenMap, thaw
 from ffcli.ir.graph import Graph, mesh_size
 from ffcli.ops.norm import BatchNorm
 from ffcli.search.adaptation import prepared, restored, rewritten
+from ffcli.search.capacity import smallest_changes
 from ffcli.search.record import plan_record
 from ffcli.search.search import RUNNERS_UP, Candidate, Progress, Result, Search
 from ffcli.search.space import divisors
@@ -39,20 +40,6 @@ class Outcome(NamedTuple):
     runners_up: list[Candidate]
     #: The algebraic rules that paid.
     rewrites: list[str]
-
-
-class DoesNotFit(Error):
-    """No plan fits in memory. `smallest` is the one that needs least."""
-
-    def __init__(self, smallest: Candidate, hardware: Hardware, pins: Pins) -> None:
-        peak, memory = smallest.peak_bytes, hardware.machine.memory_bytes
-        super().__init__(
-            f"no plan fits: the one that needs least memory takes {spell_bytes(peak)} and a reserve of "
-            f"{spell_bytes(hardware.reserve(peak))}, on a device that has {spell_bytes(memory)}",
-            details=[f"that plan is {smallest.choices}"],
-            hint=f"try fewer pins (now {pins.spell()}), or more devices" if pins.given else "try more devices",
-        )
-        self.smallest = smallest
 
 
 def workload_for(model: Graph, given: Mapping[str, Any]) -> Workload:
@@ -88,7 +75,7 @@ def parallelize(
         raise search.space(pins).obstacle()
     search, best, rewrites = _with_rewrites(search, result, budget)
     if not (best.fits or ignore_memory):
-        raise DoesNotFit(best, search.hardware, pins)
+        raise _too_large(best, search.hardware, smallest_changes(model, machine, workload, pins, headroom))
 
     step = search.pricer(best.choices).step(best.choices)
     record = plan_record(step, search.hardware, baselines(search, best.choices)) | _batch_norm_momenta(model)
@@ -147,6 +134,17 @@ def baselines(search: Search, choices: Choices) -> dict[str, Candidate | None]:
         "data_parallel": best(data=machine.devices, expert=1, shard_optimizer=False) if has_replicas else None,
         "megatron": best(tensor=tensor) if tensor else None,
     }
+
+
+def _too_large(smallest: Candidate, hardware: Hardware, changes: list[str]) -> Error:
+    peak, memory = smallest.peak_bytes, hardware.machine.memory_bytes
+    advice = ["each of these would fit:", *(f"  {line}" for line in changes)]
+    return Error(
+        f"no plan fits: the one that needs least memory takes {spell_bytes(peak)} and a reserve of "
+        f"{spell_bytes(hardware.reserve(peak))}, on a device that has {spell_bytes(memory)}",
+        details=[f"that plan is {smallest.choices}"],
+        hint="\n  ".join(advice) if changes else "try a smaller model, or shorter sequences",
+    )
 
 
 def _batch_norm_momenta(model: Graph) -> dict[str, Any]:

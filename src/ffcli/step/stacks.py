@@ -17,6 +17,8 @@ class Constants(NamedTuple):
     launch_seconds: float
     #: The seconds that a device idles in each pass of a mixture of experts, while the host counts tokens.
     routing_seconds: float
+    #: The seconds that it idles once a step, while the host reads the gradients' norm and the loss.
+    step_seconds: float
 
 
 class Stack(NamedTuple):
@@ -64,7 +66,14 @@ PYTORCH = Stack(
     reduces_narrow_gradients=False,
     has_wide_adapters=True,
     dispatches_by_node=False,
-    constants=Constants( attention_speed=0.8, weight_overlap=0.8, activation_overlap=0.5, launch_seconds=6e-6, routing_seconds=1e-3),
+    constants=Constants(
+        attention_speed=1.0,
+        weight_overlap=0.54,
+        activation_overlap=0.25,
+        launch_seconds=8e-6,
+        routing_seconds=1.3e-3,
+        step_seconds=0.0,
+    ),
 )
 
 MEGATRON = Stack(
@@ -81,7 +90,14 @@ MEGATRON = Stack(
     reduces_narrow_gradients=True,
     has_wide_adapters=False,
     dispatches_by_node=True,
-    constants=Constants( attention_speed=0.9, weight_overlap=0.8, activation_overlap=0.5, launch_seconds=6e-6, routing_seconds=1e-3),
+    constants=Constants(
+        attention_speed=0.89,
+        weight_overlap=1.0,
+        activation_overlap=0.26,
+        launch_seconds=1.1e-4,
+        routing_seconds=1.3e-3,
+        step_seconds=0.015,
+    ),
 )
 
 STACKS = {stack.name: stack for stack in (PYTORCH, MEGATRON)}
