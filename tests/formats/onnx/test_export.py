@@ -285,3 +285,25 @@ def test_a_failure_leaves_neither_file(cli, tmp_path):
     arguments = ["--weights", tmp_path / "w.onnx", "--external-data", "-o", tmp_path / "m.onnx"]
     assert "its stored value is [30, 41]" in cli("export-onnx", "-", *arguments, stdin=json.dumps(WIDE)).err
     assert [path.name for path in tmp_path.iterdir()] == ["w.onnx"]
+
+
+def test_a_model_with_onnxruntimes_operators_keeps_those_that_we_read_as_ours():
+    text = """(float[3,2,5] x) => (y) {
+        a = com.microsoft.SkipLayerNormalization (x, x, w)
+        b = SimplifiedLayerNormalization (a, w)
+        c = com.microsoft.FastGelu (b)
+        y = LayerNormalization (c, w, w)
+    }"""
+    proto = oracle.model(text, 14, w=(5,))
+    written = to_onnx(simplify(ffcli.load(proto)))
+    assert kinds(written) == kinds(proto)
+    same_outputs(proto, written, x=X)
+
+
+def test_a_size_keeps_the_name_that_its_file_has_for_it():
+    proto = oracle.model("(float[n,m,k] x) => (y) { y = Relu (x) }")
+    for size, name in zip(proto.graph.input[0].type.tensor_type.shape.dim, ["batch size", "?", "?"], strict=True):
+        size.dim_param = name
+    written = to_onnx(ffcli.load(proto)).graph
+    assert written.input[0].type.tensor_type.shape.dim[0].dim_param == "batch size"
+    assert [size.dim_param for size in written.output[0].type.tensor_type.shape.dim] == ["batch size", "x_1", "x_2"]

@@ -10,7 +10,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from typing import BinaryIO
@@ -115,9 +117,12 @@ class Exported:
         proto = self.model.graph
         proto.node.extend(nodes)
         proto.input.extend(map(_input_info, inputs))
-        proto.output.extend(_info(graph, name) for name in graph.outputs)
+        spellings = _spellings(inputs)
+        proto.output.extend(_info(graph, name, spellings) for name in graph.outputs)
         inner = (name for node in nodes for name in node.output if name in graph.tensors and name not in graph.outputs)
-        proto.value_info.extend(info for name in inner if (info := _info(graph, name)).type.WhichOneof("value"))
+        proto.value_info.extend(
+            info for name in inner if (info := _info(graph, name, spellings)).type.WhichOneof("value")
+        )
         proto.initializer.extend(
             numpy_helper.from_array(x, name) for name, x in emitter.constants.items() if name in read
         )
@@ -208,8 +213,24 @@ def _described(graph: Graph, opsets: dict[str, int]) -> ModelProto:
     return model
 
 
-def _info(graph: Graph, name: str) -> ValueInfoProto:
-    return ValueInfoProto(name=name, type=type_proto(graph.tensors[name].type))
+def _spellings(inputs: Sequence[Node]) -> dict[str, str]:
+    """What the model's own file calls each size that we spell otherwise, but for a name that it gave to several."""
+    pairs = {}
+    for node in inputs:
+        for size, name in zip(node.outputs[0].type.shape or (), vars(node.op)["size_names"] or (), strict=False):
+            if name:
+                pairs[str(size)] = name
+    uses = Counter(pairs.values())
+    # A formula such as "past + 1" may be no more than a name, and a runtime takes equal names for equal sizes.
+    return {ours: name for ours, name in pairs.items() if uses[name] == 1 and re.fullmatch(r"\w[\w .:]*", name)}
+
+
+def _info(graph: Graph, name: str, spellings: Mapping[str, str]) -> ValueInfoProto:
+    info = ValueInfoProto(name=name, type=type_proto(graph.tensors[name].type))
+    for size in info.type.tensor_type.shape.dim if spellings else ():
+        if size.dim_param in spellings:
+            size.dim_param = spellings[size.dim_param]
+    return info
 
 
 def _input_info(node: Node) -> ValueInfoProto:

@@ -12,6 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 
 from ffcli.errors import Error
 from ffcli.formats.onnx.writing import complex_numbers
+from ffcli.formats.onnx.writing.emitter import NEWEST_OPSET
+from ffcli.formats.onnx.writing.nodes import needs_onnxruntime
 from ffcli.ir.dim import Dim, product, symbols
 from ffcli.ir.dtype import is_float
 from ffcli.ir.graph import Graph
@@ -50,8 +52,9 @@ def lower(graph: Graph, opset: int) -> Graph:
     if any("complex" in (tensor.type.dtype or "") for tensor in graph.tensors.values()):
         Engine(draft, complex_numbers.RULES).run()
     lowerings = {name: [_decomposed] for name in DECOMPOSITIONS if name not in TABLE} | _LOWERINGS
-    if any(isinstance(node.op, Onnx) and node.op.domain == "com.microsoft" for node in graph.nodes):
-        del lowerings["gelu"]  # the model needs onnxruntime anyway, which has its own
+    if needs_onnxruntime(graph):  # which has these at any opset
+        for name in ("gelu", "layer_norm", "rms_norm"):
+            lowerings[name] = [_at_newest(lowering) for lowering in lowerings[name]]
     engine = Engine(draft, [_rule(name, opset, each) for name, each in lowerings.items() if name in OPERATORS])
     engine.run()
     for node in draft.nodes.values():
@@ -60,6 +63,10 @@ def lower(graph: Graph, opset: int) -> Graph:
     if engine.applied:  # each layer has made its own mask, and its own table of rotations
         merge_duplicates(draft, spared=graph.tensors)
     return draft.result()
+
+
+def _at_newest(lowering: Lowering) -> Lowering:
+    return lambda b, opset, *arguments: lowering(b, NEWEST_OPSET, *arguments)
 
 
 def _rule(name: str, opset: int, lowerings: Sequence[Lowering]) -> Rule:

@@ -18,8 +18,14 @@ from ffcli.ir.names import Names
 from ffcli.ir.tensor import Shape, TensorType, integer_shape
 from ffcli.ir.values import is_known, is_symbolic, to_array
 from ffcli.ops.constant import Constant
+from ffcli.ops.foreign import Onnx
 from ffcli.ops.onnx.table import TABLE
 from ffcli.ops.source import Input
+
+
+def needs_onnxruntime(graph: Graph) -> bool:
+    """Whether a graph has operators of that runtime's own, so that writing more of them loses nothing."""
+    return any(isinstance(node.op, Onnx) and node.op.domain == "com.microsoft" for node in graph.nodes)
 
 
 class NodeWriter:
@@ -31,6 +37,7 @@ class NodeWriter:
         self.emitter.dtypes.update((name, tensor.type.dtype) for name, tensor in graph.tensors.items())
         self.sizes = RuntimeSizes(self.emitter)
         self.stored = Stored(graph)
+        self.for_onnxruntime = needs_onnxruntime(graph)
         self._spelt: dict[str, str] = {"": ""}
         #: The symbols in the inputs' shapes. Any other depends on data.
         self.given_symbols: frozenset[str] = frozenset()

@@ -81,15 +81,17 @@ def _extreme(w: NodeWriter, node: Node, op: Any) -> None:
 
 @_writes("gelu")
 def _gelu(w: NodeWriter, node: Node, op: Any) -> None:
-    """Lowering leaves it before opset 20 only in a model that has onnxruntime's operators anyway."""
-    if w.emitter.opset >= 20:
+    if w.emitter.opset >= 20 or not w.for_onnxruntime:
         w.write(node, approximate=op.approximate)
-        return
-    kind = "FastGelu" if op.approximate == "tanh" else "Gelu"
-    w.emitter.opsets.setdefault("com.microsoft", 1)
-    w.emitter.nodes.append(
-        helper.make_node(kind, w.operands(node), [node.outputs[0].name], node.name, domain="com.microsoft")
-    )
+    else:
+        _onnxruntimes(w, node, "FastGelu" if op.approximate == "tanh" else "Gelu", "com.microsoft")
+
+
+def _onnxruntimes(w: NodeWriter, node: Node, kind: str, domain: str = "", **attributes: Any) -> None:
+    """Write one of the runtime's own operators, some of which it keeps in ONNX's domain."""
+    w.emitter.opsets.setdefault(domain, 1)
+    proto = helper.make_node(kind, w.operands(node), [node.outputs[0].name], node.name, domain=domain, **attributes)
+    w.emitter.nodes.append(proto)
 
 
 @_writes("clip")
@@ -207,7 +209,11 @@ def _along_axis(w: NodeWriter, node: Node, op: Any) -> None:
 
 @_writes("layer_norm", "rms_norm")
 def _trailing_norm(w: NodeWriter, node: Node, op: Any) -> None:
-    w.write(node, axis=-len(op.axes), epsilon=op.eps)
+    if w.emitter.opset >= (17 if op.name == "layer_norm" else 23) or not w.for_onnxruntime:
+        w.write(node, axis=-len(op.axes), epsilon=op.eps)
+    else:
+        kind = "LayerNormalization" if op.name == "layer_norm" else "SimplifiedLayerNormalization"
+        _onnxruntimes(w, node, kind, axis=-len(op.axes), epsilon=float(op.eps))
 
 
 @_writes("batch_norm")
