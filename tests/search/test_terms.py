@@ -6,7 +6,7 @@ import pytest
 
 import ffcli
 from ffcli.plan.network import Network
-from tests.plan.cases import ideal, perceptron, plan, priced
+from tests.search.cases import ideal, perceptron, plan, priced
 
 BATCH, WIDTH = 8, 64
 #: One layer's forward pass over the batch, at the ideal machine's 1e12 FLOP/s.

@@ -1,10 +1,12 @@
 """Small models and a machine with round figures, for the planner's tests."""
 
 import ffcli
-from ffcli.plan.choices import Pins
-from ffcli.plan.machine import preset_machine, read_machine
-from ffcli.plan.planner import parallelize
-from ffcli.plan.pricing import Plan
+from ffcli.costs.machine import preset_machine, read_machine
+from ffcli.search.adaptation import prepared
+from ffcli.search.planner import make_search, parallelize
+from ffcli.step.choices import Pins
+from ffcli.step.reading import read_step
+from ffcli.step.workload import Workload
 
 LLAMA = {
     "hidden_size": 32,
@@ -49,6 +51,7 @@ def ideal(devices, *, per_node=8, flops=1e12, memory_bandwidth=1e30, inside=1e30
     perfect = dict.fromkeys(["matmul_efficiency", "attention_efficiency", "memory_efficiency", "network_efficiency"], 1)
     return read_machine(
         {
+            "curves": "a100",
             "devices": devices,
             "devices_per_node": per_node,
             "flops": flops,
@@ -61,13 +64,23 @@ def ideal(devices, *, per_node=8, flops=1e12, memory_bandwidth=1e30, inside=1e30
     )
 
 
-def plan(model, machine, budget=0, **pins):
-    machine = preset_machine(machine) if isinstance(machine, str) else machine
-    return parallelize(model, machine, Pins(**pins), budget).plan
+def _machine(machine):
+    return preset_machine(machine) if isinstance(machine, str) else machine
 
 
-def priced(model, machine, **pins):
-    return Plan(plan(model, machine, **pins))
+def plan(model, machine, budget=0, workload=None, headroom=None, **pins):
+    workload = Workload().changed(workload or {})
+    return parallelize(model, _machine(machine), workload, Pins(**pins), budget, headroom=headroom).plan
+
+
+def step(model, machine, **options):
+    return read_step(plan(model, machine, **options))
+
+
+def search(model, machine, headroom=None, **workload):
+    machine = _machine(machine)
+    graph = prepared(model, splits_batch=machine.devices > 1)
+    return make_search(graph, machine, Workload().changed(workload), headroom)
 
 
 def perceptron(layers, batch=8, width=64):

@@ -14,8 +14,8 @@ from ffcli.plan.program import Program
 from ffcli.plan.search import Search
 from ffcli.plan.variants import prepared
 from ffcli.run.verify import verify
-from tests.plan.cases import ideal, perceptron, plan
-from tests.plan.odd import ODD
+from tests.search.cases import ideal, perceptron, plan
+from tests.search.odd import ODD
 
 
 @pytest.mark.parametrize("name", ODD)

@@ -16,7 +16,7 @@ from ffcli.plan.program import Program
 from ffcli.plan.search import Search
 from ffcli.plan.stages import balanced
 from ffcli.run.verify import verify
-from tests.plan.cases import SMALL, perceptron, plan, small
+from tests.search.cases import SMALL, perceptron, plan, small
 
 
 @given(st.lists(st.sets(st.integers(0, 5), min_size=1, max_size=3), max_size=9), st.integers(0, 99))
