@@ -239,3 +239,15 @@ def test_a_plan_that_spells_out_its_batch_norms_may_use_a_microbatchs_statistics
     verdict = verify(parallelize(graph, "a100:2", pins={"data": 2, "microbatch": 2}), graph)
     assert verdict.ok
     assert verdict.microbatch.error == 0
+
+
+def test_a_model_that_fails_where_its_reference_runs_is_not_called_the_same():
+    def by_position(last):
+        return lambda b, x: b.take(
+            b.weight([20], name="w"), b.onnx(b.arange("seq"), last(b), last(b), type="Min", opset=13)
+        )
+
+    safe, unsafe = (model(by_position(lambda b, n=n: b.constant(value=n, dtype="int64")), ["seq"]) for n in (19, 99))
+    with pytest.raises(CannotRun, match="out of range"):
+        verify(unsafe, safe)
+    assert "could not be made" in verify(unsafe, unsafe).notes[0]

@@ -74,7 +74,7 @@ def _safetensors(path: Path) -> Values:
     import ml_dtypes  # noqa: F401  (it gives NumPy the bfloat16 that safetensors asks for)
 
     try:
-        opened = safe_open(path, framework="numpy")
+        opened: Any = safe_open(path, framework="numpy")
     except (SafetensorError, OSError) as error:
         raise Error(f"the safetensors file is truncated or corrupt: {error}", hint="download it again") from None
     return Values(lambda: {name: partial(_tensor, path, opened, name) for name in opened.keys()})  # noqa: SIM118

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import groupby
 from typing import Any
 
-from rich.console import Console, ConsoleOptions, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 
 from ffcli.analysis.breakdown import operator_name
 from ffcli.analysis.parts import leaving
@@ -59,7 +59,7 @@ class GraphTable:
         if graph.symbols and not table.fits(options.max_width):
             table = replace(table, rows=_Rows(self, usual, names.size).of(lines))
         if graph.nodes:
-            yield from ("", table, names)
+            yield Group("", table, names)
         if legend := list(_legend(graph, graph.nodes if self.nodes is None else self.nodes)):
             yield from ("", *(paragraph(text, "dim") for text in legend))
 

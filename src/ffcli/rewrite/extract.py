@@ -11,10 +11,9 @@ from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
 from ffcli.errors import Error
 from ffcli.ir.graph import Graph, Node
-from ffcli.ir.op import Op
+from ffcli.ir.op import Op, make_op
 from ffcli.ir.tensor import Parallel, Tensor
 from ffcli.ir.values import is_known
-from ffcli.ops.constant import Constant
 from ffcli.ops.source import Held, Input
 from ffcli.parallel.redistribution import chain
 from ffcli.text import quote
@@ -111,6 +110,6 @@ def _stand_in(producer: Op, tensor: Tensor, is_cut: bool) -> Op:
     if kind.dtype is None:
         raise Error(f"{quote(tensor.name)} cannot be an input, since its type is unknown", hint="cut somewhere else")
     if is_known(kind) and not is_cut:
-        return Constant(shape=tensor.shape, dtype=kind.dtype, value=kind.value)
+        return make_op("constant", {"shape": tensor.shape, "dtype": kind.dtype, "value": kind.value})
     holds = kind.contents and Held(shape=kind.contents.shape, dtype=kind.contents.dtype)
     return Input(shape=kind.shape, dtype=kind.dtype, holds=holds)

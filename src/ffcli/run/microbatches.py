@@ -12,6 +12,7 @@ from typing import cast
 
 import numpy as np
 
+from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import integer_shape
 from ffcli.lazy import Array
@@ -24,7 +25,7 @@ from ffcli.run.whole import Run, Step
 
 def check_microbatches(plan: Graph, values: Mapping[str, Array], others: Mapping[str, Array]) -> Comparison | None:
     """The worst output of the first microbatch, or None if the batch runs at once. `others` has other inputs."""
-    record = plan.plan or {}
+    record = plan.plan or FrozenMap()
     choices = record.get("choices")
     replicas, size = (choices.get("data"), choices.get("microbatch")) if isinstance(choices, Mapping) else (0, 0)
     if not (isinstance(replicas, int) and isinstance(size, int) and replicas > 0 and size > 0):
@@ -58,7 +59,7 @@ def _batch_axes(plan: Graph) -> list[dict[str, int]]:
         and (shape := integer_shape(node.op.shape))
         and plan.consumers[node.outputs[0].name]
     }
-    workload = (plan.plan or {}).get("workload")
+    workload = (plan.plan or FrozenMap()).get("workload")
     if isinstance(workload, Mapping) and isinstance(recorded := workload.get("batch_axes"), Mapping):
         axes = {name: axis for name, axis in recorded.items() if axis in range(len(shapes.get(name, ())))}
         return [axes] if axes else []

@@ -158,7 +158,8 @@ def first_difference(model: Side, reference: Side, outputs: Sequence[Comparison]
     )
     shared, both = ours & theirs, (tolerances(model.graph), tolerances(reference.graph))
     run, other = model.run(), reference.run()
-    steps, waiting = iter(other), {}
+    steps = iter(other)
+    waiting: dict[str, Array] = {}
     for name in (tensor.name for step in run for tensor in step.node.outputs if tensor.name in shared):
         while name not in waiting:  # the reference goes only as far as it has to
             waiting.update((t.name, other.arrays[t.name]) for t in next(steps).node.outputs if t.name in shared)

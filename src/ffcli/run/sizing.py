@@ -12,6 +12,7 @@ from ffcli.errors import CannotRun, Error
 from ffcli.ir.constraints import Condition, Constraint
 from ffcli.ir.dim import Dim, Expr, at_most, exact_quotient, substitute, symbol, symbols, terms
 from ffcli.ir.graph import Graph
+from ffcli.ir.tensor import Shape
 from ffcli.ops.source import Input
 from ffcli.run.uses import Kind, uses
 from ffcli.run.whole import is_supplied
@@ -153,7 +154,8 @@ def _default_sizes(graph: Graph) -> Iterator[Constraint]:
 def _mask_lengths(graph: Graph, names: Sequence[str]) -> Iterator[Constraint]:
     """A mask with a length of its own spans a cache and the new positions, and exporters do not say so."""
     used = uses(graph) if names else {}
-    masks, others = [], []
+    masks: list[Shape] = []
+    others: list[Shape] = []
     for tensor in (node.outputs[0] for node in graph.nodes if is_supplied(node.op) and node.outputs[0].name in used):
         use = used[tensor.name]
         masks_like = use.tested or use.kind in (Kind.MASK, Kind.OPAQUE) or "mask" in tensor.name.lower()

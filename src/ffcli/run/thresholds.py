@@ -29,10 +29,10 @@ _LENGTHS = ("window", "short_positions")
 
 
 class Threshold(NamedTuple):
-    """A node acts differently once `size` is more than `count`."""
+    """A node acts differently once `size` is more than `limit`."""
 
     size: Dim
-    count: int
+    limit: int
     node: str
 
 

@@ -99,7 +99,7 @@ class Trials:
     def _longer(self) -> Iterator[Trial]:
         """Sizes past the models' thresholds. One run past the highest does for the lower ones too."""
         each = [size_thresholds(graph) for graph in self._graphs]
-        shared = set.intersection(*({threshold.count for threshold in own} for own in each))
+        shared = set.intersection(*({threshold.limit for threshold in own} for own in each))
         pending = [t for own in each for t in own if t.size != 0 and symbols([t.size]) <= set(self.sizing.names)]
         reaches = {threshold: self._floor_past(threshold) for threshold in pending}
         skipped = []
@@ -111,14 +111,14 @@ class Trials:
                 dims = self.sizing.from_floors(self._floors(reaches[threshold], frozenset(self.sizing.names)))
             if dims is None or not _passes(dims, threshold, margin=0) or any(t.dims == dims for t in self._chosen):
                 continue  # the models' constraints keep it out of reach
-            if threshold.count not in shared:
+            if threshold.limit not in shared:
                 yield self._next(dims, needed=not self._affords(dims))
             elif self._affords(dims):
                 yield self._next(dims)
             else:
                 skipped.append(threshold)
         if skipped:
-            numbers = listing(dict.fromkeys(f"{t.count:,} in node {quote(t.node)}" for t in skipped), 3)
+            numbers = listing(dict.fromkeys(f"{t.limit:,} in node {quote(t.node)}" for t in skipped), 3)
             self.notes.append(f"No size went past {numbers}, which takes long; --dim sets a size.")
         positions = frozenset().union(*(names for g in self._graphs for names in position_symbols(g).values()))
         for length in _LONG if (lengths := (positions - self._batch) & set(self.sizing.names)) else ():
@@ -175,4 +175,4 @@ def _passes(dims: Mapping[str, int], threshold: Threshold, margin: int = 2) -> b
         size: Dim = substitute(threshold.size, dims)
     except Error:  # a division by zero
         return False
-    return isinstance(size, int) and size > threshold.count + margin
+    return isinstance(size, int) and size > threshold.limit + margin

@@ -11,6 +11,7 @@ import numpy as np
 from ffcli.errors import CannotRun, Error, Notice
 from ffcli.ir.graph import Graph
 from ffcli.lazy import Array
+from ffcli.ops.onnx.onnxruntime import Unsupported
 from ffcli.run.budget import check_budget
 from ffcli.run.compare import Comparison, worst
 from ffcli.run.microbatches import check_microbatches
@@ -131,7 +132,7 @@ class _Check:
         self.verdict = replace(self.verdict, notes=tuple(dict.fromkeys((*self.verdict.notes, text))))
 
     def passes(self, trial: Trial) -> bool:
-        """Make one run. One that cannot be made is set aside, since its drawn inputs may be to blame."""
+        """Make one run. If it fails on inputs that the reference cannot take either, it is set aside."""
         graphs = self.trials.sizing.bind(trial.dims)
         try:
             check_budget(graphs)
@@ -140,12 +141,18 @@ class _Check:
         try:
             self._run(trial, graphs)
         except CannotRun as error:
-            if trial.needed:
+            if trial.needed or isinstance(error, Unsupported) or self._reference_runs(trial, graphs):
                 raise _with_sizes(error, trial) from None
             self.refusals.append((trial, _with_sizes(error, trial)))
         except MemoryError:
             raise CannotRun("the run ran out of memory", hint="make the model smaller with --set or --dim") from None
         return self.verdict.ok
+
+    def _reference_runs(self, trial: Trial, graphs: Sequence[Graph]) -> bool:
+        try:
+            return len(graphs) > 1 and bool(self._sides(graphs, trial.draw)[0][1].run().outputs())
+        except CannotRun:
+            return False
 
     def _sides(self, graphs: Sequence[Graph], draw: Draw) -> tuple[list[Side], tuple[Origins, ...]]:
         drawn = SeededValues(*reversed(graphs), seed=self._seed, draw=draw)

@@ -151,8 +151,10 @@ def compute(op: Op, at: Piece, operands: Sequence[Array]) -> list[Array]:
             result = op.numpy(at, *operands)
             results = result if isinstance(result, tuple) else (result,)
             return [widened(array, region.dtype) for array, region in zip(results, at.outputs, strict=True)]
+    except CannotRun:
+        raise
     except Error as error:
-        raise CannotRun(error.cause, hint=error.hint) from None
+        raise CannotRun(": ".join([*error.places, error.cause]), hint=error.hint) from None
     except (ArithmeticError, IndexError, TypeError, ValueError) as error:
         raise CannotRun(f"it cannot be computed: {error}") from None
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
@@ -110,6 +111,6 @@ def _densify(sparse: SparseTensorProto, data: Bytes) -> Array:
 
 def _fill(op: Onnx, read_shape: Callable[[], Array]) -> Array:
     """Some files make their weights with ConstantOfShape."""
-    tensor = op.attributes["value"]["tensor"] if "value" in op.attributes else {"value": (0,), "dtype": "float32"}
+    tensor: Any = op.attributes["value"]["tensor"] if "value" in op.attributes else {"value": (0,), "dtype": "float32"}
     element = np.array(tensor["value"][0], float if is_float(tensor["dtype"]) else None)
     return np.broadcast_to(element.astype(numpy_dtype(tensor["dtype"])), tuple(read_shape()))

@@ -24,6 +24,7 @@ from ffcli.ir.tensor import OMITTED, TensorType
 from ffcli.lazy import Array
 from ffcli.ops.onnx import rules
 from ffcli.ops.onnx.call import Call, Rules
+from ffcli.ops.onnx.onnxruntime import Unsupported
 from ffcli.ops.onnx.standard import node_of, schema_of
 
 kernel: Rules[Callable[[Call, Sequence[Array]], Sequence[Array]]] = Rules()
@@ -51,10 +52,10 @@ def by_reference(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
         inputs, outputs = (list(map(helper.make_empty_tensor_value_info, side)) for side in (feeds, node.output))
         graph = helper.make_graph([node], "node", inputs, outputs)
         return list(ReferenceEvaluator(graph, opsets={n.domain: n.opset}).run(None, feeds))
+    except NotImplementedError:
+        raise Unsupported(f"the onnx package has no reference for {n.kind} as it is used here") from None
     except Exception as error:  # the reference has no exception of its own
         cause = str(error).strip().split("\n")[0][:200]
-        if isinstance(error, NotImplementedError) and "No implementation for operator" in cause:
-            cause = "it has no reference for it"
         raise CannotRun(f"the onnx package cannot run {n.kind}: {cause}") from None
 
 
@@ -107,7 +108,7 @@ def _roi_align(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
 def _grid_sample(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     mode = n.get("mode", "linear").removeprefix("bi")  # the names before opset 20
     if mode == "cubic" and n.get("padding_mode") == "border":
-        raise CannotRun("the onnx package's cubic GridSample differs from onnxruntime's at a border")
+        raise Unsupported("the onnx package's cubic GridSample differs from onnxruntime's at a border")
     return by_reference(replace(_changed(n, mode=mode), opset=max(n.opset, 20)), arrays)
 
 
@@ -131,7 +132,7 @@ def _batch_norm(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     if n.opset >= 14:
         return by_reference(n, arrays)
     if n.outputs != (0,):
-        raise CannotRun(f"the onnx package cannot run BatchNormalization in training mode in opset {n.opset}")
+        raise Unsupported(f"the onnx package cannot run BatchNormalization in training mode in opset {n.opset}")
     x = arrays[0]
     scale, bias, mean, variance = (w.reshape(*w.shape, *[1] * (x.ndim - 1 - w.ndim)) for w in arrays[1:])
     return [((x - mean) / np.sqrt(variance + n.get("epsilon", 1e-5)) * scale + bias).astype(x.dtype)]
@@ -242,7 +243,7 @@ def _resize(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     elif (sizes := _optional(arrays, 3)) is None:
         roi, scales = _optional(arrays, 1), arrays[2]
     else:
-        roi, scales = _optional(arrays, 1), np.float32(sizes) / np.float32([x.shape[axis] for axis in axes])
+        roi, scales = _optional(arrays, 1), sizes.astype(np.float32) / np.take(x.shape, axes).astype(np.float32)
         if (policy := n.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
             scales[:] = scales.min() if policy == "not_larger" else scales.max()
     cropping = n.get("coordinate_transformation_mode") == "tf_crop_and_resize"
@@ -253,7 +254,7 @@ def _resize(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
         size, scale = x.shape[axis], np.float32(scales[place])
         if scale != 1 or cropping:
             span = (0, 1) if roi is None else (roi[place], roi[place + len(axes)])
-            coordinates = _coordinates(n, size, shape[axis], scale, np.float32(span))
+            coordinates = _coordinates(n, size, shape[axis], scale, np.array(span, np.float32))
             y = _sampled(n, y, axis, coordinates, scale)
             outside = outside | ((coordinates < 0) | (coordinates > size - 1)).reshape(-1, *[1] * (x.ndim - 1 - axis))
     return [(np.where(outside, n.get("extrapolation_value", 0.0), y) if cropping else y).astype(x.dtype)]
@@ -308,13 +309,14 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 @kernel("RNN GRU LSTM")
 def _recurrent(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     """The reference ignores `sequence_lens`, `clip` and the activations."""
-    x, w, r, bias, lengths, *states, peepholes = [*arrays, *[None] * 5][:8]
+    padded: list[Array] = [*arrays, *[None] * 5]
+    x, w, r, bias, lengths, *states, peepholes = padded[:8]
     usual = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}[n.type]
     names = [name.lower() for name in n.get("activations") or usual * 2]
     if unusual := set(names) - set(_ACTIVATIONS):
-        raise CannotRun(f"the onnx package cannot run {n.kind} with the activation {min(unusual)}")
+        raise Unsupported(f"the onnx package cannot run {n.kind} with the activation {min(unusual)}")
     if n.get("layout"):
-        x, *states = (None if array is None else array.swapaxes(0, 1) for array in (x, *states))
+        x, states = x.swapaxes(0, 1), [None if state is None else state.swapaxes(0, 1) for state in states]
     (steps, batch, _), directions, hidden = x.shape, len(w), r.shape[-1]
     h, c = (np.zeros((directions, batch, hidden)) if state is None else state.astype(float) for state in states)
     bias = np.zeros((directions, 2 * w.shape[1])) if bias is None else bias

@@ -17,6 +17,10 @@ from ffcli.ops.onnx.standard import node_of, schema_of
 _IR_VERSION = 10
 
 
+class Unsupported(CannotRun):
+    """An operator that cannot be run here whatever its operands are."""
+
+
 def is_installed() -> bool:
     try:
         import_module("onnxruntime")

@@ -28,6 +28,7 @@ from ffcli.lazy import Array, np
 from ffcli.ops.onnx import onnxruntime, rules
 from ffcli.ops.onnx.call import Call, Rules, dtype_of
 from ffcli.ops.onnx.standard import inner_call
+from ffcli.text import quote
 
 #: A Loop that has not ended by then is taken never to.
 MAX_ITERATIONS = 100_000
@@ -116,7 +117,8 @@ def _by_library(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
         return kernel.by_kind.get(n.kind, by_reference)(n, arrays)
     except CannotRun as error:
         if not onnxruntime.is_installed():
-            raise CannotRun(error.cause, hint="onnxruntime may run it: pip install 'ffcli[onnxruntime]'") from None
+            error.hint = "onnxruntime may run it: pip install 'ffcli[onnxruntime]'"
+            raise
         if refusal is not None:
             raise refusal from None
     return onnxruntime.run(n, arrays)
@@ -134,7 +136,7 @@ def _subgraph(n: Call, attribute: str, at: Piece, arrays: Sequence[Array]) -> Ca
             try:
                 results = run(inner_call(node, (), n), operands, Piece((), (), at.random))
             except Error as error:
-                raise CannotRun(f"in its {attribute}, {error.cause}", hint=error.hint) from None
+                raise error.within(f"{attribute}: node {quote(node['name'])}") from None
             known.update(zip(filter(None, node["outputs"]), results, strict=True))
         return [known[name] for name in graph["outputs"]]
 
@@ -210,7 +212,7 @@ def _sequence_map(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array
 
 @_own("Dropout")
 def _dropout(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
-    x, ratio, training = [*arrays, None, None][:3]
+    x, (ratio, training) = arrays[0], [*arrays[1:], None, None][:2]
     rate = 0.0 if training is None or not training.item() else 0.5 if ratio is None else float(ratio.item())
     region = at.output if at.outputs and at.output.size == x.shape else Region.whole(x.shape, "")
     mask = at.kept(rate, region)
