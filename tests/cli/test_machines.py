@@ -4,14 +4,8 @@ import json
 
 import pytest
 
-from ffcli.cli import app
 from ffcli.costs.devices import PRESETS
 from ffcli.costs.machine import read_machine
-
-
-@pytest.fixture(autouse=True)
-def commands(monkeypatch):
-    monkeypatch.setitem(app.COMMANDS, "Machines", {"compare-machines": "machines"})
 
 
 def test_every_preset_is_listed_as_a_machine_file_with_what_is_assumed_and_borrowed(cli):
@@ -79,7 +73,11 @@ def test_machines_that_do_not_fit_are_rows_too_with_no_days(cli, tmp_path):
     assert (small["machine"], small["fits"], small["days"], small["cost_per_hour"]) == ("[tiny]", False, None, 6)
     assert (large["machine"], large["fits"], large["cost"]) == ("h100", True, None)
     assert large["days"] == pytest.approx(1e6 / 8 * large["step_seconds"] / 86400)
-    (line,) = (line for line in cli(*arguments, "--format=table", stdin=MLP).out.splitlines() if "[tiny] " in line and ":" not in line)
+    (line,) = (
+        line
+        for line in cli(*arguments, "--format=table", stdin=MLP).out.splitlines()
+        if "[tiny] " in line and ":" not in line
+    )
     assert line.endswith("does not fit")
 
 
@@ -114,3 +112,10 @@ def test_a_wrong_comparison_is_refused(cli, arguments, code, words):
     result = cli("compare-machines", "-", "--machine=l4", *arguments, stdin=MLP)
     assert (result.code, result.out) == (code, "")
     assert words in result.err
+
+
+def test_when_nothing_fits_the_error_names_what_would(cli):
+    result = cli("parallelize", *WIDE, "--machine=l4:1")
+    assert (result.code, result.out) == (1, "")
+    assert "2 devices" in result.err
+    assert "--lora 16" in result.err

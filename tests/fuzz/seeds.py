@@ -16,9 +16,9 @@ from ffcli.formats.hugging_face_families import FAMILIES
 from ffcli.formats.onnx.reader import read_onnx
 from ffcli.rewrite.catalogue import Catalogue
 from tests import strategies
-from tests.plan import cases
 from tests.rewrite.graphs import graph as graph_of
 from tests.rewrite.samples import SAMPLES
+from tests.search import cases
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -22,7 +22,7 @@ from ffcli.rewrite.substitute import apply_rules
 from tests.formats.pytorch import archives
 from tests.fuzz import seeds
 from tests.fuzz.mutation import JsonMutator, mutate_bytes, mutate_formula
-from tests.plan import cases
+from tests.search import cases
 
 
 class Target(NamedTuple):
