@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import torch
@@ -106,7 +107,8 @@ def main(path: Path, kinds: list[str]) -> int:
     lines = path.read_text().splitlines() if path.exists() else []
     results = {result["class"]: result for result in map(json.loads, lines)}
     classes = {name: kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if not kinds or kind in kinds}
-    for name, kind in classes.items():
+    # In a shuffled order, so that a run which is cut short is a fair sample.
+    for name, kind in Random(0).sample(list(classes.items()), len(classes)):
         if kinds or results.get(name, {}).get("outcome") != "read":
             start = time.process_time()
             results[name] = {"class": name, "type": kind, **attempt(name)}

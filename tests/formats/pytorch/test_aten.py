@@ -4,6 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 F = torch.nn.functional
+pytest.importorskip("torch.ao.quantization.fx._decomposed")  # which declares the quantized operators
 
 import ffcli  # noqa: E402
 from tests.formats.pytorch.oracle import Function, assert_same_outputs, dynamic_axes  # noqa: E402
@@ -265,9 +266,27 @@ def losses(x):
     ]
 
 
+def rarities(x):
+    image, gaps, v = x[:, None, :7], x.log(), x[0, 0]
+    pooled, places = F.max_pool2d(image, 2, return_indices=True)
+    codes = torch.ops.quantized_decomposed.quantize_per_tensor(x, 0.1, 3, -20, 20, torch.int8)
+    scales, zeros = v.abs() + 0.1, v.int()
+    z, kept = torch.complex(x, -x), x.to(torch.float32, copy=True)
+    z.imag.add_(kept.mul_(2))
+    return [
+        *(F.max_unpool2d(pooled, places, 2), *F.max_pool2d(image, 3, 2, 1, ceil_mode=True, return_indices=True)),
+        *(gaps.fmax(x), x.fmin(gaps), gaps.nanmean(), x.signbit(), x.copysign(-v), x.relu().heaviside(v), x.ldexp(v)),
+        *(x.cummax(1)[0], x.cummin(-1)[0], x.logcumsumexp(1), torch.linalg.matrix_norm(x), torch.addr(v, v, v, beta=2)),
+        *(torch.column_stack([v, v]), torch.dstack([x[0], x[1]]), torch.block_diag(x[0, :2], v), z, x * 1),
+        *(torch.triu_indices(3, 4, 1), torch.tril_indices(4, 3), codes),
+        torch.ops.quantized_decomposed.dequantize_per_channel(codes, scales, zeros, 2, -20, 20, torch.int8),
+        torch.ops.quantized_decomposed.quantize_per_channel(x, scales, zeros, 2, -20, 20, torch.int8),
+    ]
+
+
 QUICK = [arithmetic, writes]
 SLOW = [functions, activations, logic, creation, movement, indexing, reductions, products, norms, windows, resampling]
-SLOW += [spectra, losses]
+SLOW += [spectra, losses, rarities]
 
 
 def exported(function, dynamic=True):

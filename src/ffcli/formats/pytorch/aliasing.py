@@ -91,6 +91,10 @@ def _undone(c: Lowering, node: Node, output: int, whole: Tensor, part: Tensor) -
     op = node.op
     if op.name == "identity":
         return part
+    if op.name == "real":
+        return c.op("complex", part, c.op("imag", whole))
+    if op.name == "imag":
+        return c.op("complex", c.op("real", whole), part)
     if isinstance(op, Reshaping):
         return c.reshape(part, whole.shape)
     if isinstance(op, Transpose):

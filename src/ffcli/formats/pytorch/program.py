@@ -50,6 +50,7 @@ class Recorded(NamedTuple):
     strides: tuple[int | None, ...]
     offset: int | None
     requires_grad: bool
+    device: str
 
     @property
     def example_shape(self) -> tuple[int | None, ...]:
@@ -158,6 +159,7 @@ def parse_recorded(meta: Any) -> Recorded:
         strides=tuple(_example(_size(stride)) for stride in meta["strides"]),
         offset=_example(_size(meta["storage_offset"])),
         requires_grad=bool(meta["requires_grad"]),
+        device=f"{meta['device']['type']}:{meta['device'].get('index')}",
     )
 
 

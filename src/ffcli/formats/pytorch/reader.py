@@ -133,7 +133,7 @@ class _Reader:
             more = f", and {len(self.contradictions) - 1:,} more differ" * (len(self.contradictions) > 1)
             warnings.warn(self.contradictions[0] + more, Notice, 3)
         if self.undecided:
-            cause = f"the condition of {listing(map(quote, self.undecided))} depends on data"
+            cause = f"the condition of {listing(map(quote, self.undecided))} is not a constant"
             warnings.warn(f"{cause}, so the graph has both branches, and counts both", Notice, 3)
 
     # Sources
@@ -320,7 +320,12 @@ class _Reader:
                 frame.values[output.name] = variable = self._variable(frame, written)
                 variable.write(self.c, result)
                 written = None
-            elif first and shares and output.kind == "tensor" and shares(frame.recorded(first), frame.recorded(output)):
+            elif (
+                first
+                and shares
+                and output.kind == "tensor"
+                and shares(instruction, *map(frame.recorded, (first, output)))
+            ):
                 base = self._variable(frame, first)
                 frame.values[output.name] = base if base.read(self.c) is result else Variable(result, base)
             else:
@@ -414,7 +419,8 @@ class _Reader:
             assembler.assume(constraint)
         for node in nodes:
             stated = [Stated.of(tensor)._replace(name=names[tensor.name]) for tensor in node.outputs]
-            assembler.add(stated[0].name, node.op, [names[x] for x in node.inputs], stated, scope=node.scope)
+            own = stated[0].name if len(stated) == 1 else assembler.names.claim(node.name.rpartition(".")[0])
+            assembler.add(own, node.op, [names[x] for x in node.inputs], stated, scope=node.scope)
         return assembler.finish(name, [names[output] for output in outputs])
 
     def _final_names(self, nodes: Sequence[Node]) -> dict[str, str]:

@@ -68,7 +68,10 @@ def build_model(document: Mapping[str, Any], settings: Mapping[str, Any]) -> Any
     try:
         with quietly():
             config = kind.from_dict(_with_settings(kind, _cleaned(document), settings))
-            _check_depth(config)
+            for part in _parts(config):
+                _check_depth(part)
+                if hasattr(part, "use_cache"):
+                    part.use_cache = False
             model_class = _model_class(config)
             with torch.device("meta"):
                 return model_class._from_config(config, dtype=config.dtype or torch.float32).eval()
@@ -159,11 +162,17 @@ def _fit_lists_to_layers(fields: dict[str, Any], old: int, new: int, given: Mapp
             fields[key] = [value[layer % old] for layer in range(new)]
 
 
+def _parts(config: Any) -> Iterator[Any]:
+    """A configuration, and those within it."""
+    yield config
+    for value in vars(config).values():
+        if isinstance(value, transformers.PreTrainedConfig):
+            yield from _parts(value)
+
+
 def _check_depth(config: Any) -> None:
     for key, value in vars(config).items():
-        if isinstance(value, transformers.PreTrainedConfig):
-            _check_depth(value)
-        elif key in _LAYER_COUNTS and isinstance(value, int) and value > MAX_LAYERS:
+        if key in _LAYER_COUNTS and isinstance(value, int) and value > MAX_LAYERS:
             raise Error(f"{key} is {value:,}, past the limit of {MAX_LAYERS} for a model that is traced")
 
 

@@ -12,12 +12,13 @@ from ffcli.formats.pytorch.aten import (  # noqa: F401
     layers,
     losses,
     movement,
+    quantization,
     recurrent,
     reduction,
     spectral,
     windows,
 )
-from ffcli.formats.pytorch.aten.table import RULES, Rule
+from ffcli.formats.pytorch.aten.table import RULES, Rule, always
 
 #: Python's operators on symbolic numbers, where ATen has another name.
 _ON_NUMBERS = {
@@ -65,7 +66,7 @@ def meaning_of(target: str) -> Meaning:
     if in_place:
         name = _AUGMENTED.get(name, name[:-1])
     if rule := RULES.get(f"{name}.{overload}") or RULES.get(name):
-        return Meaning(name, rule, in_place and rule.shares is None)  # `t_` and the like change no element
+        return Meaning(name, rule, in_place and rule.shares is not always)  # `t_` and the like change no element
     viewing = name.removesuffix("_copy")
     if rule := RULES.get(f"{viewing}.{overload}") or RULES.get(viewing):
         return Meaning(viewing, rule._replace(shares=None))

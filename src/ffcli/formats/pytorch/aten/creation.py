@@ -10,6 +10,8 @@ from ffcli.formats.pytorch.lowering import Lowering, Operand, Unsupported
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.tensor import Tensor
 
+_MAX_ROWS = 1 << 16
+
 
 def _filling(c: Lowering) -> int:
     return int("ones" in c.name)
@@ -92,3 +94,15 @@ def window(c: Lowering, length: int, periodic: bool = True) -> Tensor:
     level = 0.5 if c.name == "hann_window" else 0.54
     angles = c.mul(c.op("arange", end=length, dtype=c.dtype), 2 * math.pi / (length - (not periodic)))
     return c.add(c.mul(c.op("cos", angles), level - 1), level)
+
+
+@aten("triu_indices tril_indices")
+def triangle_indices(c: Lowering, rows: int, columns: int, offset: int = 0) -> Tensor:
+    kind = c.name.removesuffix("_indices")
+    if rows > _MAX_ROWS:
+        raise Unsupported(f"it has more than {_MAX_ROWS:,} rows")
+    lower = offset if kind == "tril" else offset - 1
+    count = sum(min(max(row + lower + 1, 0), columns) for row in range(rows))
+    inside = c.reshape(c.op(kind, c.full([rows, columns], 1, "int64"), diagonal=offset), [rows * columns])
+    _, places = c.several("topk", inside, k=count if kind == "tril" else rows * columns - count)
+    return c.cast(c.stack([c.div(places, columns), c.binary("mod", places, columns)], 0))

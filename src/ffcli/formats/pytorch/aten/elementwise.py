@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ffcli.formats.pytorch.aten.table import always, aten, if_unchanged
+from ffcli.formats.pytorch.aten.table import always, aten
 from ffcli.formats.pytorch.lowering import Lowering, Operand, Unsupported, promoted
+from ffcli.formats.pytorch.program import Instruction, Recorded
 from ffcli.ir.dtype import is_float
 from ffcli.ir.tensor import Tensor
 from ffcli.ops.complex import PARTS
@@ -69,6 +70,19 @@ def _pair(c: Lowering, a: Operand, b: Operand, dtype: str | None = None) -> tupl
         return c.cast(a, dtype), b
     first, second = (c.cast(x, dtype) if isinstance(x, Tensor) else x for x in (a, b))
     return first, second
+
+
+def if_unchanged(instruction: Instruction, operand: Recorded, result: Recorded) -> bool:
+    """A conversion returns its operand if that is already as asked, unless it is told to copy."""
+    flags = [argument for argument in instruction.arguments if isinstance(argument, bool)]  # non_blocking, copy
+    if flags[1:] == [True] or instruction.keywords.get("copy"):
+        return False
+    return (operand.dtype, operand.strides, operand.device) == (result.dtype, result.strides, result.device)
+
+
+def if_inactive(instruction: Instruction, operand: Recorded, result: Recorded) -> bool:
+    """Dropout returns its operand if it drops nothing."""
+    return not all(instruction.arguments[1:])
 
 
 # Conversions
@@ -154,24 +168,6 @@ def nan_to_num(c: Lowering, x: Tensor, nan: Any = None, posinf: Any = None, negi
     return c.op("nan_to_num", x, nan=nan or 0.0, posinf=posinf, neginf=neginf)
 
 
-@aten("fake_quantize_per_tensor_affine")
-def fake_quantize(c: Lowering, x: Tensor, scale: Operand, zero_point: Operand, low: int, high: int) -> Tensor:
-    if not isinstance(scale, Tensor):
-        return c.op(c.name, x, scale=scale, zero_point=zero_point, quant_min=low, quant_max=high)
-    scale, zero_point = c.cast(scale), c.cast(zero_point)
-    steps = c.div(x, scale)
-    rounded = c.add(steps, c.detach(c.sub(c.op("round", steps), steps)))  # the gradient passes straight through
-    return c.mul(c.sub(c.op("clip", c.add(rounded, zero_point), min=low, max=high), zero_point), scale)
-
-
-@aten("fake_quantize_per_channel_affine")
-def fake_quantize_channels(
-    c: Lowering, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *limits: int
-) -> Tensor:
-    shape = [-1, *[1] * (len(x.shape) - axis - 1)]
-    return fake_quantize(c, x, c.reshape(scale, shape), c.reshape(zero_point, shape), *limits)
-
-
 # Activations
 
 
@@ -246,7 +242,8 @@ def glu(c: Lowering, x: Tensor, dim: int = -1) -> Tensor:
     return c.mul(value, c.op("sigmoid", gate))
 
 
-@aten("dropout native_dropout")
+@aten("native_dropout")
+@aten("dropout", view=if_inactive)
 def dropout(c: Lowering, x: Tensor, rate: float, train: bool | None) -> Tensor:
     return c.op("dropout", x, rate=rate) if rate and train is not False else x
 
@@ -313,6 +310,36 @@ def floor_divide(c: Lowering, a: Operand, b: Operand) -> Tensor:
 def fmod(c: Lowering, a: Operand, b: Operand) -> Tensor:
     a, b = _pair(c, a, b)
     return c.sub(a, c.mul(divide(c, a, b, "trunc"), b))
+
+
+@aten("fmax fmin")
+def extreme_number(c: Lowering, a: Tensor, b: Tensor) -> Tensor:
+    a, b = c.cast(a), c.cast(b)
+    y = c.op(c.name[1:], a, b)
+    return c.where(c.op("isnan", a), b, c.where(c.op("isnan", b), a, y)) if is_float(c.dtype) else y
+
+
+@aten("signbit")
+def signbit(c: Lowering, x: Tensor) -> Tensor:
+    if not is_float(x.dtype):
+        return c.binary("less", x, 0)
+    return c.binary("less", c.add(x, c.op("reciprocal", x)), 0)  # which tells -0.0 from 0.0
+
+
+@aten("copysign")
+def copysign(c: Lowering, x: Tensor, sign: Operand) -> Tensor:
+    magnitude = c.op("abs", c.cast(x))
+    return c.where(signbit(c, c.cast(sign)), c.op("neg", magnitude), magnitude)
+
+
+@aten("heaviside")
+def heaviside(c: Lowering, x: Tensor, at_zero: Tensor) -> Tensor:
+    return c.where(c.binary("equal", x, 0), at_zero, c.binary("greater", x, 0))
+
+
+@aten("ldexp")
+def ldexp(c: Lowering, x: Tensor, exponent: Tensor) -> Tensor:
+    return c.mul(c.cast(x), c.binary("pow", 2, c.cast(exponent)))
 
 
 @aten("hypot")

@@ -6,6 +6,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+from ffcli.formats.pytorch.aten.spectral import conjugate
 from ffcli.formats.pytorch.aten.table import aten
 from ffcli.formats.pytorch.lowering import Lowering, Operand, Unsupported
 from ffcli.ir.dim import Dim
@@ -30,6 +31,11 @@ def matmul(c: Lowering, a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
     return c.op("matmul", c.cast(a), c.cast(b))
 
 
+@aten("vdot")
+def vdot(c: Lowering, a: Tensor, b: Tensor) -> Tensor:
+    return matmul(c, conjugate(c, a), b)
+
+
 @aten("addmm baddbmm addmv addbmm")
 def add_product(c: Lowering, x: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     y = einsum(c, "bij,bjk->ik", [a, b]) if c.name == "addbmm" else matmul(c, a, b)
@@ -42,9 +48,14 @@ def outer(c: Lowering, a: Tensor, b: Tensor) -> Tensor:
     return c.mul(c.unsqueeze(c.cast(a), 1), c.cast(b))
 
 
+@aten("addr")
+def add_outer(c: Lowering, x: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    return c.add(c.mul(c.cast(x), beta), c.mul(outer(c, a, b), alpha))
+
+
 @aten("linalg_vecdot")
 def vecdot(c: Lowering, a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
-    return c.reduce("sum", c.mul(c.cast(a), c.cast(b)), [dim])
+    return c.reduce("sum", c.mul(conjugate(c, c.cast(a)), c.cast(b)), [dim])
 
 
 @aten("linalg_cross")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ffcli.formats.pytorch.aten.table import always, aten
 from ffcli.formats.pytorch.lowering import Lowering, Operand, Unsupported, axes_of
-from ffcli.formats.pytorch.program import Recorded
+from ffcli.formats.pytorch.program import Instruction, Recorded
 from ffcli.ir.dim import Dim, ceil_divide, product
 from ffcli.ir.tensor import Tensor, axis_index, with_size
 
@@ -18,7 +18,7 @@ _FAR = 2**62
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def if_viewable(operand: Recorded, result: Recorded) -> bool:
+def if_viewable(instruction: Instruction, operand: Recorded, result: Recorded) -> bool:
     """A reshape is a view unless it merges dimensions that do not lie end to end in memory."""
     layout: list[tuple[Any, Any]] = list(zip(operand.example_shape, operand.strides, strict=False))
     layout = [(size, stride) for size, stride in reversed(layout) if size != 1]
@@ -305,6 +305,24 @@ def hstack(c: Lowering, tensors: Sequence[Tensor]) -> Tensor:
 @aten("vstack row_stack")
 def vstack(c: Lowering, tensors: Sequence[Tensor]) -> Tensor:
     return cat(c, [c.unsqueeze(x, *range(2 - len(x.shape))) for x in tensors])
+
+
+@aten("column_stack")
+def column_stack(c: Lowering, tensors: Sequence[Tensor]) -> Tensor:
+    return cat(c, [x if len(x.shape) > 1 else c.reshape(x, [-1, 1]) for x in tensors], 1)
+
+
+@aten("dstack")
+def dstack(c: Lowering, tensors: Sequence[Tensor]) -> Tensor:
+    matrices = [c.unsqueeze(x, *range(2 - len(x.shape))) for x in tensors]
+    return cat(c, [c.unsqueeze(x, 2) if len(x.shape) == 2 else x for x in matrices], 2)
+
+
+@aten("block_diag")
+def block_diag(c: Lowering, tensors: Sequence[Tensor]) -> Tensor:
+    blocks = [c.unsqueeze(c.cast(x), *range(2 - len(x.shape))) for x in tensors]
+    widths = [block.shape[1] for block in blocks]
+    return c.concat([c.pad(x, {1: (sum(widths[:n]), sum(widths[n + 1 :]))}) for n, x in enumerate(blocks)], 0)
 
 
 @aten("expand broadcast_to", view=always)

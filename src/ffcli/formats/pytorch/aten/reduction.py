@@ -30,6 +30,11 @@ def nansum(c: Lowering, x: Tensor, dims: Dims = None, keepdim: bool = False) -> 
     return c.reduce("sum", c.where(c.op("isnan", x), 0, x), axes_of(x, dims), keepdim)
 
 
+@aten("nanmean")
+def nanmean(c: Lowering, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return c.div(nansum(c, x, dims, keepdim), c.reduce("sum", c.cast(c.op("equal", x, x)), axes_of(x, dims), keepdim))
+
+
 @aten("count_nonzero")
 def count_nonzero(c: Lowering, x: Tensor, dims: Dims = None) -> Tensor:
     return c.reduce("sum", c.cast(c.cast(x, "bool")), axes_of(x, dims))
@@ -61,6 +66,17 @@ def place_of_extreme(c: Lowering, x: Tensor, dim: int | None = None, keepdim: bo
 @aten("cumsum cumprod")
 def running(c: Lowering, x: Tensor, dim: int) -> Tensor:
     return c.op(c.name, c.cast(x), axis=dim)
+
+
+@aten("cummax cummin logcumsumexp")
+def running_by_prefixes(c: Lowering, x: Tensor, dim: int) -> Tensor:
+    """Each prefix is reduced by itself, which takes the square of the length."""
+    last = c.move(x, [dim], [-1])
+    in_prefix = c.op("greater_equal", c.arange(last.shape[-1], rank=2), c.arange(last.shape[-1]))
+    outside = -math.inf if c.name == "logcumsumexp" else c.unsqueeze(last, -1)
+    prefixes = c.where(in_prefix, c.unsqueeze(last, -2), outside)
+    y = logsumexp(c, prefixes, -1) if c.name == "logcumsumexp" else c.reduce(c.name[3:], prefixes, [-1])
+    return c.move(y, [-1], [dim])
 
 
 @aten("diff")
@@ -117,6 +133,11 @@ def norm(c: Lowering, x: Tensor, order: Any = None, dims: Dims = None, keepdim: 
     if order not in (None, "fro") and len(axes_of(x, dims)) > 1:
         raise Unsupported("it is a matrix norm")
     return vector_norm(c, x, 2 if order == "fro" else order, dims, keepdim)
+
+
+@aten("linalg_matrix_norm.str_ord")
+def matrix_norm(c: Lowering, x: Tensor, order: str = "fro", dims: Dims = (-2, -1), keepdim: bool = False) -> Tensor:
+    return norm(c, x, order, dims, keepdim)
 
 
 @aten("frobenius_norm")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ffcli.formats.pytorch.aten.movement import roll, unfold
-from ffcli.formats.pytorch.aten.table import aten
+from ffcli.formats.pytorch.aten.table import always, aten
 from ffcli.formats.pytorch.lowering import Lowering, axes_of
 from ffcli.ir.dim import Dim
 from ffcli.ir.tensor import Tensor
@@ -30,7 +30,7 @@ def polar(c: Lowering, length: Tensor, angle: Tensor) -> Tensor:
     return c.op("complex", c.mul(length, c.op("cos", angle)), c.mul(length, c.op("sin", angle)))
 
 
-@aten("real imag")
+@aten("real imag", view=always)
 def part(c: Lowering, x: Tensor) -> Tensor:
     return c.op(c.name, x) if x.dtype in PARTS else x
 

@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from ffcli.formats.pytorch.program import Recorded
+from ffcli.formats.pytorch.program import Instruction, Recorded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: Whether a result shares its first operand's memory, from what is recorded of the two.
-Sharing: TypeAlias = Callable[[Recorded, Recorded], bool]
+#: Whether a result shares its first operand's memory, from the instruction and what is recorded of the two.
+Sharing: TypeAlias = Callable[[Instruction, Recorded, Recorded], bool]
 
 
 class Rule(NamedTuple):
@@ -26,14 +26,9 @@ class Rule(NamedTuple):
 RULES: dict[str, Rule] = {}
 
 
-def always(operand: Recorded, result: Recorded) -> bool:
+def always(instruction: Instruction, operand: Recorded, result: Recorded) -> bool:
     """The sharing of a true view."""
     return True
-
-
-def if_unchanged(operand: Recorded, result: Recorded) -> bool:
-    """The sharing of a conversion, which returns its operand if that is already as asked."""
-    return (operand.dtype, operand.strides) == (result.dtype, result.strides)
 
 
 def aten(names: str, *, view: Sharing | None = None) -> Callable[[F], F]:

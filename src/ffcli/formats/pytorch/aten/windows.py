@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -12,7 +13,9 @@ from ffcli.formats.pytorch.aten.table import aten
 from ffcli.formats.pytorch.lowering import Lowering, Unsupported
 from ffcli.ir import ratio
 from ffcli.ir.dim import Dim, product
+from ffcli.ir.dtype import is_float
 from ffcli.ir.tensor import Tensor, integer_shape
+from ffcli.ops.window import per_axis
 
 Ints: TypeAlias = Sequence[int]
 
@@ -77,7 +80,7 @@ def convolution(c: Lowering, x: Tensor, weight: Tensor, bias: Tensor | None, *wi
     return conv(c, x, weight, bias, stride, padding, dilation, groups)
 
 
-@aten(_each_rank("max_pool{}", "max_pool{}_with_indices"))
+@aten(_each_rank("max_pool{}"))
 def max_pool(
     c: Lowering,
     x: Tensor,
@@ -89,6 +92,39 @@ def max_pool(
 ) -> Tensor:
     window = {"kernel": kernel, "stride": stride or None, "padding": padding, "dilation": dilation}
     return _batched(c, x, _rank(c), lambda x: c.op("max_pool", x, ceil_mode=ceil_mode, **window))
+
+
+@aten(_each_rank("max_pool{}_with_indices"))
+def max_pool_with_indices(
+    c: Lowering,
+    x: Tensor,
+    kernel: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    dilation: Ints = (1,),
+    ceil_mode: bool = False,
+) -> list[Tensor]:
+    """An index is the place of a window's largest element in its flattened channel."""
+    y, rank = max_pool(c, x, kernel, stride, padding, dilation, ceil_mode), _rank(c)
+    settings = [per_axis("window", tuple(each), rank) for each in (kernel, stride or kernel, padding, dilation)]
+
+    def windows(source: Tensor, filling: float) -> Tensor:
+        for steps, size, step, pad, gap in zip(y.shape[-rank:], *settings, strict=True):
+            after = (steps - 1) * step + (size - 1) * gap + 1 - pad - source.shape[-rank]
+            source = unfold(c, c.pad(source, {-rank: (pad, after)}, value=filling), -rank, size, step, gap)
+        return c.op("flatten", source, start_axis=-rank)
+
+    seen = windows(c.cast(x, "float64") if not is_float(x.dtype) else x, -math.inf)
+    places = windows(c.reshape(c.arange(product(x.shape[-rank:])), x.shape[-rank:]), 0)
+    largest = c.op("argmax", seen, keepdims=True)
+    return [y, c.squeeze(c.op("gather", c.broadcast(places, seen.shape), largest, axis=-1), -1)]
+
+
+@aten("max_unpool2d max_unpool3d")
+def max_unpool(c: Lowering, x: Tensor, indices: Tensor, sizes: Sequence[Dim], *window: Ints) -> Tensor:
+    leading = x.shape[: -len(sizes)]
+    flat = [c.op("flatten", each, start_axis=len(leading)) for each in (indices, x)]
+    return c.reshape(c.op("scatter", c.full([*leading, product(sizes)], 0), *flat, axis=-1), [*leading, *sizes])
 
 
 @aten(_each_rank("avg_pool{}"))
