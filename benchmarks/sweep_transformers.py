@@ -31,6 +31,8 @@ from ffcli.formats.pytorch.modules import first_line, quietly
 
 #: The CPU time after which an attempt is given up.
 SECONDS = 60
+#: How a model is cut. Some patterns of layers are only valid whole.
+_PREFIXES = (None, 2, 6)
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "encoder_layers", "depth")
 
 
@@ -38,32 +40,42 @@ class OutOfTime(BaseException):
     pass
 
 
-def cut(fields: dict[str, Any]) -> dict[str, Any]:
-    """A configuration with one layer in each of its parts, or two where its layers are of several kinds."""
-    short = {key: cut(value) if isinstance(value, dict) else value for key, value in fields.items()}
-    depths = {key: fields[key] for key in _DEPTHS if type(fields.get(key)) is int and fields[key] > 2}
+def cut(fields: dict[str, Any], prefix: int | None) -> dict[str, Any]:
+    """A configuration with a `prefix` of each part's layers. By default that is one, or two of different kinds."""
+    short = {key: cut(value, prefix) if isinstance(value, dict) else value for key, value in fields.items()}
+    depths = {key: fields[key] for key in _DEPTHS if type(fields.get(key)) is int and fields[key] > (prefix or 2)}
     by_layer = {key: value for key, value in short.items() if isinstance(value, list) and len(value) in depths.values()}
     unlike = {key: [item for item in value if item != value[0]] for key, value in by_layer.items()}
-    layers = 2 if any(unlike.values()) else 1
-    for key, value in by_layer.items():
-        short[key] = [value[0], *(unlike[key] or value)][:layers]
+    layers = prefix or (2 if any(unlike.values()) else 1)
+    for key, value in short.items():
+        if key in by_layer:
+            short[key] = (value if prefix else [value[0], *(unlike[key] or value)])[:layers]
+        elif prefix and depths and "layer" in key and isinstance(value, list | dict):
+            kept = [layer for layer in value if not str(layer).isdecimal() or int(layer) < layers]
+            short[key] = kept if isinstance(value, list) else {layer: value[layer] for layer in kept}
     return short | dict.fromkeys(depths, layers)
+
+
+def build(name: str, prefix: int | None) -> tuple[Any, str]:
+    """The class's default model, cut short, and the text of its config.json."""
+    with quietly(), torch.device("meta"):
+        model_class = getattr(transformers, name)
+        document = cut(json.loads(model_class.config_class().to_json_string(use_diff=False)), prefix)
+        text = json.dumps(document | {"architectures": [name]})
+        plain = json.loads(text, object_hook=lambda found: float(found["__float__"]) if "__float__" in found else found)
+        return model_class(model_class.config_class.from_dict(plain)).eval(), text
 
 
 def attempt(name: str) -> dict[str, Any]:
     """What becomes of one class: read, missed, not exported by PyTorch either, or not even built."""
-    try:
-        with quietly(), torch.device("meta"):
-            model_class = getattr(transformers, name)
-            document = cut(json.loads(model_class.config_class().to_json_string(use_diff=False)))
-            document["architectures"] = [name]
-            text = json.dumps(document)
-            plain = json.loads(
-                text, object_hook=lambda found: float(found["__float__"]) if "__float__" in found else found
-            )
-            model = model_class(model_class.config_class.from_dict(plain)).eval()
-    except Exception as error:
-        return {"outcome": "not built", "why": first_line(error)}
+    for prefix in _PREFIXES:
+        try:
+            model, text = build(name, prefix)
+            break
+        except Exception as error:
+            why = first_line(error)
+    else:
+        return {"outcome": "not built", "why": why}
 
     expected = sum(weight.numel() for weight in model.parameters())
     try:
@@ -75,8 +87,8 @@ def attempt(name: str) -> dict[str, Any]:
             told = [str(notice.message) for notice in notices]
             return {"outcome": "read", "declared": declared, "has_macs": total.macs.complete, "notices": told}
         why = f"{total.parameters.value} parameters, not {expected}"
-    except (ffcli.Error, OutOfTime) as error:
-        why = str(error) or "out of time"
+    except (Exception, OutOfTime) as error:
+        why = f"{type(error).__name__}: {error}"
     return {"outcome": "missed" if _exports(model) else "not exported", "why": why}
 
 

@@ -71,10 +71,8 @@ def _kind(model: object) -> str:
 
 
 def _serialized(model: Any) -> bytes:
-    from google.protobuf.message import EncodeError
-
     try:
         return bytes(model.SerializeToString())
-    except (EncodeError, ValueError):
+    except Exception:  # each implementation of protobuf has its own
         hint = "save it with onnx.save(model, file, save_as_external_data=True), and load the file"
         raise Error("the model is past the 2 GiB that a protocol buffer holds", hint=hint) from None

@@ -51,6 +51,8 @@ class Recurrent(Op):
             raise Error("the input and the recurrence must each have 3 dimensions")
 
         directions, hidden = 2 if self.direction == "bidirectional" else 1, recurrence.shape[2]
+        y: Shape
+        state: Shape
         if self.batch_first:
             batch, steps, features = x.shape
             y, state = (batch, steps, directions, hidden), (batch, directions, hidden)
@@ -86,9 +88,10 @@ class Recurrent(Op):
         return self._run(torch, *tensors)
 
     def _run(self, library: Any, x: Array, weight: Array, recurrence: Array, *optional: Array) -> tuple[Array, ...]:
-        bias, lengths, *initial = (*optional, *[None] * (len(self.optional) - len(optional)))
+        bias, lengths, *initial = [*optional] + [None] * (len(self.optional) - len(optional))
         if self.batch_first:
-            x, *initial = (None if array is None else array.swapaxes(0, 1) for array in (x, *initial))
+            x = x.swapaxes(0, 1)
+            initial = [None if state is None else state.swapaxes(0, 1) for state in initial]
         directions, rows, hidden = recurrence.shape
         zeros = library.zeros((x.shape[1], hidden), dtype=x.dtype)
         if bias is None:

@@ -166,7 +166,7 @@ class GridSample(Op):
         neighbours = [self._neighbours(grid[..., -1 - axis], size) for axis, size in enumerate(space)]
         batch = np.arange(len(x)).reshape(-1, *[1] * len(space))
         channels_last = np.moveaxis(x, 1, -1)
-        y = 0
+        y: Array = 0
         for corner in itertools.product(*neighbours):
             positions, weights = zip(*corner, strict=True)
             y = y + channels_last[(batch, *positions)] * np.prod(weights, axis=0)[..., None]

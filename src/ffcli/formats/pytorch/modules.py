@@ -197,7 +197,7 @@ def _symbol_names(document: dict[str, Any], module: Any, dynamic_shapes: Any, ke
 
 def _failure(error: Exception) -> Error:
     """Why export failed, at the innermost line of the user's code."""
-    frames = []
+    frames: list[traceback.FrameSummary] = []
     for link in _causes(error):
         frames += traceback.extract_tb(link.__traceback__)
     own = [f for f in frames if f.line and not any(Path(f.filename).is_relative_to(path) for path in _LIBRARIES)]

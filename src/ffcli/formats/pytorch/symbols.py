@@ -11,7 +11,7 @@ from ffcli.errors import Error
 from ffcli.formats.pytorch.formulas import parse_formula
 from ffcli.formats.pytorch.program import Formula, Program, Recorded
 from ffcli.ir import dim
-from ffcli.ir.constraints import Constraint
+from ffcli.ir.constraints import Condition, Constraint
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.dim_syntax import to_constraint
 from ffcli.ir.sizes import Sizes
@@ -85,12 +85,13 @@ class Symbols:
                     return False
         return True
 
-    def constraints(self) -> Iterator[Constraint]:
+    def constraints(self) -> Iterator[Condition]:
         """The sizes of inputs that the program was exported for: their ranges, and the equations among them."""
         for guard in self._program.guards[:_MAX_GUARDS]:
             with suppress(Error, LookupError):  # a guard on strides or on nested inputs, or one that is no equation
                 equation = to_constraint(_INPUT_SIZE.sub(self._spell_input_size, guard))
-                if equation.relation != ">=" and equation.symbols <= self.names and _can_fail(equation):
+                is_equation = isinstance(equation, Constraint) and equation.relation != ">="
+                if is_equation and equation.symbols <= self.names and _can_fail(equation):
                     yield equation
         for name, size in self._of_inputs.items():
             least, most = self._program.ranges.get(name, (None, None))
@@ -103,7 +104,7 @@ class Symbols:
         return f"({self.size(self._program.body.tensors[found[1].lower()].shape[int(found[2])])})"
 
 
-def _can_fail(equation: Constraint) -> bool:
+def _can_fail(equation: Condition) -> bool:
     """Most guards always hold, and are there only because PyTorch could not prove it. A spread of sizes tells."""
     random = Random(0)
     for bits in [*range(1, 16)] * 2:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import copy
 import inspect
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -38,7 +39,7 @@ _HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM", 
 
 def trace_model(document: Mapping[str, Any], settings: Mapping[str, Any], fixed: Mapping[str, int]) -> dict[str, Any]:
     """The exported model with all that is needed to read it, as JSON can hold it. `fixed` sizes get no symbol."""
-    with _progress() as progress, mock.patch.object(constants, "HF_HUB_OFFLINE", True):
+    with _progress() as progress, _nothing_from_the_hub():
         model = build_model(document, settings)
         buffers = _buffer_values(model)
         with _counting_layers(model, progress), _masks_as_in_eager_mode(), _solvers_as_in_eager_mode(model):
@@ -79,6 +80,13 @@ def build_model(document: Mapping[str, Any], settings: Mapping[str, Any]) -> Any
         raise
     except Exception as error:
         raise Error(f"transformers cannot make a model of it: {first_line(error)}") from error
+
+
+@contextmanager
+def _nothing_from_the_hub() -> Iterator[None]:
+    """Some classes fetch a backbone's configuration, or kernels, which are remote code."""
+    with mock.patch.object(constants, "HF_HUB_OFFLINE", True), mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"):
+        yield
 
 
 def _config_class(document: Mapping[str, Any]) -> Any:
@@ -156,10 +164,16 @@ def _with_settings(kind: Any, document: dict[str, Any], settings: Mapping[str, A
 
 
 def _fit_lists_to_layers(fields: dict[str, Any], old: int, new: int, given: Mapping[str, Any]) -> None:
-    """Lists with an entry for each layer, such as `layer_types`, are cut short or repeated."""
+    """Lists with an entry for each layer are cut short or repeated, and what names a layer that is gone is dropped."""
     for key, value in fields.items():
-        if isinstance(value, list) and len(value) == old and "layer" in key and key not in given:
+        if "layer" not in key or key in given:
+            continue
+        if isinstance(value, list) and len(value) == old > 0:
             fields[key] = [value[layer % old] for layer in range(new)]
+        elif isinstance(value, list) and all(type(layer) is int for layer in value):
+            fields[key] = [layer for layer in value if layer < new]
+        elif isinstance(value, dict) and all(str(layer).isdecimal() for layer in value):
+            fields[key] = {layer: entry for layer, entry in value.items() if int(layer) < new}
 
 
 def _parts(config: Any) -> Iterator[Any]:
@@ -255,9 +269,9 @@ def _export(model: Any, fixed: Mapping[str, int]) -> tuple[Export, dict[str, int
             return export(model, arguments, axes), {name: EXAMPLE_SIZES[name] for name in sorted(symbols)} | dict(fixed)
         except Error as error:
             failures.append(error)
-    error = failures[0] if failures else Error("it takes no input that an example is known for")
-    error.hint = "build the module yourself, and call ffcli.load(module, inputs=...) on inputs that it can take"
-    raise error.within(type(model).__name__)
+    first = failures[0] if failures else Error("it takes no input that an example is known for")
+    first.hint = "build the module yourself, and call ffcli.load(module, inputs=...) on inputs that it can take"
+    raise first.within(type(model).__name__)
 
 
 def _every_node(graph: Any) -> Iterator[Any]:

@@ -51,7 +51,6 @@ _FORMULAS: dict[str, Callable[[Lowering, Tensor], Tensor]] = {
     "hardsigmoid": lambda c, x: c.div(c.op("clip", c.add(x, 3), min=0, max=6), 6),
     "mish": lambda c, x: c.mul(x, c.op("tanh", c.op("softplus", x))),
     "log_sigmoid": lambda c, x: c.op("neg", c.op("softplus", c.op("neg", x))),
-    "selu": lambda c, x: elu(c, x, _SELU_ALPHA, _SELU_SCALE),
     "sinc": lambda c, x: c.where(c.binary("equal", x, 0), 1, c.div(c.op("sin", y := c.mul(x, math.pi)), y)),
 }
 
@@ -201,6 +200,11 @@ def elu(c: Lowering, x: Tensor, alpha: float = 1, scale: float = 1, input_scale:
         return c.mul(c.op("elu", x), scale)
     below = c.op("expm1", c.mul(c.op("clip", x, max=0), input_scale))
     return c.mul(c.add(c.op("relu", x), c.mul(below, alpha)), scale)
+
+
+@aten("selu")
+def selu(c: Lowering, x: Tensor) -> Tensor:
+    return elu(c, x, _SELU_ALPHA, _SELU_SCALE)
 
 
 @aten("celu")

@@ -9,7 +9,7 @@ from ffcli.formats.pytorch.lowering import Lowering, Operand
 from ffcli.ir.tensor import Tensor, axis_index
 
 
-def _along(c: Lowering, x: Tensor, axis: int, *parameters: Tensor | None) -> list[Operand]:
+def _along(c: Lowering, x: Tensor, axis: int, *parameters: Tensor | None) -> list[Any]:
     """A scale and a zero point for each channel, shaped to broadcast. One that is absent is 0."""
     shape = [-1, *[1] * (len(x.shape) - axis_index(axis, len(x.shape)) - 1)]
     return [0 if parameter is None else c.reshape(parameter, shape) for parameter in parameters]

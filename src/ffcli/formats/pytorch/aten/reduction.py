@@ -11,7 +11,7 @@ from ffcli.formats.pytorch.aten.movement import diagonal
 from ffcli.formats.pytorch.aten.table import aten
 from ffcli.formats.pytorch.lowering import Lowering, Unsupported, axes_of
 from ffcli.ir.dim import Dim, product
-from ffcli.ir.tensor import Tensor, axis_index
+from ffcli.ir.tensor import MAX_RANK, Tensor, axis_index
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -82,7 +82,9 @@ def running_by_prefixes(c: Lowering, x: Tensor, dim: int) -> Tensor:
 @aten("diff")
 def diff(c: Lowering, x: Tensor, times: int = 1, dim: int = -1, before: Any = None, after: Any = None) -> Tensor:
     x = c.concat([c.cast(part) for part in (before, x, after) if part], dim)
-    for _ in range(min(times, x.shape[dim]) if isinstance(x.shape[dim], int) else times):
+    if times > MAX_RANK:
+        raise Unsupported(f"it takes more than {MAX_RANK} differences")
+    for _ in range(times):
         later, earlier = c.slice(x, dim, 1), c.slice(x, dim, None, -1)
         x = c.op("bitwise_xor" if x.dtype == "bool" else "sub", later, earlier)
     return x
@@ -101,7 +103,7 @@ def spread(
     c: Lowering, x: Tensor, dims: Dims = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
 ) -> list[Tensor]:
     if isinstance(dims, bool):  # the overload that takes only `unbiased`
-        dims, unbiased = None, dims
+        return spread(c, x, None, dims)
     x, axes = c.cast(x), axes_of(x, dims)
     lost = int(unbiased) if correction is None else correction
     mean = c.reduce("mean", x, axes, True)
