@@ -20,9 +20,9 @@ from ffcli.text import quote
 
 #: Kernels are timed in bursts, but a long run is held back by the device's power limit. This is the share of a burst's
 #: speed that products keep up, by the device that the kernels were timed on. docs/cost-model.md has the fit.
-SUSTAINED = {"a100": 0.94, "h100": 0.96, "b200": 0.63}
+SUSTAINED = {"a100": 0.95, "h100": 0.99, "b200": 0.645}
 #: Assumed for the devices with no measured run: the mean of those.
-_USUALLY_SUSTAINED = 0.85
+_USUALLY_SUSTAINED = 0.86
 
 #: The share of allocated memory that PyTorch's caching allocator holds besides: the most seen in measured runs.
 FRAGMENTATION = 0.09

@@ -250,7 +250,7 @@ class CostTables:
     def _may_take(self, kind: NodeKind, split: Split) -> bool:
         choices = self.choices
         if split == kind.batch:
-            return choices.mixed and choices.microbatch % choices.tensor == 0
+            return choices.shares_batch
         if split == kind.sequence:  # layers and attention on a sliced sequence would be context parallelism
             works_on_it = isinstance(kind.op, Attending) or (kind.is_layer and not kind.traits.stays_whole)
             return (choices.mixed or choices.sequence_parallel) and not works_on_it

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from functools import cache, cached_property
+from operator import mul
 from typing import NamedTuple
 
 from ffcli.costs.blocks import BlockCost, price_block
@@ -17,15 +18,18 @@ from ffcli.costs.hardware import Hardware
 from ffcli.costs.schedule import Schedule
 from ffcli.costs.state import StateCost, price_state
 from ffcli.costs.step import price_tied_weights
+from ffcli.ops.attention import Attending
+from ffcli.ops.experts import Experts
 from ffcli.parallel.splits import COPY
 from ffcli.search.layouts import CostTables, LayoutProblem, Solution
+from ffcli.search.space import divisors
 from ffcli.search.stages import Fork, branch_stages, heaviest_fork, pipeline_stages
 from ffcli.step.choices import Choices
 from ffcli.step.lowering import lower
 from ffcli.step.model import Model
 from ffcli.step.parameters import Parameter
 from ffcli.step.segments import Partition, Pipeline
-from ffcli.step.sharding import Sharding
+from ffcli.step.sharding import Sharding, head_splits
 from ffcli.step.step import Step
 
 
@@ -34,8 +38,9 @@ class Replica(NamedTuple):
 
     blocks: list[BlockCost]
     parameters: list[tuple[Parameter, ...]]
-    #: The seconds of the whole model, and the bytes that it saves.
+    #: The seconds of the whole model, those of its forward pass, and the bytes that it saves.
     seconds: float
+    forward: float
     saved: float
 
 
@@ -47,30 +52,37 @@ class Pricer:
         self.problem = LayoutProblem(model)
         #: The pipeline for a degree, an interleave and `branches`, or None if the model cannot be cut so.
         self.pipeline = cache(self._make_pipeline)
-        self._solve = cache(self.problem.solve)
+        self._solve = cache(self._pose_and_solve)
         self._shardings: dict[Hashable, Sharding] = {}
         self._replicas: dict[Hashable, Replica] = {}
-        self._states: dict[Hashable, StateCost] = {}
+        self._blocks: dict[Hashable, tuple[BlockCost, tuple[Parameter, ...]]] = {}
+        self._states: dict[Hashable, dict[int, StateCost]] = {}
+        self._totals: dict[Hashable, StateCost] = {}
         self._parameter_lists: dict[tuple[Parameter, ...], tuple[Parameter, ...]] = {}
 
     def solution(self, choices: Choices) -> Solution:
-        """The splits along the tensor axis. They depend on the choices alone, never on what else is being searched."""
-        batch = self.model.batch.size
-        if choices.tensor == 1:
-            return self._solve(Choices(), self.hardware)
-        data = choices.data if choices.mixed else math.gcd(batch, self.hardware.machine.devices // choices.tensor)
-        microbatch = batch // data
-        if choices.mixed and choices.microbatch % choices.tensor:
-            microbatch = _largest_without(microbatch, choices.tensor)
-        posed = Choices(
-            data=data,
-            tensor=choices.tensor,
-            microbatch=microbatch,
-            sequence_parallel=choices.sequence_parallel,
-            flash_attention=choices.flash_attention,
-            mixed=choices.mixed,
+        """The splits along the tensor axis.
+
+        They are found once for each tensor degree and way to use it, with as many replicas as there can be. So they
+        depend on the strategy alone, never on what else is being searched.
+        """
+        tensor = choices.tensor
+        return self._solve(
+            tensor, choices.sequence_parallel, choices.flash_attention, choices.mixed, choices.shares_batch
         )
-        return self._solve(posed, self.hardware)
+
+    def _pose_and_solve(
+        self, tensor: int, sequence_parallel: bool, flash: bool, mixed: bool, shares_batch: bool
+    ) -> Solution:
+        batch = self.model.batch.size
+        data = math.gcd(batch // tensor if shares_batch else batch, self.hardware.machine.devices // tensor)
+        microbatch = batch // data
+        if mixed and not shares_batch:
+            microbatch = next(size for size in divisors(microbatch)[::-1] if size % tensor)
+        posed = Choices(data=data, tensor=tensor, microbatch=microbatch, mixed=mixed)
+        return self.problem.solve(
+            posed._replace(sequence_parallel=sequence_parallel, flash_attention=flash), self.hardware
+        )
 
     def sharding(self, choices: Choices) -> Sharding:
         """The layouts of a strategy, on its own mesh."""
@@ -90,37 +102,43 @@ class Pricer:
         """The cost of each kind of segment under a strategy. By default the segments are the model's blocks."""
         partition = partition or self.problem.blocks
         alone = self._fewest_replicas(choices)
-        key = partition, alone
-        if key not in self._replicas:
-            sharding = self.sharding(alone)
-            blocks, parameters = [], []
-            for segment in partition.examples:
-                block = lower(segment, sharding, alone)
-                blocks.append(price_block(block, self.hardware, sharding.mesh))
-                nameless = tuple([parameter._replace(name="") for parameter in block.parameters])
-                parameters.append(self._parameter_lists.setdefault(nameless, nameless))
-            seconds = sum(count * block.seconds for count, block in zip(partition.counts, blocks, strict=True))
-            saved = sum(count * block.saved.total for count, block in zip(partition.counts, blocks, strict=True))
-            self._replicas[key] = Replica(blocks, parameters, seconds, saved)
-        return self._replicas[key]
+        if (partition, alone) not in self._replicas:
+            priced = [self._block(partition, kind, alone) for kind in range(len(partition.examples))]
+            blocks, parameters = [block for block, _ in priced], [held for _, held in priced]
+            seconds = forward = saved = 0.0
+            for count, block in zip(partition.counts, blocks, strict=True):
+                seconds += count * block.seconds
+                forward += count * block.forward
+                saved += count * block.saved.total
+            self._replicas[partition, alone] = Replica(blocks, parameters, seconds, forward, saved)
+        return self._replicas[partition, alone]
 
     def states(self, replica: Replica, choices: Choices) -> list[StateCost]:
         """The cost of each kind of segment's parameters."""
         accumulates = choices.microbatches(self.model.batch.size) > 1
-        setting = choices.mesh, choices.shard_optimizer, choices.shard_weights, accumulates
+        stored = Choices(choices.data, choices.context, choices.tensor, 1, choices.expert, choices.shard_group)
+        if self._weights_ignore_context:  # replicas of either kind are then alike
+            stored = stored._replace(data=choices.replicas, context=1)
+        stored = stored._replace(shard_optimizer=choices.shard_optimizer, shard_weights=choices.shard_weights)
+        known = self._states.setdefault((stored, accumulates), {})
         found = []
         for parameters in replica.parameters:
-            key = id(parameters), setting
-            if key not in self._states:
+            if id(parameters) not in known:
                 workload = self.model.workload
-                self._states[key] = price_state(parameters, workload, choices, self.hardware, accumulates=accumulates)
-            found.append(self._states[key])
+                known[id(parameters)] = price_state(
+                    parameters, workload, stored, self.hardware, accumulates=accumulates
+                )
+            found.append(known[id(parameters)])
         return found
 
-    def state_bytes(self, replica: Replica, choices: Choices) -> float:
-        """The weights, gradients and optimizer state of all the model's blocks, on one device of each stage."""
-        pairs = zip(self.problem.blocks.counts, self.states(replica, choices), strict=True)
-        return sum([count * (state.weights + state.optimizer + state.gradients) for count, state in pairs])
+    def total_state(self, replica: Replica, choices: Choices) -> StateCost:
+        """The cost of the parameters of all the model's blocks, summed over one device of each stage."""
+        states = self.states(replica, choices)
+        key = tuple(map(id, states))
+        if key not in self._totals:
+            counts = self.problem.blocks.counts
+            self._totals[key] = StateCost(*(sum(map(mul, counts, column)) for column in zip(*states, strict=True)))
+        return self._totals[key]
 
     def slices_logits(self, choices: Choices) -> bool:
         """Whether the logits are made in slices of the vocabulary."""
@@ -135,7 +153,7 @@ class Pricer:
         for kind, split in zip(self.problem.kinds, self.solution(choices).splits, strict=True):
             if split != kind.batch and (split.name != COPY or (kind.batch and kind.is_layer)):
                 return False
-        return choices.microbatch % choices.tensor == 0
+        return choices.shares_batch
 
     def schedule(self, pipeline: Pipeline, choices: Choices) -> Schedule:
         """A strategy's step, priced."""
@@ -143,10 +161,35 @@ class Pricer:
         tied = price_tied_weights(pipeline, replica.parameters, choices, self.hardware)
         return Schedule(pipeline, replica.blocks, self.states(replica, choices), tied, choices, self.hardware)
 
+    def _block(self, partition: Partition, kind: int, alone: Choices) -> tuple[BlockCost, tuple[Parameter, ...]]:
+        """One kind of segment, lowered and priced, with its parameters. Equal lists of those are one object."""
+        segment, model = partition.examples[kind], self.model
+        if alone.expert > 1 and not any(isinstance(model.kinds[place].op, Experts) for place in segment.nodes):
+            if not any(model.info[name].holds_experts for name in segment.weights):
+                alone = self._fewest_replicas(alone._replace(expert=1))
+        sharding = self.sharding(alone)
+        key = partition, partition.structures[kind], alone, *map(sharding.made, segment.inputs)
+        if key not in self._blocks:
+            block = lower(segment, sharding, alone)
+            nameless = tuple([parameter._replace(name="") for parameter in block.parameters])
+            parameters = self._parameter_lists.setdefault(nameless, nameless)
+            self._blocks[key] = price_block(block, self.hardware, sharding.mesh), parameters
+        return self._blocks[key]
+
+    @cached_property
+    def _weights_ignore_context(self) -> bool:
+        """Whether no weight is sliced along with the batch or the sequence, as a table of positions may be."""
+        for kind in self.model.distinct_kinds:
+            heads = head_splits(kind) if isinstance(kind.op, Attending) else []
+            for split in filter(None, (kind.batch, kind.sequence, *heads)):
+                if any(x.from_weights and role != "copy" for x, role in zip(kind.operands, split.inputs, strict=True)):
+                    return False
+        return True
+
     def _fewest_replicas(self, choices: Choices) -> Choices:
         """The choices that bear on one replica's blocks, on the smallest mesh where those cost the same."""
         data = choices.data
-        if self.model.replicas_are_independent and not choices.mixed:
+        if self.model.replicas_are_independent:
             data = max(1, choices.expert // (choices.tensor * choices.context))
         return choices._replace(
             data=data,
@@ -183,11 +226,3 @@ class Pricer:
         tables = CostTables(self.model, choices, self.hardware)
         seconds = {kind: tables.node_seconds(kind, tables.options(kind)[0][1]) for kind in self.model.distinct_kinds}
         return [seconds[kind] for kind in self.model.kinds]
-
-
-def _largest_without(number: int, factor: int) -> int:
-    """A large divisor of a number that `factor` does not divide."""
-    prime = next(candidate for candidate in range(2, factor + 1) if factor % candidate == 0)
-    while number % factor == 0:
-        number //= prime
-    return number

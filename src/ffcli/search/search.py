@@ -22,7 +22,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -31,14 +31,14 @@ from ffcli.search.adaptation import Adaptation, Adapter
 from ffcli.search.pricing import Pricer, Replica
 from ffcli.search.space import Space
 from ffcli.search.trainers import refusal
-from ffcli.step.choices import Choices, Pins
+from ffcli.step.choices import Choices, Pins, Recompute
 from ffcli.step.model import Model
 from ffcli.step.stacks import MEGATRON
 
 #: Steps that differ by less than this are a tie, since the estimates cannot tell them apart.
 NEAR_TIE = 1.02
 #: So many other meshes are sought to compare with, if they are no more than this much slower.
-RUNNERS_UP, _RUNNER_UP_REACH = 3, 1.1
+RUNNERS_UP, _RUNNER_UP_REACH = 3, 1.05
 #: Once a microbatch fits, smaller ones are tried only this far apart.
 _MICROBATCH_SPACING = 1.3
 
@@ -217,6 +217,22 @@ class Search:
         return Candidate(choices, seconds, peak, self.hardware.fits(peak), refusal(self.model, choices))
 
 
+class _Branch(NamedTuple):
+    """A subtree: a mesh, its microbatch sizes from the largest down, and the recomputations that are left to try."""
+
+    mesh: Choices
+    sizes: list[int]
+    recomputations: Sequence[Recompute]
+    bound: float
+
+
+class _Ways(NamedTuple):
+    """The ways to store the weights that may fit, each with a lower bound on its time, and whether any cannot."""
+
+    fitting: list[tuple[float, Choices]]
+    overflows: bool
+
+
 class _BranchAndBound:
     """One search, among the strategies that the stack can launch, or among those that it cannot."""
 
@@ -237,6 +253,7 @@ class _BranchAndBound:
         self.found: list[Candidate] = []
         self._queue: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
+        self._shardings = cache(self._list_shardings)
         #: For each family that was priced, the least seconds that its devices could take for the batch.
         self._ideal: dict[Choices, float] = {}
 
@@ -285,68 +302,107 @@ class _BranchAndBound:
             meshes = [mesh._replace(loss_parallel=settled.loss_parallel) for mesh in meshes]
             ideal = self._ideal[family] = self._ideal_seconds(settled)
         for mesh in meshes:
-            sizes = self.space.microbatches(mesh)
-            for recompute in self.space.recomputations() if sizes else ():
-                choices = mesh._replace(recompute=recompute)
-                bound = ideal * self._bubble(mesh, sizes[-1])
-                self._push(bound, partial(self._open_mesh, choices, sizes, bound))
+            # A microbatch that the tensor axis can share has another layout, and so other bounds.
+            for shares_batch in (False, True) if mesh.mixed else (False,):
+                sizes = [
+                    size
+                    for size in self.space.microbatches(mesh)
+                    if (mesh.mixed and size % mesh.tensor == 0) == shares_batch
+                ]
+                if sizes:
+                    branch = _Branch(mesh, sizes, self.space.recomputations(), ideal * self._bubble(mesh, sizes[-1]))
+                    self._push(branch.bound, partial(self._open_mesh, branch))
 
-    def _open_mesh(self, mesh: Choices, sizes: Iterable[int], bound: float) -> None:
-        """Drop the microbatches whose saved activations alone would overflow, and start with the largest left."""
-        sizes = list(sizes)
+    def _open_mesh(self, branch: _Branch) -> None:
+        """Drop the microbatches that are sure to overflow or to be slow, by what the whole batch costs in one piece."""
+        mesh, sizes, bound = branch.mesh._replace(recompute=branch.recomputations[0]), branch.sizes, branch.bound
         if not mesh.mixed:
-            whole = self._whole_batch(mesh)
-            per_sample = whole.saved / (self.batch // _fewest_replicas(mesh)) / mesh.pipeline
-            room = self.room - self._least_state(mesh._replace(microbatch=sizes[-1]), whole)
-            sizes = [size for size in sizes if size * per_sample <= room]
-            if sizes:
-                bound = max(bound, self._ideal_seconds(mesh) * self._bubble(mesh, sizes[-1]))
+            whole, samples = self._whole_batch(mesh), self.batch // _fewest_replicas(mesh)
+            bounds = {}
+            for size in sizes:
+                ways = self._ways(mesh._replace(microbatch=size), whole, size / samples)
+                if ways.overflows:
+                    branch = self._recompute_more(branch, whole.forward / whole.seconds)
+                bounds[size] = min([least for least, _ in ways.fitting], default=math.inf)
+            sizes = [size for size in sizes if bounds[size] <= self.limit and bounds[size] < math.inf]
+            bound = max(bound, min(bounds.values()))
         if sizes:
-            self._push(bound, partial(self._open_microbatch, mesh, sizes, bound))
+            self._push(bound, partial(self._open_microbatch, branch._replace(mesh=mesh, sizes=sizes, bound=bound)))
 
-    def _open_microbatch(self, mesh: Choices, sizes: list[int], bound: float) -> None:
-        """Price the first of these sizes, and leave the rest for later with the bound that it gives."""
-        choices = self.search.settle(mesh._replace(microbatch=sizes[0]), self.space)
-        rest, work = sizes[1:], 0.0
-        if choices is not None:
-            count = choices.microbatches(self.batch)
-            replica = self.search.pricer(choices).replica(choices)
-            work = replica.seconds * count / choices.pipeline
-            if work * self._bubble(choices, choices.microbatch) > self.limit or self._price_leaves(
-                choices, replica, work
-            ):
-                rest = [size for size in rest if size * _MICROBATCH_SPACING <= sizes[0] or size == rest[-1]]
+    def _open_microbatch(self, branch: _Branch) -> None:
+        """Price the largest microbatch, and leave the rest for later with the bound that it gives."""
+        size, *rest = branch.sizes
+        choices = self.search.settle(branch.mesh._replace(microbatch=size), self.space)
+        if choices is None:
+            return
+        replica = self.search.pricer(choices).replica(choices)
+        work = replica.seconds * choices.microbatches(self.batch) / choices.pipeline
+        if self._price_leaves(choices, replica):
+            branch = self._recompute_more(branch, replica.forward / (replica.seconds or 1))
+        else:
+            rest = [other for other in rest if other * _MICROBATCH_SPACING <= size or other == rest[-1]]
         if rest:
-            if mesh.mixed and any(size % mesh.tensor == 0 for size in rest) and sizes[0] % mesh.tensor:
-                work = 0.0  # a microbatch that the tensor axis can split has another layout
-            bound = max(bound, work * self._bubble(mesh, rest[-1]))
-            self._push(bound, partial(self._open_microbatch, mesh, rest, bound))
+            bound = max(branch.bound, work * self._bubble(choices, rest[-1]))
+            self._push(bound, partial(self._open_microbatch, branch._replace(sizes=rest, bound=bound)))
 
-    def _price_leaves(self, choices: Choices, replica: Replica, work: float) -> bool:
-        """Price every way to store and to interleave. Returns whether the way with least traffic fits."""
-        search, count = self.search, choices.microbatches(self.batch)
-        pricer, interleaves = search.pricer(choices), self.space.interleaves(choices)
-        fits_unsharded = False
-        for stored in self.space.shardings(choices):
-            if stored.is_hybrid and fits_unsharded and not self.space.pins.shard_group:
+    def _recompute_more(self, branch: _Branch, forward_share: float) -> _Branch:
+        """Queue a branch again with the next recomputation, which can pay only now that something has overflowed."""
+        if len(branch.recomputations) > 1:
+            bound = branch.bound
+            if branch.recomputations[1] == "full" and self.model.is_transformer and len(self.model.layers) >= 8:
+                bound *= 1 + forward_share / 4  # its layers are at least half its work, and repeat half of theirs
+            self._push(
+                bound, partial(self._open_mesh, branch._replace(recomputations=branch.recomputations[1:], bound=bound))
+            )
+        return branch._replace(recomputations=branch.recomputations[:1])
+
+    def _ways(self, choices: Choices, replica: Replica, scale: float = 1.0) -> _Ways:
+        """Bound each way to store the weights, as if the stages were even. A microbatch costs `scale` times `replica`."""
+        hardware, pricer, width = self.search.hardware, self.search.pricer(choices), choices.pipeline
+        count = choices.microbatches(self.batch)
+        seconds, in_flight = scale * replica.seconds / width, 1.0
+        if self.model.is_transformer and not choices.branches:
+            in_flight = sum([min(count, later + 1) for later in range(width)]) / width
+        activations = in_flight * scale * replica.saved / width
+        work = count * seconds * self._bubble(choices, choices.microbatch)
+        has_gradients = count > 1 or hardware.stack.accumulates_in_place
+        fitting, overflows = [], False
+        for way in self._shardings(choices._replace(microbatch=1, recompute="none")):
+            stored = way._replace(microbatch=choices.microbatch, recompute=choices.recompute)
+            state = pricer.total_state(replica, stored)
+            gradients = state.gradients / width
+            held = activations + gradients if has_gradients else max(activations, gradients)
+            if (state.weights + state.optimizer) / width + held > self.room:
+                overflows = True
                 continue
-            if self.launchable and refusal(self.model, stored):
-                continue
-            state = pricer.state_bytes(replica, stored) / choices.pipeline
-            if state + replica.saved / choices.pipeline > self.room:
-                continue
+            each = hardware.exposed((state.forward_traffic + state.backward_traffic) / width, seconds)
+            once = hardware.exposed((state.reduction + state.gathering) / width, seconds) + state.update / width
+            fitting.append((work + count * each + once + hardware.step_seconds, stored))
+        return _Ways(fitting, overflows)
+
+    def _list_shardings(self, mesh: Choices) -> list[Choices]:
+        return [way for way in self.space.shardings(mesh) if not (self.launchable and refusal(self.model, way))]
+
+    def _price_leaves(self, choices: Choices, replica: Replica) -> bool:
+        """Price every way to store and to interleave that may be near the best. Returns whether one overflowed."""
+        ways, interleaves = self._ways(choices, replica), self.space.interleaves(choices)
+        count, overflows = choices.microbatches(self.batch), ways.overflows
+        work = count * replica.seconds / choices.pipeline
+        least_bubble = work * (self._bubble(choices, choices.microbatch) - 1)
+        for bound, stored in sorted(ways.fitting, key=lambda way: way[0]):
             for interleave in reversed(interleaves):
-                waiting = 0.0 if choices.branches else (choices.pipeline - 1) / (interleave * count)
-                if work * (1 + waiting) > self.limit:
+                bubble = 0.0 if choices.branches else work * (choices.pipeline - 1) / (interleave * count)
+                if bound - least_bubble + bubble > self.limit:
                     break
                 leaf = stored._replace(interleave=interleave)
                 if (refusal(self.model, leaf) is None) != self.launchable:
                     continue
-                candidate = search.price(leaf, self.limit, self.room)
+                candidate = self.search.price(leaf, self.limit, math.inf)
                 if candidate and candidate.fits:
                     self._keep(candidate)
-                    fits_unsharded = fits_unsharded or not stored.shard_weights
-        return fits_unsharded
+                elif candidate:
+                    overflows = True
+        return overflows
 
     def _keep(self, candidate: Candidate) -> None:
         self.found.append(candidate)
@@ -363,10 +419,6 @@ class _BranchAndBound:
     def _ideal_seconds(self, choices: Choices) -> float:
         used = _fewest_replicas(choices) * choices.context * choices.tensor
         return self._whole_batch(choices).seconds * used / self.devices
-
-    def _least_state(self, mesh: Choices, replica: Replica) -> float:
-        ways = [way for way in self.space.shardings(mesh) if not (self.launchable and refusal(self.model, way))]
-        return self.search.pricer(mesh).state_bytes(replica, ways[-1]) / mesh.pipeline if ways else math.inf
 
     def _bubble(self, mesh: Choices, microbatch: int) -> float:
         """The least that a pipeline multiplies the time by, with microbatches no smaller than this."""

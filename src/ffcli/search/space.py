@@ -33,6 +33,8 @@ class Space:
         pins.check(devices, model.batch.size)
         self.model, self.devices, self.pins, self.last_resort = model, devices, pins, last_resort
         self._layers = [kind for kind in model.distinct_kinds if kind.is_layer and not isinstance(kind.op, Experts)]
+        #: The interleaves that a pipeline of some degree may have under some microbatch, in rising order.
+        self.possible_interleaves = cache(self._possible_interleaves)
         self._experts = math.gcd(*(kind.op.experts for kind in model.distinct_kinds if isinstance(kind.op, Experts)))
 
     def families(self) -> Iterator[Choices]:
@@ -95,8 +97,7 @@ class Space:
             return [1] if self.pins.interleave in (None, 1) else []
         return self.possible_interleaves(width)
 
-    def possible_interleaves(self, width: int) -> Sequence[int]:
-        """Those that a pipeline of this degree may have under some microbatch, in rising order."""
+    def _possible_interleaves(self, width: int) -> Sequence[int]:
         if width == 1:
             return [1]
         blocks = len(self.model.bounds) - 1

@@ -70,6 +70,11 @@ class Choices(NamedTuple):
         return self.shard_group is not None and self.shard_group < self.replicas
 
     @property
+    def shares_batch(self) -> bool:
+        """Whether the tensor axis may split a microbatch's samples."""
+        return self.mixed and self.microbatch % self.tensor == 0
+
+    @property
     def has_mesh(self) -> bool:
         """Whether the groups of experts and of shards line up with the other degrees."""
         return device_mesh(self.degrees, self.expert, self.shard_group) is not None

@@ -50,10 +50,17 @@ class Partition:
         #: The kind of each segment, and the first segment of each kind.
         self.kinds: list[int] = []
         self.examples: list[Segment] = []
+        #: For each kind, a number that is the same for kinds which differ only in the nodes that make their inputs.
+        self.structures: list[int] = []
+        structures: dict[Hashable, int] = {}
         for segment in self.segments:
-            self.kinds.append(numbers.setdefault(self._signature(segment, labels), len(numbers)))
+            structure = structures.setdefault(self._structure(segment, labels), len(structures))
+            makers = [model.makers.get(name) for name in segment.inputs]
+            key = structure, *(maker and (labels[maker[0]], maker[1]) for maker in makers)
+            self.kinds.append(numbers.setdefault(key, len(numbers)))
             if len(numbers) > len(self.examples):
                 self.examples.append(segment)
+                self.structures.append(structure)
         #: How many segments there are of each kind.
         self.counts = [count for _, count in sorted(Counter(self.kinds).items())]
 
@@ -117,13 +124,13 @@ class Partition:
         made_in = self.segment_of[maker[0]]
         return made_in == number - 1 and self.segment_of[readers[-1][0]] <= number
 
-    def _signature(self, segment: Segment, labels: Sequence[Hashable]) -> Hashable:
+    def _structure(self, segment: Segment, labels: Sequence[Hashable]) -> Hashable:
         model = self.model
         results = set(model.results.values())
         inputs = []
         for name in segment.inputs:
             maker = model.makers.get(name)
-            inputs.append((maker and (labels[maker[0]], maker[1]), name in segment.own_inputs))
+            inputs.append((maker and model.kinds[maker[0]].saves_output, name in segment.own_inputs))
         outputs = []
         for place in segment.nodes:
             for index, tensor in enumerate(model.nodes[place].outputs):

@@ -68,10 +68,10 @@ PYTORCH = Stack(
     dispatches_by_node=False,
     constants=Constants(
         attention_speed=1.0,
-        weight_overlap=0.54,
-        activation_overlap=0.25,
+        weight_overlap=0.49,
+        activation_overlap=0.22,
         launch_seconds=8e-6,
-        routing_seconds=1.3e-3,
+        routing_seconds=1.35e-3,
         step_seconds=0.0,
     ),
 )
@@ -91,12 +91,12 @@ MEGATRON = Stack(
     has_wide_adapters=False,
     dispatches_by_node=True,
     constants=Constants(
-        attention_speed=0.89,
+        attention_speed=0.86,
         weight_overlap=1.0,
-        activation_overlap=0.26,
-        launch_seconds=1.1e-4,
-        routing_seconds=1.3e-3,
-        step_seconds=0.015,
+        activation_overlap=0.22,
+        launch_seconds=1.04e-4,
+        routing_seconds=1.35e-3,
+        step_seconds=0.027,
     ),
 )
 
