@@ -53,3 +53,15 @@ def test_a_broken_constraint_names_the_node_that_needs_it(cli):
     assert first.endswith('n=5 breaks the constraint "n == 8 or n == 1"')
     assert second.startswith('  node "sum" (add): sizes 5 and 8')
     assert "constraints" not in cli("infer-shapes", "-", "--dim", "n=1", stdin=graph).json
+
+
+def test_a_table_of_positions_limits_the_length_but_a_saved_graph_still_opens(cli):
+    def graph(length):
+        table = {"num_embeddings": 64, "embedding_dim": 4}
+        positions = {"name": "positions", "op": "arange", "attrs": {"end": length}}
+        return {"nodes": [positions, {"name": "wpe", "op": "embedding", "inputs": ["positions"], "attrs": table}]}
+
+    assert cli("infer-shapes", "-", stdin=graph("seq")).json["constraints"] == ["64 >= seq"]
+    error = cli("infer-shapes", "-", "--dim", "seq=65", stdin=graph("seq")).err
+    assert 'node "wpe" (embedding): positions up to 65 are looked up in a table of 64' in error
+    assert cli("infer-shapes", "-", stdin=graph(65)).code == 0

@@ -137,3 +137,14 @@ def test_an_onnx_node_has_the_rank_checks_of_its_equivalent(cli, kind):
     graph["nodes"][1]["inputs"].append("w")
     graph["nodes"].append({"name": "w", "op": "weight", "attrs": {"shape": [1, 2, 3, 3]}})
     assert "dimensions" in cli("infer-shapes", "-", stdin=graph).err
+
+
+def test_a_files_constraints_stay_as_written_and_inference_adds_only_what_they_lack(cli):
+    nodes = [
+        {"name": "x", "op": "input", "attrs": {"shape": ["n", "m"]}},
+        {"name": "even", "op": "input", "attrs": {"shape": ["2*(n//2)", 8]}},
+        {"name": "y", "op": "add", "inputs": ["x", "even"]},
+    ]
+    saved = cli("export-json", "-", stdin={"constraints": ["n == 2*(n//2)"], "nodes": nodes}).json
+    assert saved["constraints"] == ["n == 2*(n//2)", "m == 8 or m == 1"]
+    assert cli("export-json", "-", stdin=saved).json == saved

@@ -8,11 +8,12 @@ from contextvars import ContextVar
 from dataclasses import replace
 
 from ffcli.builder.inference import Inference, check_arity, infer
-from ffcli.builder.lookups import require_rows
+from ffcli.builder.lookups import LOOKUPS, rows_needed
 from ffcli.builder.origins import trace
 from ffcli.builder.stated import Stated, reconcile
 from ffcli.errors import Error, LeaveOut, unknown
 from ffcli.ir.constraints import Condition
+from ffcli.ir.dim import at_most
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_DEVICES, MAX_NODES, Graph, Mesh, Node, mesh_size
 from ffcli.ir.initializer import Initializer
@@ -50,7 +51,11 @@ class Assembler:
     """Adds nodes in topological order, inferring each one's outputs and the weights that it leaves out."""
 
     def __init__(self, mesh: Mesh = (), *, checks_lookups: bool = False) -> None:
-        """With `checks_lookups`, a table that a range of positions is looked up in must be long enough."""
+        """A table that a range of positions is looked up in limits the range, which is a constraint on its symbols.
+
+        With `checks_lookups`, a range that is sure to be too long is an error. A saved graph is let off, so that it
+        still opens.
+        """
         _check_mesh(mesh)
         self.mesh = mesh
         self.has_faults = False
@@ -62,7 +67,8 @@ class Assembler:
         # Models repeat their layers, so most nodes have been inferred before.
         self._inferred: dict[tuple[object, ...], tuple[Op, Inference]] = {}
         self._types: dict[TensorType, TensorType] = {}
-        self._lookup_sources: dict[str, Node] | None = {} if checks_lookups else None
+        self._checks_lookups = checks_lookups
+        self._made_by: dict[str, Node] = {}
 
     def assume(self, constraint: Condition) -> None:
         """Take a constraint that a file or another graph states."""
@@ -95,8 +101,8 @@ class Assembler:
                 need_rank_of_alias(spelt, first.type.shape)
             made = len(self.sizes.fresh_symbols)
             op, inference = self._infer(op, inputs)
-            if self._lookup_sources is not None and op.name == "take":
-                require_rows(op, inputs, self.tensors, self._lookup_sources, self.sizes)
+            if op.name in LOOKUPS:
+                self._require_rows(op, inputs)
             fresh = self.sizes.fresh_symbols[made:]
             tensors = self._outputs(name, inference.outputs, outputs, fresh)
         except Error as error:
@@ -111,8 +117,7 @@ class Assembler:
         node = self.nodes[name] = Node(name, op, tuple(inputs), tensors, scope, inference.mapping, stage)
         for tensor in tensors:
             self.tensors[tensor.name] = tensor
-        if self._lookup_sources is not None and tensors:
-            self._lookup_sources[tensors[0].name] = node
+            self._made_by[tensor.name] = node
         return node
 
     def add_like(self, earlier: Node, name: str, inputs: tuple[str, ...], output: str, scope: tuple[str, ...]) -> Node:
@@ -121,8 +126,7 @@ class Assembler:
             return self.add(name, earlier.op, inputs, [Stated(output)])  # which says what is wrong
         tensor = self.tensors[output] = Tensor(output, earlier.outputs[0].type)
         node = self.nodes[name] = Node(name, earlier.op, inputs, (tensor,), scope)
-        if self._lookup_sources is not None:
-            self._lookup_sources[output] = node
+        self._made_by[output] = node
         return node
 
     def resolved(self, op: Op, inputs: Sequence[str]) -> Op:
@@ -134,6 +138,13 @@ class Assembler:
             return op if any(tensor.parallel for tensor in operands) else op.resolved(operands, self.sizes)
         except Error:  # adding the node finds the same fault, and says where it is
             return op
+
+    def _require_rows(self, op: Op, inputs: Sequence[str]) -> None:
+        if (found := rows_needed(op, inputs, self.tensors, self._made_by)) is None:
+            return
+        rows, needed = found
+        if self._checks_lookups or at_most(needed, rows) is None:
+            self.sizes.at_least(rows, needed, f"positions up to {needed} are looked up in a table of {rows}")
 
     def _explain(self, error: Error, name: str, op: Op, inputs: Sequence[str], imported_as: str | None) -> None:
         """Add to a rule's short cause: the node, its operands, and where the sizes that do not fit arose."""

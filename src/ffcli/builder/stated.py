@@ -33,7 +33,7 @@ class Stated(NamedTuple):
 
 def reconcile(stated: Stated, inferred: TensorType, fresh: Collection[str]) -> Tensor:
     """The tensor that results. `fresh` are the symbols that this node's rule has just made."""
-    if stated.shape is stated.dtype is stated.parallel is None and not stated.declared:
+    if stated.shape is None and stated.dtype is None and stated.parallel is None and not stated.declared:
         return Tensor(stated.name, inferred, stated.create_grad)
     declared = stated.declared and inferred.shape is None
     if declared:

@@ -12,6 +12,7 @@ from ffcli.builder.stated import Stated
 from ffcli.errors import Error, unknown, within
 from ffcli.formats.graph_schema import VERSION, GraphFile, NodeEntry, OutputEntry
 from ffcli.formats.json_layout import layout_json, one_line
+from ffcli.ir.constraints import Condition
 from ffcli.ir.dim import symbols
 from ffcli.ir.dim_syntax import to_constraint
 from ffcli.ir.fields import plain
@@ -19,6 +20,7 @@ from ffcli.ir.frozen import FrozenMap, thaw
 from ffcli.ir.graph import MAX_NODES, Graph, MeshAxis, Node, TaskAxis
 from ffcli.ir.op import Op, find_operator
 from ffcli.ir.order import topological_order
+from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Parallel, Tensor
 from ffcli.text import quote
 
@@ -41,6 +43,7 @@ def read_graph(document: dict[str, Any]) -> Graph:
     with within("constraints"):
         for text in file.constraints:
             assembler.assume(to_constraint(text))
+    written = list(assembler.sizes.constraints)
     for index in _order(entries, ops, stated):
         entry, op = entries[index], ops[index]
         assembler.add(entry.name, op, entry.inputs, stated[index], scope=entry.scope, stage=entry.stage, spelt=entry.op)
@@ -48,7 +51,16 @@ def read_graph(document: dict[str, Any]) -> Graph:
         plan = None if file.plan is None else FrozenMap(file.plan)
     with within("metadata"):
         metadata = FrozenMap(file.metadata)
-    return replace(assembler.finish(file.name, file.outputs, plan), metadata=metadata)
+    graph = assembler.finish(file.name, file.outputs, plan)
+    return replace(graph, constraints=_after(written, graph.constraints), metadata=metadata)
+
+
+def _after(written: Sequence[Condition], found: Sequence[Condition]) -> tuple[Condition, ...]:
+    """The file's own constraints as they are written, and then any that inference adds to them."""
+    record = Sizes()
+    for constraint in written:
+        record.assume(constraint)
+    return (*written, *(constraint for constraint in found if not record.implies(constraint)))
 
 
 def check_version(document: dict[str, Any], known: int) -> None:

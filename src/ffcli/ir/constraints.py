@@ -68,9 +68,6 @@ class AnyOf:
     def __str__(self) -> str:
         return " or ".join(map(str, self.options))
 
-    def __iter__(self):  # type: ignore[no-untyped-def]
-        return (side for option in self.options for side in (option.left, option.right))
-
     @property
     def symbols(self) -> frozenset[str]:
         return frozenset().union(*(option.symbols for option in self.options))

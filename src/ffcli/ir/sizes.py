@@ -8,8 +8,17 @@ from itertools import combinations, islice
 
 from ffcli.errors import Error, Mismatch
 from ffcli.ir import dim
-from ffcli.ir.constraints import Condition, broadcastable, cancelled, complexity, conjuncts, equality, implies, simplest
-from ffcli.ir.constraints import Constraint as Constraint
+from ffcli.ir.constraints import (
+    Condition,
+    Constraint,
+    broadcastable,
+    cancelled,
+    complexity,
+    conjuncts,
+    equality,
+    implies,
+    simplest,
+)
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.tensor import Shape
 

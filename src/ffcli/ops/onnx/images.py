@@ -58,7 +58,7 @@ def resize(n: Call) -> Op | None:
     """Before opset 11, positions were asymmetric, and were rounded down when enlarging but up when shrinking."""
     mode, new = n.get("mode", "nearest"), _new_sizes(n)
     sizes = [size for size in new if isinstance(size, int | Expr)]
-    coordinates = n.get("coordinate_transformation_mode", "half_pixel") if n.opset > 10 else "asymmetric"
+    coordinates: Any = n.get("coordinate_transformation_mode", "half_pixel") if n.opset > 10 else "asymmetric"
     if len(sizes) < len(new) or coordinates.startswith("tf_") or not _stretches(n):
         return None
     if mode not in ("nearest", "linear", "cubic") or not (mode == "nearest" or is_float(n.dtype())):
@@ -71,7 +71,7 @@ def resize(n: Call) -> Op | None:
         return None
     if mode == "nearest" and None in map(ratio.to_ratio, given):
         return None  # with a scale such as 0.7, single precision decides which neighbour is the nearest
-    scales = None  # whole ones are just the ratios of the sizes
+    scales: Any = None  # whole ones are just the ratios of the sizes
     if not all(float(scale).is_integer() for scale in given):
         scales = replaced((1,) * n.rank(), _resized_axes(n), given)
     return Resize(
