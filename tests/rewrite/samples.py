@@ -206,6 +206,7 @@ SAMPLES = {
         lambda b, x: b.slice(b.slice(x, [0], [None], [None], [-1]), [2], [1], [-1]),
         lambda b, x: b.slice(b.slice(x, [2], [1], [7]), [2], [2], [9], [2]),
     ],
+    "slices-to-split": [lambda b, x: [b.slice(x, [-1], *ends) for ends in ((-3, None), (None, 2), (2, 5), (1, 3))]],
     "merge-concats": [lambda b, x: b.concat([x, b.concat([b.relu(x), x], -1), b.slice(x, [2], [0], [0])], 2)],
     "keep-reduced-axes": [lambda b, x: b.unsqueeze(b.reduce_max(x, [1]), [1])],
     "drop-broadcasts": [
@@ -234,7 +235,7 @@ SAMPLES = {
     "decompose-linspace": [lambda b, x: b.linspace(-1, 3, x.shape[1])],
     "decompose-fake_quantize_per_tensor_affine": [lambda b, x: b.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15)],
     "decompose-gelu": [lambda b, x: [b.gelu(x), b.gelu(x, "tanh")]],
-    "decompose-onnx-norms": [lambda b, x: b.onnx(x, type="LpNormalization", opset=13)],
+    "decompose-onnx": [lambda b, x: b.onnx(x, type="LpNormalization", opset=13)],
     "decompose-experts": [routed],
     "decompose-silu": [lambda b, x: b.silu(x)],
     "decompose-softmax": [lambda b, x: b.softmax(x, 1)],

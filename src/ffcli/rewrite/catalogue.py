@@ -10,7 +10,7 @@ from ffcli.ir.op import find_operator
 from ffcli.rewrite.rule import Rule
 from ffcli.rewrite.rules import algebra, cleanup, folding, fusion, redistribution
 from ffcli.rewrite.rules.decompositions import DECOMPOSITIONS
-from ffcli.rewrite.rules.onnx_norms import ONNX_NORMS
+from ffcli.rewrite.rules.onnx_formulas import DECOMPOSE_ONNX
 from ffcli.rewrite.rules.parallelizing import DIVISIBLE, FIRST_FIT, FORMS, Division, parallelizing
 from ffcli.rewrite.rules.recognition import RECOGNITION
 from ffcli.text import quote
@@ -40,7 +40,7 @@ class Catalogue:
             "recognize": RECOGNITION,
             "cleanup": cleanup.RULES,
             "inference": [*fusion.RULES, *folding.RULES],
-            "decompose": [*DECOMPOSITIONS.values(), ONNX_NORMS],
+            "decompose": [*DECOMPOSITIONS.values(), DECOMPOSE_ONNX],
             "redistribute": redistribution.RULES,
             "parallelize": [parallelizing(*form, None, division) for form in FORMS],
         }

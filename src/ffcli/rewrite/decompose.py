@@ -15,7 +15,7 @@ from ffcli.ops.foreign import Onnx
 from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.engine import Engine
 from ffcli.rewrite.rules.decompositions import DECOMPOSITIONS
-from ffcli.rewrite.rules.onnx_norms import NORM_NAMES, NORMS, norms_rule
+from ffcli.rewrite.rules.onnx_formulas import FORMULA_NAMES, FORMULAS, formulas_rule
 from ffcli.text import listing, quote
 
 #: What tells a compound operator of another library, for which there may be no formula, from a primitive.
@@ -27,7 +27,7 @@ def decompose_ops(graph: Graph, only: Iterable[str] = (), keep: Iterable[str] = 
 
     A node that cannot be decomposed, such as one whose shape is unknown, is left with a `Notice`.
     """
-    compound = list(dict.fromkeys([*DECOMPOSITIONS, *NORM_NAMES]))
+    compound = list(dict.fromkeys([*DECOMPOSITIONS, *FORMULA_NAMES]))
     chosen, kept = _operators(only), _operators(keep)
     for name in chosen:
         if name not in compound:
@@ -37,7 +37,7 @@ def decompose_ops(graph: Graph, only: Iterable[str] = (), keep: Iterable[str] = 
             raise Error(f"{name} cannot be both decomposed and kept", hint="leave it out of --only or of --keep")
     names = [name for name in chosen or compound if name not in kept]
     rules = [DECOMPOSITIONS[name] for name in names if name in DECOMPOSITIONS]
-    engine = Engine(Draft(graph), [*rules, norms_rule(names)])
+    engine = Engine(Draft(graph), [*rules, formulas_rule(names)])
     engine.run()
     result = engine.draft.result()
     left: dict[tuple[str, str], list[str]] = {}
@@ -50,8 +50,8 @@ def decompose_ops(graph: Graph, only: Iterable[str] = (), keep: Iterable[str] = 
 
 
 def _operators(names: Iterable[str]) -> list[str]:
-    """Our operators by any of their spellings, and ONNX's norms by their types."""
-    by_type = {kind.rpartition(".")[2].lower(): norm.called for kind, norm in NORMS.items()}
+    """Our operators by any of their spellings, and ONNX's by their types."""
+    by_type = {kind.rpartition(".")[2].lower(): formula.called for kind, formula in FORMULAS.items()}
     given = [names] if isinstance(names, str) else names
     return [by_type.get(name.lower()) or find_operator(name).name for name in given]
 
@@ -61,9 +61,9 @@ def _left_whole(
 ) -> Iterator[tuple[str, str]]:
     """What should have been decomposed at a node, and why it was not."""
     op = node.op
-    if op.name in names or (isinstance(op, Onnx) and op.kind in NORMS and NORMS[op.kind].called in names):
+    if op.name in names or (isinstance(op, Onnx) and op.kind in FORMULAS and FORMULAS[op.kind].called in names):
         yield op.title, reasons[node.name]
-    elif isinstance(op, Onnx) and op.kind in NORMS:
+    elif isinstance(op, Onnx) and op.kind in FORMULAS:
         return
     elif everything and op.family == "foreign" and _COMPOUND.search(op.title):
         yield op.title, "there is no formula for it"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from ffcli.ir.dim import symbols
@@ -11,8 +12,24 @@ from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.engine import Engine
 from ffcli.rewrite.merging import merge_duplicates
 from ffcli.rewrite.rebuilding import inline_decided
+from ffcli.rewrite.rule import Rule, lines_of
 from ffcli.rewrite.rules import cleanup, folding, fusion
+from ffcli.rewrite.rules.recognition import GELU, LAYER_NORM, RMS_NORM
 from ffcli.rewrite.subgraphs import fold_in_subgraphs
+
+
+def _on_last_axes(rules: Sequence[Rule]) -> list[Rule]:
+    """ONNX's norms take no other axes, and work in single precision."""
+    conditions = ["from_front(axes, x.rank) == order(x.rank)[-len(axes):]", "x.dtype != 'float64'"]
+    narrowed = []
+    for rule in rules:
+        has_axes = any("axes=axes" in line for line in lines_of(rule.match))
+        narrowed.append(replace(rule, where=[*lines_of(rule.where), *conditions]) if has_axes else rule)
+    return narrowed
+
+
+#: In this order a layer norm is found before the RMS norm that is part of it.
+_FUSED_SINCE = [(17, _on_last_axes(LAYER_NORM)), (20, GELU), (23, _on_last_axes(RMS_NORM))]
 
 
 def simplify(graph: Graph, *, for_training: bool = False) -> Graph:
@@ -46,10 +63,18 @@ def _fold_and_merge(draft: Draft) -> None:
     merge_duplicates(draft)
     if draft.found:
         return  # the shapes must be brought up to date before a rule reads them
-    engine = Engine(draft, [*cleanup.RULES, *fusion.RULES, *folding.RULES])
+    engine = Engine(draft, [*cleanup.RULES, *_fusing(draft.graph), *fusion.RULES, *folding.RULES])
     engine.run()
     while merge_duplicates(draft) and not draft.found:
         engine.run()
+
+
+def _fusing(graph: Graph) -> Iterator[Rule]:
+    """The rules that find the norms and the GELU which the model's own opset has one node for."""
+    opset = graph.metadata.get("opset")
+    for first, rules in _FUSED_SINCE:
+        if isinstance(opset, int) and opset >= first:
+            yield from rules
 
 
 def clean(draft: Draft) -> None:

@@ -307,3 +307,47 @@ def test_a_size_keeps_the_name_that_its_file_has_for_it():
     written = to_onnx(ffcli.load(proto)).graph
     assert written.input[0].type.tensor_type.shape.dim[0].dim_param == "batch size"
     assert [size.dim_param for size in written.output[0].type.tensor_type.shape.dim] == ["batch size", "x_1", "x_2"]
+
+
+@pytest.mark.parametrize(("opset", "axis", "count"), [(17, -1, 1), (16, -1, 8), (17, 1, 8)])
+def test_simplify_fuses_a_norm_only_where_the_opset_has_a_node_for_it(opset, axis, count):
+    mean = f"ReduceMean <axes = [{axis}]>"
+    text = f"""(float[3,2,5] x) => (y) {{
+        m = {mean} (x)  c = Sub (x, m)  s = Mul (c, c)  v = {mean} (s)  e = Add (v, eps)  r = Sqrt (e)
+        n = Div (c, r)  y = Mul (n, w)
+    }}"""
+    proto = oracle.model(text, opset, eps=np.float32(0.01), w=(5,))
+    written = to_onnx(simplify(ffcli.load(proto)))
+    assert (written.opset_import[0].version, len(kinds(written))) == (opset, count)
+    same_outputs(proto, written, x=X)
+
+
+def test_an_operator_that_an_earlier_opset_lacks_is_written_out():
+    text = "(float[3,2,5] x) => (y) { y = Attention <q_num_heads = 1, kv_num_heads = 1> (x, x, x) }"
+    proto = oracle.model(text, 23)
+    written = to_onnx(ffcli.load(proto), opset=17)
+    onnx.checker.check_model(written, full_check=True)
+    same_outputs(proto, written, x=X)
+
+
+def test_a_scale_that_only_just_reaches_a_size_passes_the_checker():
+    text = '(float[3,2,10] x) => (y) { y = Resize <mode = "linear"> (x, "", scales) }'
+    proto = oracle.model(text, scales=np.array([1, 1, 0.7], np.float32))
+    written = to_onnx(ffcli.load(proto))
+    onnx.checker.check_model(written, full_check=True)
+    same_outputs(proto, written, x=np.tile(X, 2))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_narrow_model_stays_narrow(dtype):
+    def block(b, x):
+        h = b.rotary_embedding(b.rms_norm(b.gelu(b.linear(x, 4))))
+        return b.attention(h, h, h, causal=True)
+
+    model = graph(block, x=(["batch", 2, "seq", 4], dtype))
+    for opset in (20, 23):
+        written = to_onnx(model, opset=opset, random_weights=True)
+        onnx.checker.check_model(written, full_check=True)
+        assert ffcli.load(written).tensors["linear.bias"].dtype == dtype
+    if dtype == "float16":  # onnxruntime has next to no bfloat16 on a CPU
+        check_export(model, *TWO_SIZES)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ffcli.ir.dim import at_most
+from ffcli.ir.dim import Dim, at_most, symbols
+from ffcli.ir.graph import Node
 from ffcli.ir.op import OPERATORS
 from ffcli.ir.sizes import broadcast
 from ffcli.ir.tensor import axis_index, axis_indices
+from ffcli.ops.movement import Slice
 from ffcli.ops.pointwise import Pointwise
 from ffcli.rewrite.formula import Builder, Value
 from ffcli.rewrite.rule import Replacement, Rule, cases
@@ -35,6 +37,43 @@ def _slices(b: Builder, x: Value, inner: Value) -> Replacement:
         ranges[axis] = (offset or 0) + (start or 0), last, step
     starts, ends, steps = map(list, zip(*ranges.values(), strict=True))
     return b.slice(x, axes=list(ranges), starts=starts, ends=ends, steps=None if set(steps) == {1} else steps)
+
+
+def _tiling_slices(b: Builder, x: Value) -> Replacement:
+    """The slices of one tensor that lie end to end along an axis, and cover it."""
+    own = _run_of(b, x, b.node)
+    if own is None or own.start != 0:
+        return None
+    runs: dict[Dim, Value] = {}
+    for reader in b.draft.readers(x.name):
+        if (run := _run_of(b, x, reader)) and run.axis == own.axis:
+            runs.setdefault(run.start, run.part)
+    parts, end = [own.part], own.part.shape[own.axis]
+    while end in runs and runs[end] not in parts:
+        parts.append(runs[end])
+        end += parts[-1].shape[own.axis]
+    sizes = [part.shape[own.axis] for part in parts]
+    if len(parts) < 2 or end != x.shape[own.axis] or symbols(sizes):
+        return None
+    return dict(zip(parts, x.split(sizes, own.axis), strict=True))
+
+
+class _Run(NamedTuple):
+    """A slice of consecutive elements along one axis."""
+
+    axis: int
+    start: int
+    part: Value
+
+
+def _run_of(b: Builder, x: Value, node: Node) -> _Run | None:
+    op = node.op
+    if not isinstance(op, Slice) or len(op.axes) > 1 or node.operands[0] != x.name:
+        return None
+    ((axis, (start, _, step)),) = op.ranges(x.rank).items()
+    if step != 1 or symbols([start, x.shape[axis]]):
+        return None
+    return _Run(axis, range(x.shape[axis])[start:].start, b.value(node.outputs[0].name))  # type: ignore[arg-type]
 
 
 def _concats(b: Builder, operands: Sequence[Value], axis: int) -> Replacement:
@@ -76,6 +115,10 @@ MERGE_SLICES = Rule(
     "merge-slices", "Merge two slices.", ["inner = slice(x)", "slice(inner)"], _slices, where="inner.uses == 1"
 )
 
+SLICES_TO_SPLIT = Rule(
+    "slices-to-split", "Turn the slices that cover a tensor along an axis into one split.", "slice(x)", _tiling_slices
+)
+
 MERGE_CONCATS = Rule(
     "merge-concats",
     "Merge concatenations along one axis, and drop their empty operands.",
@@ -98,4 +141,4 @@ DROP_BROADCASTS = cases(
     {"match": "y = broadcast(broadcast(x))", "replace": "broadcast(x, shape=y.shape)"},
 )
 
-RULES = [MERGE_SLICES, MERGE_CONCATS, KEEP_REDUCED_AXES, *DROP_BROADCASTS]
+RULES = [MERGE_SLICES, SLICES_TO_SPLIT, MERGE_CONCATS, KEEP_REDUCED_AXES, *DROP_BROADCASTS]

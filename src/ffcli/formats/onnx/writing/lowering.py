@@ -20,6 +20,7 @@ from ffcli.ir.graph import Graph
 from ffcli.ir.op import OPERATORS, Op
 from ffcli.ir.tensor import axis_index, axis_indices, integer_shape
 from ffcli.ops.foreign import Onnx
+from ffcli.ops.onnx.standard import schema_of
 from ffcli.ops.onnx.table import TABLE
 from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.engine import Engine
@@ -27,6 +28,7 @@ from ffcli.rewrite.formula import Builder, Value
 from ffcli.rewrite.merging import merge_duplicates
 from ffcli.rewrite.rule import Declined, Replacement, Rule
 from ffcli.rewrite.rules.decompositions import DECOMPOSITIONS, rotations, visible_keys, widened
+from ffcli.rewrite.rules.onnx_formulas import DECOMPOSE_ONNX, FORMULAS
 
 Lowering: TypeAlias = Callable[..., Replacement]
 F = TypeVar("F", bound=Lowering)
@@ -440,6 +442,14 @@ def _grid_sample(b: Builder, opset: int, op: Op, x: Value, grid: Value) -> Repla
         return None
     points = b.pad(grid.unsqueeze(1), before=[0] * 4, after=[0, 0, 0, 1])
     return b.squeeze(b.apply(op, [x.unsqueeze(2), points])[0], axes=[2])
+
+
+@_lowers("onnx")
+def _before_its_time(b: Builder, opset: int, op: Any, *operands: Value) -> Replacement:
+    """An operator that the opset does not have yet."""
+    if op.domain or op.opset <= opset or op.kind not in FORMULAS or schema_of("", op.type, opset):
+        return None
+    return DECOMPOSE_ONNX.compiled.build(b, {"operands": operands})
 
 
 @_lowers("onnx")

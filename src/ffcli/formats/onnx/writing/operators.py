@@ -15,6 +15,7 @@ from ffcli.ir.dim import Dim, Expr, exact_quotient, symbols
 from ffcli.ir.dtype import is_float
 from ffcli.ir.graph import Node
 from ffcli.ir.tensor import Shape, axis_index
+from ffcli.lazy import Array
 from ffcli.ops.onnx.table import TABLE
 from ffcli.ops.resampling import Resize
 from ffcli.ops.window import per_axis
@@ -411,6 +412,8 @@ def _resize(w: NodeWriter, node: Node, op: Any) -> None:
             w.emitter.need(11, "this form of Resize")
         w.write(node, "Upsample" if opset < 10 else "Resize", scales=factors, mode=op.mode)
         return
+    if op.scales and _is_borderline(w.operand_type(node).shape, op.shape, factors):
+        scales, factors = None, factors[:0]
     if op.coordinates == "half_pixel_symmetric":
         w.emitter.need(19, "this form of Resize")
     w.write(
@@ -425,6 +428,15 @@ def _resize(w: NodeWriter, node: Node, op: Any) -> None:
         exclude_outside=(op.exclude_outside and (op.mode == "cubic" or op.antialias) and op.mode != "nearest") or None,
         antialias=(op.antialias and op.mode != "nearest") or None,
     )
+
+
+def _is_borderline(x: Shape | None, y: Shape, scales: Array) -> bool:
+    """Whether the sizes say what the scales do, and more safely: 10 * 0.7 is 7 to a runtime, and 6 to the checker."""
+    resized = [(old, new, float(scale)) for old, new, scale in zip(x or (), y, scales, strict=False) if scale != 1]
+    if not all(isinstance(old, int) and isinstance(new, int) for old, new, _ in resized):
+        return False
+    gaps = [new - old * scale for old, new, scale in resized]  # type: ignore[operator]
+    return any(gap > 0 for gap in gaps) and all(abs(gap) < 1e-3 for gap in gaps)
 
 
 def _exact_scales(x: Shape | None, y: Shape) -> list[int] | None:

@@ -1,4 +1,4 @@
-"""Formulas for the norms that are kept as `onnx` nodes: ONNX's in forms that ours lack, and onnxruntime's fused ones.
+"""Formulas for compound `onnx` nodes: ONNX's norms and attention in forms that ours lack, and onnxruntime's norms.
 
 A formula takes a builder, the node's attributes and its operands, with None for one that is left out. It gives every
 output that the operator can have, and those that the node does not use are collected as dead.
@@ -6,10 +6,11 @@ output that the operator can have, and those that the node does not use are coll
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from ffcli.ir.dim import product
+from ffcli.ir.dim import at_most, product
 from ffcli.ir.tensor import axis_index
 from ffcli.ops.foreign import Onnx
 from ffcli.rewrite.formula import Builder, Value
@@ -21,34 +22,34 @@ Results: TypeAlias = Sequence[Value | None]
 F = TypeVar("F", bound=Callable[..., Results])
 
 
-class Norm(NamedTuple):
+class Formula(NamedTuple):
     #: What `--only` and `--keep` call it: our operator of the same kind where there is one.
     called: str
-    formula: Callable[..., Results]
+    results: Callable[..., Results]
 
 
 #: By the ONNX type, after its domain where that is not ONNX's own.
-NORMS: dict[str, Norm] = {}
+FORMULAS: dict[str, Formula] = {}
 
 
 def _decomposes(kinds: str, called: str) -> Callable[[F], F]:
     def declare(formula: F) -> F:
         for kind in kinds.replace("ms.", "com.microsoft.").split():
-            NORMS[kind] = Norm(called, formula)
+            FORMULAS[kind] = Formula(called, formula)
         return formula
 
     return declare
 
 
-def norms_rule(called: Collection[str]) -> Rule:
-    """The rule for the norms that are called by any of these names."""
+def formulas_rule(called: Collection[str]) -> Rule:
+    """The rule for the operators that are called by any of these names."""
 
     def replace(b: Builder, operands: Sequence[Value | None]) -> Replacement:
         op = _operator(b)
-        if op.kind not in NORMS or NORMS[op.kind].called not in called:
+        if op.kind not in FORMULAS or FORMULAS[op.kind].called not in called:
             return None
         try:
-            results = NORMS[op.kind].formula(b, op.attributes, *operands)
+            results = FORMULAS[op.kind].results(b, op.attributes, *operands)
         except (LookupError, TypeError, AttributeError):  # a graph file may give the node anything
             raise Declined(f"its operands or attributes are not those that {op.kind} takes") from None
         replaced = {}
@@ -56,11 +57,11 @@ def norms_rule(called: Collection[str]) -> Rule:
             if (result := results[place]) is not None:
                 replaced[b.value(tensor.name)] = result.cast(tensor.dtype)
             elif b.draft.uses(tensor.name):
-                raise Declined(f"runtimes disagree on what its output {place} holds")
+                raise Declined(f"there is no formula for its output {place}")
         return replaced
 
-    about = "The norms of ONNX and onnxruntime that have no operator here, with all of their outputs."
-    return Rule("decompose-onnx-norms", about, "onnx(*operands)", replace, assumes=True)
+    about = "The norms, attention and rotary embeddings that are kept as onnx nodes, with all of their outputs."
+    return Rule("decompose-onnx", about, "onnx(*operands)", replace, assumes=True)
 
 
 def _operator(b: Builder) -> Onnx:
@@ -274,7 +275,7 @@ def _over_trailing_axes(b: Builder, name: str, x: Value, first: int) -> Value:
 def _softmax(b: Builder, a: Attributes, x: Value) -> Results:
     """Before opset 13, it was over all the axes from `axis` on."""
     op = _operator(b)
-    name = NORMS[op.kind].called
+    name = FORMULAS[op.kind].called
     if op.opset >= 13:
         return [b.call(name, x, axis=a.get("axis", -1))]
     return [_over_trailing_axes(b, name, x, a.get("axis", 1))]
@@ -285,6 +286,65 @@ def _bias_softmax(b: Builder, a: Attributes, x: Value, bias: Value) -> Results:
     return [_over_trailing_axes(b, "softmax", x + bias, a.get("axis", 1))]
 
 
+@_decomposes("ms.BiasGelu ms.FastGelu ms.QuickGelu", "gelu")
+def _gelu(b: Builder, a: Attributes, x: Value, bias: Value | None = None) -> Results:
+    kind = _operator(b).type
+    if kind == "QuickGelu":
+        return [x * b.sigmoid(x * a.get("alpha", 1.702))]
+    return [b.gelu(_scaled(x, None, bias), approximate="tanh" if kind == "FastGelu" else "none")]
+
+
+def _by_head(x: Value, heads: int | None) -> Value:
+    """`[batch, heads, positions, features]`, from that or from `[batch, positions, heads * features]`."""
+    return x if x.rank == 4 or not heads else x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swap(1, 2)
+
+
+def _packed_like(y: Value, x: Value) -> Value:
+    return y if x.rank == 4 else y.swap(1, 2).reshape(*x.shape[:2], y.shape[1] * y.shape[3])
+
+
+@_decomposes("RotaryEmbedding", "rotary_embedding")
+def _rotary_embedding(b: Builder, a: Attributes, x: Value, cos: Value, sin: Value, at: Value | None = None) -> Results:
+    heads = _by_head(x, a.get("num_heads"))
+    *rows, features = heads.shape
+    half = (a.get("rotary_embedding_dim") or features) // 2
+    cos, sin = ((b.take(table, at) if at else table).unsqueeze(1) for table in (cos, sin))
+    turned, *rest = [heads] if 2 * half == features else heads.split([2 * half, features - 2 * half], -1)
+    if a.get("interleaved"):
+        first, second = turned.reshape(*rows, half, 2).split([1, 1], -1)
+        cos, sin = cos.unsqueeze(-1), sin.unsqueeze(-1)
+    else:
+        first, second = turned.split([half, half], -1)
+    y = b.concat(first * cos - second * sin, second * cos + first * sin, axis=-1).reshape(*rows, 2 * half)
+    return [_packed_like(b.concat(y, *rest, axis=-1) if rest else y, x)]
+
+
+@_decomposes("Attention", "attention")
+def _attention(b: Builder, a: Attributes, query: Value, key: Value, value: Value, *more: Value | None) -> Results:
+    mask, old_keys, old_values, lengths = [*more, None, None, None, None][:4]
+    if lengths or max(a.get("left_window_size", -1), a.get("right_window_size", -1)) >= 0:
+        raise Declined("there is no formula for it with lengths or a window")
+    heads = _by_head(query, a.get("q_num_heads"))
+    key, value = (_by_head(x, a.get("kv_num_heads")) for x in (key, value))
+    if old_keys and old_values:
+        key, value = b.concat(old_keys, key, axis=2), b.concat(old_values, value, axis=2)
+    queries, keys = heads.shape[2], key.shape[2]
+    if mask and mask.dtype != "bool":
+        mask = mask.cast(query.dtype)
+    if mask and at_most(keys, mask.shape[-1]) is False:  # the keys that a short mask leaves out are not seen
+        after = [*[0] * (mask.rank - 1), keys - mask.shape[-1]]
+        mask = b.pad(mask, before=[0] * mask.rank, after=after, value=0 if mask.dtype == "bool" else -math.inf)
+    causal = bool(a.get("is_causal"))
+    if causal and old_keys:  # the queries come after the cache
+        past = old_keys.shape[2]
+        seen = b.greater_equal(b.arange(start=past, end=past + queries).unsqueeze(1), b.arange(end=keys))
+        if mask:
+            seen = b.logical_and(seen, mask) if mask.dtype == "bool" else b.where(seen, mask, -math.inf)
+        mask, causal = seen, False
+    options = {"causal": causal, "scale": a.get("scale"), "softcap": a.get("softcap") or None}
+    return _packed_like(b.attention(heads, key, value.cast(query.dtype), mask, **options), query), key, value, None
+
+
 #: The names that `--only` and `--keep` take for these.
-NORM_NAMES = tuple(dict.fromkeys(norm.called for norm in NORMS.values()))
-ONNX_NORMS = norms_rule(NORM_NAMES)
+FORMULA_NAMES = tuple(dict.fromkeys(formula.called for formula in FORMULAS.values()))
+DECOMPOSE_ONNX = formulas_rule(FORMULA_NAMES)

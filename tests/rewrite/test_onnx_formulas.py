@@ -1,4 +1,4 @@
-"""The norms of ONNX and onnxruntime decompose to what onnxruntime computes."""
+"""The compound operators of ONNX and onnxruntime decompose to what onnxruntime computes."""
 
 import numpy as np
 import pytest
@@ -15,6 +15,9 @@ IMAGE = "float[2,6,3,4] x"
 CHANNELS = dict.fromkeys("wbmv", (6,))
 ROWS = "float[2,3,4] x, float[2,3,4] s"
 FEATURES = dict.fromkeys("wbc", (4,))
+HEADS = "float[2,3,12] x, float[2,2,3,4] q, int64[2,3] at"
+PARTIAL = "num_heads = 2, rotary_embedding_dim = 4, interleaved = 1"
+CACHE = {"old": (2, 2, 5, 4), "m": (3, 8)}
 IDS = "int32[2,3] i, int32[2,3] s, int32[2,3] k"
 TABLES = {"words": (5, 4), "places": (6, 4), "kinds": (2, 4), "w": (4,), "b": (4,)}
 CODES = {name: np.arange(np.prod(shape), dtype=np.uint8).reshape(shape) ** 2 for name, shape in TABLES.items()}
@@ -45,6 +48,12 @@ CASES = [
     (17, ROWS, f'y = {MS}GatedRMSNorm <activation = "sigmoid"> (x, w, s)', {"w": (4,)}),
     (17, ROWS, f"y = {MS}BranchwiseRMSNorm <num_branches = 2> (x, w)", {"w": (4,)}),
     (17, ROWS, f"y = {MS}BranchwiseRMSNorm (x, w)", {"w": (4,)}),
+    (17, ROWS, f"y = {MS}BiasGelu (x, w) z = {MS}FastGelu (x, w) q = {MS}QuickGelu (x)", FEATURES),
+    (23, HEADS, "y = RotaryEmbedding (q, c, s, at)", dict.fromkeys("cs", (5, 2))),
+    (23, HEADS, f"y = RotaryEmbedding <{PARTIAL}> (x, c, s)", dict.fromkeys("cs", (2, 3, 2))),
+    (23, HEADS, "y = Attention <q_num_heads = 3, kv_num_heads = 3, is_causal = 1> (x, x, x)", {}),
+    (23, HEADS, "y, a, b = Attention <is_causal = 1, softcap = 2.0> (q, q, q, m, old, old)", CACHE),
+    (23, HEADS, 'y, a, b = Attention <scale = 0.3> (q, q, q, "", old, old)', CACHE),
     (17, IDS, f"y, n, t = {MS}EmbedLayerNormalization (i, s, words, places, kinds, w, b, k)", TABLES),
     (17, IDS, f'y, n = {MS}EmbedLayerNormalization (i, "", words, places, "", w, b, "", k)', TABLES),
     (
@@ -73,7 +82,7 @@ def decomposed_outputs(proto, inputs):
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case[2] for case in CASES])
-def test_every_output_of_a_norm_is_what_onnxruntime_gives(case):
+def test_every_output_is_what_onnxruntime_gives(case):
     proto = with_every_output(*case)
     inputs = feeds(proto, {})
     found = decomposed_outputs(proto, inputs)
@@ -111,7 +120,7 @@ def test_only_and_keep_reach_a_norm_by_our_name_or_by_its_type():
 @pytest.mark.parametrize(
     ("opset", "nodes", "notice"),
     [
-        (9, "y, rm, rv, sm, sv = BatchNormalization (x, w, b, m, v)", "runtimes disagree on what its output 4 holds"),
+        (9, "y, rm, rv, sm, sv = BatchNormalization (x, w, b, m, v)", "no formula for its output 4"),
         (17, f"y = {MS}QLinearSoftmax <opset = 13> (x, w, b, m, v)", "QLinearSoftmax is left whole .*no formula"),
         (
             17,
