@@ -81,6 +81,12 @@ class Onnx(Op):
         """The type, after its domain where that is not ONNX's own."""
         return f"{self.domain}.{self.type}" if self.domain else self.type
 
+    def operand_name(self, index: int) -> str:
+        from ffcli.ops.onnx.operands import names_of
+
+        names = names_of(self.kind)
+        return names[index] if index < len(names) and not self.captures else super().operand_name(index)
+
     def call(self, operands: Sequence[TensorType], sizes: Sizes) -> calls.Call:
         return calls.Call(
             self.domain, self.type, self.opset, self.attributes, self.outputs, self.captures, operands, sizes

@@ -3,7 +3,7 @@
 ONNX stores a layer's kernel, a Reshape's target and an attention mask alike, and each of them may be an
 initializer, a Constant node or a ConstantOfShape. Only weights are parameters, so the import decides, in this order:
 
-1. By use. Each operand of each operator has a use (`ffcli.ops.onnx.uses`), which is passed back through the nodes
+1. By use. Each operand of each operator has a use (`ffcli.ops.onnx.operands`), which is passed back through the nodes
    that read no data. A kernel behind a Transpose is still a kernel, and all that feeds a size is a setting.
 2. By type. Truth values, text and wide integers are constants, and narrow integers are quantized weights.
 3. By origin (`ffcli.formats.onnx.exporters`), where use leaves it open: for one number, for all ones or all zeros,
@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto
@@ -24,14 +23,16 @@ from ffcli.formats.onnx.exporters import Exporter, Origin
 from ffcli.formats.onnx.nodes import FileNode, Nodes
 from ffcli.formats.onnx.wire import Bytes, restored
 from ffcli.ir import initializer
+from ffcli.ir.dim import Dim
 from ffcli.ir.dtype import BITS, is_float, is_integer
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import Shape, integer_shape
 from ffcli.ir.values import MAX_ELEMENTS
 from ffcli.lazy import Array
 from ffcli.ops.constant import Constant
+from ffcli.ops.onnx import rules
 from ffcli.ops.onnx.call import dtype_of
-from ffcli.ops.onnx.uses import SETTING, STATISTIC, TABLE, TERM, WEIGHT, uses_of
+from ffcli.ops.onnx.operands import SETTING, STATISTIC, TABLE, TERM, WEIGHT, names_of, uses_of
 from ffcli.ops.source import Full, Weight
 
 #: A tensor with more elements is not read to see whether it is a mask.
@@ -54,7 +55,7 @@ class Roles:
         self._stored = nodes.stored
         self.exporter = Exporter(model, self._stored)
         self._made: dict[tuple[object, ...], Op] = {}
-        self._packed: dict[str, int] = {}
+        self._packed: dict[str, Dim | None] = {}
         #: Every tensor that follows from stored ones and sizes alone, with its uses.
         self._uses = uses = dict.fromkeys(["", *self._stored], 0)
         scales: set[str] = set()
@@ -91,7 +92,7 @@ class Roles:
     def _pass_back(self, node: FileNode, scales: set[str]) -> None:
         """Give a node's operands the uses that it has for them. Those of its own outputs are complete by now."""
         uses, (_, op, inputs, outputs, _) = self._uses, node
-        kind, later = op.type, 0
+        kind, later = op.kind, 0
         for name in outputs:
             later |= uses.get(name, 0)
         if later and kind in _CARRIERS and inputs[0] in uses:
@@ -105,19 +106,15 @@ class Roles:
         for name, use in zip(inputs, uses_of(kind), strict=False):
             if name in uses:
                 uses[name] |= use
-        if op.domain and (packed := self._packed_count(node)):
-            self._packed[node.inputs[op.type != "GatherBlockQuantized"]] = packed
+        if op.domain:
+            self._note_packing(node)
 
-    def _packed_count(self, node: FileNode) -> int | None:
-        """How many numbers a node's weight holds, if several are packed into each byte."""
-        attributes = node.op.attributes
-        numbers: list[Any] = [attributes.get(name) for name in ("K", "N")]
-        if node.op.type in ("MatMulNBits", "MatMulBnb4") and len(node.inputs) > 1:
-            return math.prod(numbers) if all(isinstance(x, int) and x > 0 for x in numbers) else None
-        table = self._nodes.tensor(node.inputs[0])
-        if node.op.type == "GatherBlockQuantized" and table and table.data_type == TensorProto.UINT8:
-            return math.prod(table.dims) * {2: 4, 4: 2}.get(attributes.get("bits", 4), 1)
-        return None
+    def _note_packing(self, node: FileNode) -> None:
+        """Note how many numbers a node's weight holds, if several are packed into each element."""
+        name = dict(zip(names_of(node.op.kind), node.inputs, strict=False)).get("weight", "")
+        if (tensor := self._nodes.tensor(name)) is not None:
+            shape, dtype = tuple(tensor.dims), dtype_of(tensor.data_type)
+            self._packed[name] = rules.packed_count(node.op.kind, node.op.attributes, shape, dtype)
 
     def defaults(self) -> dict[str, Constant]:
         """The initializers that are inputs too, unless the file only lists its layers' weights as inputs."""

@@ -12,12 +12,19 @@ from ffcli.ir.op import Op
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.ops.attention import Attention
 from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, mac_rule, shape_rule
-from ffcli.ops.onnx.uses import DATA, SETTING, WEIGHT, declare_uses
+from ffcli.ops.onnx.operands import declare_operands
 
-declare_uses("Attention", DATA, DATA, DATA, SETTING)
-declare_uses("ms.QAttention", DATA, WEIGHT, WEIGHT, *[SETTING] * 5)
-declare_uses("ms.GroupQueryAttention", *[DATA] * 5, *[SETTING] * 6, WEIGHT, SETTING, SETTING, WEIGHT, WEIGHT, SETTING)
-declare_uses("RotaryEmbedding", DATA, SETTING, SETTING, SETTING)
+declare_operands("Attention", "query key value mask past_key past_value lengths")
+declare_operands("ms.Attention", "x weight bias mask past score_term")
+declare_operands("ms.QAttention", "x weight bias x_scale weight_scale mask x_zero weight_zero past")
+declare_operands("ms.MultiHeadAttention", "query key value bias mask score_term past_key past_value")
+declare_operands(
+    "ms.GroupQueryAttention",
+    "query key value past_key past_value lengths total_size cos sin positions score_mask "
+    "sink_bias key_scale value_scale query_gain key_gain query_lengths",
+)
+declare_operands("RotaryEmbedding", "x cos sin positions")
+declare_operands("ms.RotaryEmbedding", "x positions cos sin")
 
 
 class Heads(NamedTuple):

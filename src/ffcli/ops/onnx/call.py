@@ -178,6 +178,8 @@ shape_rule: Rules[Callable[[Call], TensorType | Sequence[TensorType]]] = Rules()
 factor_rule: Rules[Callable[[Call], Factors | None]] = Rules()
 #: The multiply-accumulates, given the shape of the node's first output.
 mac_rule: Rules[Callable[[Call, Shape], Dim]] = Rules()
+#: How many numbers its weight holds, given the node's attributes and the shape and type that the weight is packed in.
+packing_rule: Rules[Callable[[Mapping[str, Any], Shape, str], Dim]] = Rules()
 
 
 def along_batch(n: Call, operands: Mapping[int, int], outputs: Sequence[tuple[int, int | None]]) -> Factors:

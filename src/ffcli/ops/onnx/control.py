@@ -10,12 +10,12 @@ from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.tensor import OMITTED, Contents, Element, TensorType, axis_index
 from ffcli.ops.on_sizes import choose
 from ffcli.ops.onnx.call import Call, shape_rule
+from ffcli.ops.onnx.operands import declare_operands
 from ffcli.ops.onnx.sequences import listed, merged, sequence
 from ffcli.ops.onnx.subgraphs import Body
-from ffcli.ops.onnx.uses import SETTING, declare_uses
 
-declare_uses("If", SETTING)
-declare_uses("Loop", SETTING, SETTING)
+declare_operands("If", "condition")
+declare_operands("Loop", "count condition")
 
 
 def _own(n: Call) -> Sequence[TensorType]:

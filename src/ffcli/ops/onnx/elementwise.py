@@ -10,7 +10,7 @@ from ffcli.ir.op import Op, make_op
 from ffcli.ir.tensor import TensorType, axis_index, with_size
 from ffcli.ir.values import fold
 from ffcli.ops.onnx.call import Call, dtype_of, equivalent, factor_rule, known, shape_rule
-from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, TERM, WEIGHT, declare_uses
+from ffcli.ops.onnx.operands import declare_operands, place_of
 from ffcli.ops.unary import Cast, Clip, Dropout, Gelu
 
 _VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
@@ -24,14 +24,18 @@ _BROADCASTING = (
     "Mean Mod PRelu Xor BitShift BitwiseAnd BitwiseOr BitwiseXor GeGLU SwiGLU ms.BiasGelu ms.FastGelu ms.BiasAdd"
 )
 
-declare_uses("Add Mul", TERM, TERM)
-declare_uses("Where Not", SETTING)
-declare_uses("And Or Xor", SETTING, SETTING)
-declare_uses("Clip Dropout", DATA, SETTING, SETTING)
-declare_uses("PRelu ms.BiasGelu ms.FastGelu", DATA, WEIGHT)
-declare_uses("QuantizeLinear ms.QLinearSigmoid ms.QLinearLeakyRelu", DATA, *QUANTIZATION, *QUANTIZATION)
-declare_uses("DequantizeLinear", WEIGHT, *QUANTIZATION)
-declare_uses("ms.QLinearAdd ms.QLinearMul", DATA, *QUANTIZATION, DATA, *QUANTIZATION, *QUANTIZATION)
+declare_operands("Add Mul", "left_term right_term")
+declare_operands("Where Not", "condition")
+declare_operands("And Or Xor", "left_condition right_condition")
+declare_operands("Clip", "x lower_bound upper_bound")
+declare_operands("Dropout", "x rate training")
+declare_operands("PRelu", "x weight")
+declare_operands("ms.BiasGelu ms.FastGelu", "x bias")
+declare_operands("QuantizeLinear ms.QuantizeLinear", "x y_scale y_zero")
+declare_operands("DequantizeLinear ms.DequantizeLinear", "weight+q")
+declare_operands("ms.QLinearSigmoid ms.QLinearLeakyRelu", "x+q y_scale y_zero")
+declare_operands("ms.QLinearAdd ms.QLinearMul", "left+q right+q y_scale y_zero")
+declare_operands("ms.QLinearWhere", "condition left+q right+q y_scale y_zero")
 
 
 @shape_rule("Identity")
@@ -113,14 +117,10 @@ def broadcasting(n: Call) -> TensorType:
     return n.like(n.sizes.broadcast(*(n.shape(index) for index in range(len(n.operands)) if n.has(index))))
 
 
-@shape_rule("ms.QLinearAdd ms.QLinearMul")
-def quantized_binary(n: Call) -> TensorType:
-    return n.like(n.sizes.broadcast(n.shape(0), n.shape(3)))
-
-
-@shape_rule("ms.QLinearWhere")
-def quantized_where(n: Call) -> TensorType:
-    return n.like(n.sizes.broadcast(n.shape(0), n.shape(1), n.shape(4)), 1)
+@shape_rule("ms.QLinearAdd ms.QLinearMul ms.QLinearWhere")
+def quantized_broadcasting(n: Call) -> TensorType:
+    left, right = place_of(n, "left"), place_of(n, "right")
+    return n.like(n.sizes.broadcast(n.shape(0), n.shape(left), n.shape(right)), left)
 
 
 @factor_rule(f"{_UNARY} {_BROADCASTING} Sum Max Min IsInf Cast Dropout ms.QLinearAdd ms.QLinearMul ms.QLinearWhere")

@@ -14,10 +14,15 @@ from ffcli.ir.op import Op
 from ffcli.ir.tensor import Element, Shape, TensorType, axis_index, axis_indices, integer_shape, with_size
 from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, shape_rule
 from ffcli.ops.onnx.movement import replaced
-from ffcli.ops.onnx.uses import DATA, SETTING, declare_uses
+from ffcli.ops.onnx.operands import declare_operands
 from ffcli.ops.resampling import GridSample, Resize
 
-declare_uses("Resize Upsample Col2Im AffineGrid DFT STFT", DATA, *[SETTING] * 3)
+declare_operands("Resize", "x region scale sizes")
+declare_operands("Upsample", "x scale")
+declare_operands("Col2Im", "x image_shape block_shape")
+declare_operands("AffineGrid", "theta shape")
+declare_operands("DFT", "x size axis")
+declare_operands("STFT", "x steps window size")
 
 
 def _resized_axes(n: Call) -> tuple[int, ...]:

@@ -2,30 +2,47 @@
 
 from __future__ import annotations
 
-from ffcli.ir.dim import product
+from collections.abc import Mapping
+from typing import Any
+
+from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
-from ffcli.ir.tensor import TensorType, axis_index, with_size
+from ffcli.ir.tensor import Shape, TensorType, axis_index, with_size
 from ffcli.ir.values import is_symbolic, to_array
 from ffcli.lazy import np
 from ffcli.ops.indexing import GatherNd, Take
-from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, shape_rule
-from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, TABLE, WEIGHT, declare_uses
+from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, packing_rule, shape_rule
+from ffcli.ops.onnx.operands import declare_operands
 from ffcli.ops.scatter import Combination, Scatter, ScatterNd
 
 _REDUCTIONS: dict[str, Combination | None] = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
-declare_uses("Gather", TABLE, SETTING)
-declare_uses("GatherElements GatherND Compress ReverseSequence Scatter ScatterElements ScatterND", DATA, SETTING)
-declare_uses("NonZero Unique OneHot NonMaxSuppression", *[SETTING] * 5)
-declare_uses("ms.GatherBlockQuantized", WEIGHT, SETTING, *QUANTIZATION)
+declare_operands("Gather", "table indices")
+declare_operands("GatherElements GatherND", "x indices")
+declare_operands("Scatter ScatterElements ScatterND", "x indices updates")
+declare_operands("Compress", "x condition")
+declare_operands("ReverseSequence", "x lengths")
+declare_operands("NonZero", "condition")
+declare_operands("Unique", "values")
+declare_operands("OneHot", "indices depth values")
+declare_operands("NonMaxSuppression", "box_region score_values count overlap_threshold score_threshold")
+declare_operands("ms.GatherBlockQuantized", "weight indices weight_scale weight_zero")
+
+
+def _unpacked(attributes: Mapping[str, Any], table: Shape, dtype: str | None) -> Shape:
+    """The shape of a quantized table. One of bytes has several numbers in each."""
+    return with_size(table, -1, table[-1] * (8 // attributes.get("bits", 4))) if dtype == "uint8" else table
+
+
+@packing_rule("ms.GatherBlockQuantized")
+def packed_count(attributes: Mapping[str, Any], stored: Shape, dtype: str) -> Dim:
+    return product(_unpacked(attributes, stored, dtype))
 
 
 @shape_rule("ms.GatherBlockQuantized")
 def gather_quantized(n: Call) -> TensorType:
-    table = n.shape()
-    if n.dtype() == "uint8":
-        table = with_size(table, -1, table[-1] * (8 // n.get("bits", 4)))
+    table = _unpacked(n.attributes, n.shape(), n.dtype())
     return n.like(Take(axis=n.get("gather_axis", 0)).infer_shape(n.sizes, table, n.shape(1)), 2)
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from ffcli.errors import Error
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors, spec, words
@@ -9,8 +12,8 @@ from ffcli.ir.op import Op
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.ops.einsum import Einsum
 from ffcli.ops.matrix import Linear, Matmul
-from ffcli.ops.onnx.call import Call, equivalent, factor_rule, mac_rule, shape_rule
-from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, WEIGHT, declare_uses
+from ffcli.ops.onnx.call import Call, equivalent, factor_rule, mac_rule, packing_rule, shape_rule
+from ffcli.ops.onnx.operands import declare_operands, names_of, place_of
 
 _GEMMS = "Gemm ms.FusedGemm ms.QGemm"
 _PRODUCTS = (
@@ -18,17 +21,23 @@ _PRODUCTS = (
     "ms.FusedMatMul ms.TransposeMatMul ms.GemmFastGelu"
 )
 _PACKED = "ms.MatMulNBits ms.MatMulBnb4"
-#: The places of the scales and zero points that may have an entry for each row.
-_OF_THE_LEFT = {"MatMulInteger": (2,), "QLinearMatMul": (1, 2, 6, 7), "MatMulIntegerToFloat": (2, 4)}
+#: The scales and zero points that may have an entry for each row.
+_BY_ROW = ("x_scale", "x_zero", "y_scale", "y_zero")
 
-declare_uses("MatMul Gemm ms.FusedGemm ms.FusedMatMul ms.GemmFastGelu", DATA, WEIGHT, WEIGHT)
-declare_uses("MatMulInteger ms.MatMulBnb4", DATA, WEIGHT, SETTING, SETTING)
-declare_uses("QLinearMatMul", DATA, *QUANTIZATION, WEIGHT, *QUANTIZATION, *QUANTIZATION)
-declare_uses("ms.QGemm", DATA, *QUANTIZATION, WEIGHT, *QUANTIZATION, WEIGHT, *QUANTIZATION)
-declare_uses("ms.DynamicQuantizeMatMul", DATA, WEIGHT, *QUANTIZATION, WEIGHT)
-declare_uses("ms.MatMulIntegerToFloat", DATA, WEIGHT, *[SETTING] * 4, WEIGHT)
-declare_uses("ms.MatMulNBits", DATA, WEIGHT, *QUANTIZATION, SETTING, WEIGHT)
-declare_uses("ms.QMoE", DATA, DATA, *[WEIGHT, SETTING, WEIGHT] * 3, *[SETTING] * 3)
+declare_operands("MatMul Gemm ms.FusedGemm ms.FusedMatMul ms.TransposeMatMul ms.GemmFastGelu", "x weight bias")
+declare_operands("MatMulInteger ms.MatMulInteger16", "x weight x_zero weight_zero")
+declare_operands("QLinearMatMul", "x+q weight+q y_scale y_zero")
+declare_operands("ms.QGemm", "x+q weight+q bias y_scale y_zero")
+declare_operands("ms.DynamicQuantizeMatMul", "x weight+q bias")
+declare_operands("ms.MatMulIntegerToFloat", "x weight x_scale weight_scale x_zero weight_zero bias")
+declare_operands("ms.MatMulNBits", "x weight+q group_indices bias")
+declare_operands("ms.MatMulBnb4", "x weight weight_scale")
+declare_operands("ms.MoE", "x router first_weight first_bias second_weight second_bias third_weight third_bias")
+declare_operands(
+    "ms.QMoE",
+    "x router first_weight first_scale first_bias second_weight second_scale second_bias "
+    "third_weight third_scale third_bias first_zero second_zero third_zero",
+)
 
 
 @equivalent("Gemm")
@@ -42,15 +51,10 @@ def linear(n: Call) -> Op | None:
     return Linear(out_features=features, use_bias=n.has(2)) if plain_bias and features != 0 else None
 
 
-def _right(n: Call) -> int:
-    """The place of the right-hand matrix, which in some operators follows the left one's scale and zero point."""
-    return 3 if n.type in ("QLinearMatMul", "QGemm") else 1
-
-
 def _matrices(n: Call) -> list[Shape]:
     """The two operands' shapes, after the transposes that the operator does."""
     shapes = []
-    for side, shape in zip("AB", (n.shape(0), n.shape(_right(n))), strict=True):
+    for side, shape in zip("AB", (n.shape(0), n.shape(place_of(n, "weight"))), strict=True):
         if n.get(f"transBatch{side}"):
             shape = (*shape[1:-1], shape[0], shape[-1])
         shapes.append((*shape[:-2], *shape[-2:][::-1]) if n.get(f"trans{side}") else shape)
@@ -65,12 +69,11 @@ def product_shape(n: Call) -> TensorType:
     shape = Matmul().infer_shape(n.sizes, a, b)
     if n.type == "Gemm" and n.has(2):
         n.sizes.broadcast(shape, n.shape(2))
-    match n.type:
-        case "MatMulInteger" | "MatMulInteger16":
-            return TensorType(shape, "int32")
-        case "QGemm":
-            return n.like(shape, 8) if n.has(8) else TensorType(shape, "float32")
-    return n.like(shape, {"QLinearMatMul": 7, "MatMulIntegerToFloat": 2}.get(n.type, 0))
+    if n.type in ("MatMulInteger", "MatMulInteger16"):
+        return TensorType(shape, "int32")
+    if "y_zero" in names_of(n.kind):  # without it, QGemm does not quantize its result
+        return n.like(shape, zero) if n.has(zero := place_of(n, "y_zero")) else TensorType(shape, "float32")
+    return n.like(shape, place_of(n, "x_scale"))
 
 
 @mac_rule(f"{_GEMMS} {_PRODUCTS}")
@@ -91,13 +94,16 @@ def gemm_factors(n: Call) -> Factors:
 def row_factors(n: Call) -> Factors | None:
     """Rows and leading dimensions split. DynamicQuantizeMatMul's do not: it takes a scale from the whole input."""
     terms = [["_"] * len(tensor.shape or ()) for tensor in n.operands]
-    per_row = any(n.has(place) and product(n.shape(place)) != 1 for place in _OF_THE_LEFT.get(n.type, ()))
-    if per_row or n.rank(0) < 2 or n.get("transBatchA") or n.get("transBatchB"):
+    by_row = [place for place, name in enumerate(names_of(n.kind)) if name in _BY_ROW and n.has(place)]
+    if any(product(n.shape(place)) != 1 for place in by_row):
+        return None
+    if n.rank(0) < 2 or n.get("transBatchA") or n.get("transBatchB"):
         return None
     if "K" not in n.attributes:
-        if n.rank(_right(n)) < 2 or any(len(term) > 1 for term in terms[_right(n) + 1 :]):
+        right = place_of(n, "weight")
+        if n.rank(right) < 2 or any(len(term) > 1 for term in terms[right + 1 :]):
             return None
-        terms[_right(n)] = ["...", "_", "_"]
+        terms[right] = ["...", "_", "_"]
     terms[0] = ["...", "_", "m"] if n.get("transA") else ["...", "m", "_"]
     return Factors(spec(terms, [["...", "m", "_"]]))
 
@@ -112,6 +118,11 @@ def packed_shape(n: Call) -> TensorType:
 @mac_rule(_PACKED)
 def packed_macs(n: Call, y: Shape) -> Dim:
     return product([*y, n["K"]])
+
+
+@packing_rule(_PACKED)
+def packed_count(attributes: Mapping[str, Any], stored: Shape, dtype: str) -> Dim:
+    return int(attributes["K"]) * int(attributes["N"])
 
 
 @mac_rule("GroupedMatMul")

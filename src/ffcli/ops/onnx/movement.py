@@ -12,14 +12,20 @@ from ffcli.ir.values import is_small, to_array
 from ffcli.lazy import np
 from ffcli.ops.movement import Broadcast, Concat, Pad, Slice, Split, Tril, Triu, slice_length
 from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, known, shape_rule
-from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, declare_uses
+from ffcli.ops.onnx.operands import declare_operands
 from ffcli.ops.reshaping import Flatten, Reshape, Squeeze, Unsqueeze
 
 #: Exporters write an index at least this large for "to the end", so no size is taken to reach it.
 OPEN_END = 2**31 - 1
 
-declare_uses("Reshape Expand Slice Split Squeeze Unsqueeze Pad Tile Trilu CenterCropPad", DATA, *[SETTING] * 4)
-declare_uses("ms.QLinearConcat", *[*QUANTIZATION, DATA] * 32)
+declare_operands("Reshape Expand CenterCropPad", "x shape")
+declare_operands("Slice", "x starts ends axes steps")
+declare_operands("Split", "x sizes")
+declare_operands("Squeeze Unsqueeze", "x axes")
+declare_operands("Pad", "x pads values axes")
+declare_operands("Tile", "x repeats")
+declare_operands("Trilu", "x offset")
+declare_operands("ms.QLinearConcat", "y_scale y_zero" + " x+q" * 32)
 
 
 def _target(n: Call) -> list[Element]:

@@ -8,15 +8,15 @@ from ffcli.ir.op import Op, make_op
 from ffcli.ir.tensor import Shape, TensorType, spell_shape
 from ffcli.ops.norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm
 from ffcli.ops.onnx.call import Call, along_batch, dtype_of, equivalent, factor_rule, shape_rule
-from ffcli.ops.onnx.uses import DATA, QUANTIZATION, STATISTIC, WEIGHT, declare_uses
+from ffcli.ops.onnx.operands import declare_operands
 
 _ACROSS_AXES = "LayerNormalization RMSNormalization SimplifiedLayerNormalization"
 _SKIPPING = "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization"
 
-declare_uses(f"{_ACROSS_AXES} InstanceNormalization GroupNormalization ms.GroupNorm", DATA, WEIGHT, WEIGHT)
-declare_uses(_SKIPPING, DATA, DATA, WEIGHT, WEIGHT, WEIGHT)
-declare_uses("BatchNormalization", DATA, WEIGHT, WEIGHT, WEIGHT | STATISTIC, WEIGHT | STATISTIC)
-declare_uses("ms.QLinearSoftmax", DATA, *QUANTIZATION, *QUANTIZATION)
+declare_operands(f"{_ACROSS_AXES} InstanceNormalization GroupNormalization ms.GroupNorm", "x gain bias")
+declare_operands(_SKIPPING, "x skip gain bias skip_bias")
+declare_operands("BatchNormalization", "x gain bias mean variance")
+declare_operands("ms.QLinearSoftmax", "x+q y_scale y_zero")
 
 
 def _eps(n: Call) -> float:

@@ -7,13 +7,17 @@ from ffcli.ir.factors import Factors
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, mac_rule, shape_rule
-from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, WEIGHT, declare_uses
+from ffcli.ops.onnx.operands import declare_operands
 from ffcli.ops.recurrent import Gru, Lstm, Rnn
 
 _LAYERS = "RNN GRU LSTM ms.DynamicQuantizeLSTM"
 _ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 
-declare_uses(_LAYERS, DATA, WEIGHT, WEIGHT, WEIGHT, SETTING, DATA, DATA, WEIGHT, *QUANTIZATION, *QUANTIZATION)
+declare_operands(
+    _LAYERS,
+    "x weight recurrent_weight bias lengths state cell peephole_weight "
+    "weight_scale weight_zero recurrent_scale recurrent_zero",
+)
 
 
 @equivalent("RNN GRU LSTM")

@@ -6,13 +6,15 @@ from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.op import Op, make_op
 from ffcli.ir.tensor import TensorType, axis_indices, with_size
 from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, shape_rule
-from ffcli.ops.onnx.uses import DATA, SETTING, declare_uses
+from ffcli.ops.onnx.operands import declare_operands
 from ffcli.ops.reduction import ReduceSum, TopK
 
 _OURS = "ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin"
 _OTHERS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare"
 
-declare_uses(f"{_OURS} {_OTHERS} CumSum CumProd TopK", DATA, SETTING)
+declare_operands(f"{_OURS} {_OTHERS}", "x axes")
+declare_operands("CumSum CumProd", "x axis")
+declare_operands("TopK", "x k")
 
 
 def _axes(n: Call) -> tuple[int, ...] | None:

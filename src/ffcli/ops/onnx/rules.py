@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from ffcli.errors import Error, invalid
-from ffcli.ir.dim import Dim, Expr
+from ffcli.ir.dim import Dim, Expr, product
 from ffcli.ir.factors import Factors
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import OMITTED, UNKNOWN, Shape, TensorType
 from ffcli.ir.values import fold
 from ffcli.ops.onnx import standard
-from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, known, mac_rule, shape_rule
+from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, known, mac_rule, packing_rule, shape_rule
 
 T = TypeVar("T")
 
@@ -82,6 +82,16 @@ def macs(n: Call, y: Shape | None) -> Dim | None:
     if any(standard.is_graph(value) for value in n.attributes.values()):
         return n.inner_macs
     return 0 if op or (has_rule(n.domain, n.type, n.opset) and not standard.may_multiply(n)) else None
+
+
+def packed_count(kind: str, attributes: Mapping[str, Any], stored: Shape, dtype: str) -> Dim | None:
+    """How many numbers an operator's weight holds, where several are packed into each element."""
+    rule = packing_rule.by_kind.get(kind)
+    try:
+        count = rule(attributes, stored, dtype) if rule else None
+    except (ArithmeticError, LookupError, TypeError, ValueError, Error):
+        return None  # inference will say what is wrong with the node
+    return count if isinstance(count, int) and 0 < count != product(stored) else None
 
 
 def _apply(rule: Callable[[Call], T], n: Call) -> T | None:

@@ -11,9 +11,10 @@ from ffcli.ir.tensor import UNKNOWN, Contents, TensorType, axis_index, with_size
 from ffcli.ir.values import MAX_ELEMENTS
 from ffcli.ops.movement import Concat
 from ffcli.ops.onnx.call import Call, dtype_of, known, shape_rule
-from ffcli.ops.onnx.uses import DATA, SETTING, declare_uses
+from ffcli.ops.onnx.operands import declare_operands
 
-declare_uses("SplitToSequence SequenceAt", DATA, SETTING)
+declare_operands("SplitToSequence", "x sizes")
+declare_operands("SequenceAt", "sequence indices")
 
 
 def sequence(contents: Contents | None) -> TensorType:

@@ -14,12 +14,15 @@ from ffcli.ir.values import MAX_ELEMENTS, is_symbolic
 from ffcli.lazy import np
 from ffcli.ops.constant import Constant
 from ffcli.ops.onnx.call import Call, dtype_of, equivalent, known, shape_rule
-from ffcli.ops.onnx.uses import SETTING, declare_uses
+from ffcli.ops.onnx.operands import declare_operands
 from ffcli.ops.source import Arange, Full
 
 _LITERALS = {"int": "int64", "float": "float32", "string": "string"}
 
-declare_uses("ConstantOfShape Range HannWindow HammingWindow BlackmanWindow MelWeightMatrix", *[SETTING] * 5)
+declare_operands("ConstantOfShape", "shape")
+declare_operands("Range", "first_bound last_bound steps")
+declare_operands("HannWindow HammingWindow BlackmanWindow", "size")
+declare_operands("MelWeightMatrix", "count size rate lower_bound upper_bound")
 
 
 @equivalent("Constant")

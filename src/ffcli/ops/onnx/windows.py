@@ -11,7 +11,7 @@ from ffcli.ir.op import Op, need_rank
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.ops.convolution import Conv, ConvTranspose
 from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, integers, mac_rule, shape_rule
-from ffcli.ops.onnx.uses import DATA, QUANTIZATION, SETTING, WEIGHT, declare_uses
+from ffcli.ops.onnx.operands import declare_operands, place_of
 from ffcli.ops.pooling import AvgPool, MaxPool
 from ffcli.ops.reduction import ReduceMax, ReduceMean
 from ffcli.ops.window import Sweep
@@ -19,10 +19,11 @@ from ffcli.ops.window import Sweep
 _CONVOLUTIONS = "Conv ConvInteger QLinearConv DeformConv ms.FusedConv ms.NhwcConv ms.QLinearConv"
 _POOLS = "MaxPool AveragePool LpPool ms.QLinearAveragePool"
 
-declare_uses("Conv ConvTranspose ms.FusedConv ms.NhwcConv", DATA, WEIGHT, WEIGHT)
-declare_uses("ConvInteger", DATA, WEIGHT, SETTING, SETTING)
-declare_uses("QLinearConv", DATA, *QUANTIZATION, WEIGHT, *QUANTIZATION, *QUANTIZATION, WEIGHT)
-declare_uses("ms.QLinearAveragePool ms.QLinearGlobalAveragePool", DATA, *QUANTIZATION, *QUANTIZATION)
+declare_operands("Conv ConvTranspose ms.FusedConv ms.NhwcConv", "x weight bias")
+declare_operands("DeformConv", "x weight offsets bias")
+declare_operands("ConvInteger", "x weight x_zero weight_zero")
+declare_operands("QLinearConv ms.QLinearConv", "x+q weight+q y_scale y_zero bias")
+declare_operands("ms.QLinearAveragePool ms.QLinearGlobalAveragePool", "x+q y_scale y_zero")
 
 
 def _window(n: Call, kernel: tuple[int, ...]) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def _channels_last(n: Call) -> bool:
 
 
 def _weight(n: Call) -> Shape:
-    weight = n.shape(3 if n.type == "QLinearConv" else 1)
+    weight = n.shape(place_of(n, "weight"))
     need_rank(weight, 3, "the weight")
     return (weight[0], weight[-1], *weight[1:-1]) if n.type == "NhwcConv" else weight
 
@@ -96,7 +97,7 @@ def conv_shape(n: Call) -> TensorType:
     weight = _weight(n)
     _check_channels(n, weight[1] * n.get("group", 1))
     shape = _slid(n, weight[0], weight[2:])
-    return TensorType(shape, "int32") if n.type == "ConvInteger" else n.like(shape, 7 * (n.type == "QLinearConv"))
+    return TensorType(shape, "int32") if n.type == "ConvInteger" else n.like(shape, place_of(n, "y_zero"))
 
 
 @mac_rule(_CONVOLUTIONS)
