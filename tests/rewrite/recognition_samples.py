@@ -119,13 +119,40 @@ def grouped_experts(b, x, hidden=swiglu, bias=False, divisor=2):
     return b.reshape(b.reduce_sum(b.mul(by_token, b.unsqueeze(scores, [-1])), [1]), x.shape)
 
 
+def dense_experts(b, x, chosen):
+    tokens = b.reshape(x, [-1, 8])
+    logits = b.linear(tokens, 3)
+    kept, indices = b.topk(logits, chosen)
+    scores = b.sigmoid(b.scatter(b.full(logits.shape, "-inf"), indices, kept, axis=1))
+    scaled = b.mul(b.broadcast(tokens, [3, *tokens.shape]), b.unsqueeze(b.transpose(scores), [-1]))
+    return b.reduce_sum(b.matmul(swiglu(b, b.matmul(scaled, b.weight([3, 8, 10]))), b.weight([3, 5, 8])), [0])
+
+
+def rotated_as_complex(b, x):
+    pairs, half = b.reshape(heads(b, x), [x.shape[0], 2, x.shape[1], 4, 2]), angles(b, x)
+    numbers = b.complex(*(b.squeeze(features(b, pairs, i, i + 1), [-1]) for i in (0, 1)))
+    turned = b.mul(numbers, b.complex(b.cos(half), b.sin(half)))
+    return b.concat([b.unsqueeze(part, [-1]) for part in (b.real(turned), b.imag(turned))], axis=-1)
+
+
+def widened_twice(b, x):
+    narrow = b.cast(x, "bfloat16")
+    return b.mul(b.cast(narrow, "float32"), b.cos(b.cast(narrow, "float32")))
+
+
 SAMPLES = {
-    "recognize-experts": [grouped_experts, lambda b, x: grouped_experts(b, x, clamped_swiglu, bias=True)],
+    "share-casts": [widened_twice],
+    "recognize-experts": [
+        grouped_experts,
+        lambda b, x: grouped_experts(b, x, clamped_swiglu, bias=True),
+        lambda b, x: [dense_experts(b, x, chosen) for chosen in (1, 2)],
+    ],
     "recognize-rows": [lambda b, x: routed(b, b.broadcast(b.reshape(x, [1, -1, 8]), [2, 1, 1]))[1:]],
     "recognize-attention": [capped, with_sinks],
     "recognize-rotary": [
         rotated,
         rotated_by_neighbours,
+        rotated_as_complex,
         lambda b, x: [rotated_half_by_half(b, x, neighbours) for neighbours in (False, True)],
     ],
     "decompose-apply_rotary": [lambda b, x: [b.apply_rotary(x, b.cos(x), b.sin(x), flag) for flag in (False, True)]],

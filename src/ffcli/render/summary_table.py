@@ -13,7 +13,8 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from ffcli.analysis.breakdown import By, Row
 from ffcli.analysis.summary import Amount, Peak, Summary
 from ffcli.ir.dim import Expr
-from ffcli.render.amounts import Unit, column
+from ffcli.render.abbreviations import Abbreviations
+from ffcli.render.amounts import Unit, column, rounded
 from ffcli.render.terminal import Columns, Facts, paragraph
 from ffcli.units import spell_count
 
@@ -27,17 +28,21 @@ _MEASURES: dict[str, tuple[str, Unit]] = {
     "activations": ("activation_bytes", _BYTES),
 }
 _HEADER_WIDTH = 20
+#: A total whose formula is longer than this is rounded, as the rows are.
+_MAX_FORMULA = 160
 #: The most formulas that are listed for a peak that depends on the sizes.
 _MAX_PEAKS = 3
 
 
 def summary_table(summary: Summary, by: By, rows: Sequence[Row]) -> RenderableType:
+    names = Abbreviations(summary.graph.symbols)
     parts: list[RenderableType] = [
         paragraph(summary.graph.name, "bold"),
-        Facts([*_totals(summary), *_peak(summary.peak)]),
+        Facts([*_totals(summary, names), *_peak(summary.peak, names)]),
     ]
     if rows:
-        parts += ["", _Rows(rows, by)]
+        parts += ["", _Rows(rows, by, names)]
+    parts.append(names)
     if notes := list(_notes(summary, rows)):
         parts += ["", *(paragraph(note, "dim") for note in notes)]
     if summary.gaps:
@@ -52,6 +57,7 @@ class _Rows:
 
     rows: Sequence[Row]
     by: By
+    names: Abbreviations
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         whole = self._table(*_MEASURES)
@@ -62,7 +68,7 @@ class _Rows:
 
     def _table(self, *titles: str) -> Columns:
         measures = [_MEASURES[title] for title in titles]
-        made = (column([getattr(row.counts, name) for row in self.rows], unit) for name, unit in measures)
+        made = (column([getattr(row.counts, name) for row in self.rows], unit, self.names) for name, unit in measures)
         shared, columns = zip(*made, strict=True)
         divisors = [("", "", *line) for line in zip_longest(*map(_divisor, shared), fillvalue="")]
         cells = [
@@ -80,28 +86,28 @@ def _divisor(factors: Sequence[str]) -> list[str]:
     return ["per " * (index == 0) + line.replace(" ", "") for index, line in enumerate(lines)]
 
 
-def _totals(summary: Summary) -> Iterator[tuple[str, str]]:
+def _totals(summary: Summary, names: Abbreviations) -> Iterator[tuple[str, str]]:
     total = summary.total
-    yield "parameters", _exact(total.parameters, spell_count)
+    yield "parameters", _exact(total.parameters, spell_count, names)
     if total.active_parameters != total.parameters:
-        yield "  active", _exact(total.active_parameters, spell_count)
+        yield "  active", _exact(total.active_parameters, spell_count, names)
     if total.frozen_parameters != Amount():
-        yield "  trainable", _exact(total.trainable_parameters, spell_count)
-        yield "  frozen", _exact(total.frozen_parameters, spell_count)
+        yield "  trainable", _exact(total.trainable_parameters, spell_count, names)
+        yield "  frozen", _exact(total.frozen_parameters, spell_count, names)
     if summary.macs_range:
-        least, most = (_exact(Amount(bound), spell_count) for bound in summary.macs_range)
+        least, most = (_exact(Amount(bound), spell_count, names) for bound in summary.macs_range)
         yield "MACs", f"{least} to {most}, by the branch taken"
     else:
-        yield "MACs", _exact(total.macs, spell_count)
-    yield "weight bytes", _exact(total.weight_bytes, _BYTES)
+        yield "MACs", _exact(total.macs, spell_count, names)
+    yield "weight bytes", _exact(total.weight_bytes, _BYTES, names)
     if total.frozen_weight_bytes != Amount():
-        yield "  trainable", _exact(total.trainable_weight_bytes, _BYTES)
-        yield "  frozen", _exact(total.frozen_weight_bytes, _BYTES)
-    yield "activation bytes", _exact(total.activation_bytes, _BYTES)
+        yield "  trainable", _exact(total.trainable_weight_bytes, _BYTES, names)
+        yield "  frozen", _exact(total.frozen_weight_bytes, _BYTES, names)
+    yield "activation bytes", _exact(total.activation_bytes, _BYTES, names)
 
 
-def _peak(peak: Peak) -> Iterator[tuple[str, str]]:
-    places = [f"{_exact(Amount(size), _BYTES)} at {node.name}" for node, size in peak.moments]
+def _peak(peak: Peak, names: Abbreviations) -> Iterator[tuple[str, str]]:
+    places = [f"{_exact(Amount(size), _BYTES, names)} at {node.name}" for node, size in peak.moments]
     if not peak.complete:
         yield "  peak", f"unknown, at least {places[0]}" if places else "unknown"
     elif len(places) > _MAX_PEAKS:
@@ -130,7 +136,10 @@ def _kind(row: Row, by: By) -> str:
     return row.op or str(row.nodes)
 
 
-def _exact(amount: Amount, unit: Unit) -> str:
+def _exact(amount: Amount, unit: Unit, names: Abbreviations) -> str:
     known = amount.known
-    text = str(known) if isinstance(known, Expr) else f"{known:,}" + f" ({unit(known)})" * (known >= 1000)
+    if not isinstance(known, Expr):
+        text = f"{known:,}" + f" ({unit(known)})" * (known >= 1000)
+    elif len(text := names.text(known)) > _MAX_FORMULA:
+        text = f"{rounded(Amount(known), unit, names)} (whole in the JSON)"
     return text if amount.complete else "unknown" + f", at least {text}" * (known != 0)

@@ -7,6 +7,7 @@ for one pattern, so each part has its own.
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import Any
 
@@ -16,7 +17,7 @@ from ffcli.ops.reshaping import Reshaping
 from ffcli.rewrite.formula import Builder, Value
 from ffcli.rewrite.matching import find
 from ffcli.rewrite.pattern import parse_pattern
-from ffcli.rewrite.rule import Declined, Replacement, Rule
+from ffcli.rewrite.rule import Declined, Replacement, Rule, cases
 from ffcli.rewrite.rules.cleanup import RESHAPE
 from ffcli.rewrite.rules.positions import operands_of, read_number, read_slice
 
@@ -32,6 +33,15 @@ _ENDS = (
     "inside = cast(logical_and(greater_equal(id, 0), less_equal(id, number(last))))",
     "counts = scatter(zeros, bins, inside, reduce='sum')",
     "cumsum(cast(cast(counts)) | cast(counts) | counts)",
+)
+_SCALED_COPIES = (
+    "scattered = scatter(floor, indices, kept, reduce=None)",
+    "squashed = sigmoid(cast(scattered) | scattered)",
+    "shares = cast(squashed) | squashed",
+    f"by_expert = transpose({RESHAPE}(shares) | shares)",
+    f"scores = {RESHAPE}(by_expert)",
+    "copies = broadcast(tokens)",
+    "(copies * scores) @ matrices",
 )
 _ACTIVATED = (
     "held = clip(source, min=None, max=limit)",
@@ -133,15 +143,60 @@ def _uncast(x: Value) -> Value:
     return operands_of(x)[0] if x.op == "cast" and x.dtype == "float32" else x
 
 
-EXPERTS = Rule(
+def _dense_experts(b: Builder, hidden: Value, down: Value) -> Replacement:
+    """Llama 4 runs every expert on every token, scaled by a score that is zero for all but the chosen.
+
+    An expert with no biases gives zero for zero, so only the chosen ones need run.
+    """
+    attrs, gate, up = _hidden(hidden)
+    halves = [read_slice(half) for half in (gate, up)] if gate else []
+    if not (halves and halves[0] and halves[1] and halves[0][0] == halves[1][0]):
+        return None
+    found = _read(_SCALED_COPIES, halves[0][0])
+    count, rows, features = found["copies"].shape
+    indices, tokens = found["indices"], found["tokens"]
+    *leading, chosen = indices.shape
+    routing = vars(found["scattered"].node.op)
+    agreements = [
+        found["kept"].op == "topk" and found["kept"].node.outputs[1].name == indices.name,  # so none comes twice
+        axis_index(vars(found["kept"].node.op).get("axis", 0), indices.rank) == indices.rank - 1,
+        axis_index(routing["axis"], indices.rank) == indices.rank - 1 and read_number(found["floor"]) == -math.inf,
+        found["scattered"].shape == (*leading, count) and tokens.shape[-2:] == (rows, features),
+        all(size == 1 for size in tokens.shape[:-2]) and operands_of(found["by_expert"])[0].shape == (rows, count),
+        vars(found["by_expert"].node.op)["perm"] in (None, (1, 0)),
+        found["scores"].shape == (count, rows, 1) and found["matrices"].rank == down.rank == 3,
+    ]
+    if not all(agreements):
+        return None
+
+    scores = b.sigmoid(found["kept"].cast(found["squashed"].dtype)).cast(tokens.dtype)
+    # Each choice has its own scaled copy of the token. With one choice, there is no need of an axis for them.
+    apart = (*leading, chosen) if chosen != 1 else leading
+    scaled = tokens.reshape(*leading, *[1] * (chosen != 1), features) * scores.reshape(*apart, 1)
+    weights = [*(_part(found["matrices"].swap(), half) for half in halves), down.swap()]
+    ones = b.full(shape=(*apart, 1), value=1, dtype=tokens.dtype)
+    y: Value = b.experts(
+        scaled, indices.reshape(*apart, 1), ones, *weights, experts=count, hidden_features=up.shape[-1], **attrs
+    )
+    return (y if chosen == 1 else y.reduce("sum", [-2], keepdims=False)).reshape(rows, features)
+
+
+EXPERTS = cases(
     "recognize-experts",
-    "Find a mixture of experts in its sort and its grouped products.",
-    [
-        f"by_token = {RESHAPE}(scatter_nd(zeros, places, results, reduce=None))",
-        "reduce_sum((cast(by_token) | by_token) * scores, axes=axes, keepdims=False)",
-    ],
-    _experts,
-    where=["by_token.rank == 3", "from_front(axes, 3) == [1]"],
+    "Find a mixture of experts in its sort and its grouped products, or in Llama 4's batched ones.",
+    {
+        "match": [
+            f"by_token = {RESHAPE}(scatter_nd(zeros, places, results, reduce=None))",
+            "reduce_sum((cast(by_token) | by_token) * scores, axes=axes, keepdims=False)",
+        ],
+        "where": ["by_token.rank == 3", "from_front(axes, 3) == [1]"],
+        "replace": _experts,
+    },
+    {
+        "match": "reduce_sum(hidden @ down, axes=[0], keepdims=False)",
+        "where": "hidden.rank == 3",
+        "replace": _dense_experts,
+    },
 )
 
 #: Operators that work on each row by itself, unless an attribute names the first axis. Pointwise ones do too.

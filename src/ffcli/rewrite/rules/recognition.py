@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ffcli.rewrite.formula import Builder, Value
-from ffcli.rewrite.rule import Replacement, cases
+from ffcli.rewrite.rule import Replacement, Rule, cases
 from ffcli.rewrite.rules.attention import ATTENTION
 from ffcli.rewrite.rules.cleanup import RESHAPE
 from ffcli.rewrite.rules.experts import EXPERTS, ROWS
@@ -41,6 +41,20 @@ HARD_SWISH = cases(
     "recognize-hard-swish",
     "Find x * clip(x + 3, 0, 6) / 6.",
     {"match": ["gate = clip(x + 3, min=0, max=6)", "x * gate / 6 | x * (gate / 6)"], "replace": "hard_swish(x)"},
+)
+
+
+def _first_cast(b: Builder, x: Value, wide: Value) -> Replacement:
+    first = next(reader for reader in b.draft.readers(x.name) if reader.op == wide.node.op)
+    return b.value(first.outputs[0].name)
+
+
+SHARE_CASTS = Rule(
+    "share-casts",
+    "Widen a tensor once, where each use in a norm or a rotation has its own cast.",
+    "wide = cast(x, dtype='float32')",
+    _first_cast,
+    where=["x.dtype in ['float16', 'bfloat16']", "x.uses > 1"],
 )
 
 
@@ -226,6 +240,7 @@ UNFLATTEN = cases(
 
 #: In this order a layer norm is found before the RMS norm that is part of it.
 RECOGNITION = [
+    SHARE_CASTS,
     *ATTENTION,
     *ROTARY,
     *SOFTMAX,
@@ -237,6 +252,6 @@ RECOGNITION = [
     *HARD_SWISH,
     *LINEAR,
     *UNFLATTEN,
-    EXPERTS,
+    *EXPERTS,
     ROWS,
 ]

@@ -39,6 +39,18 @@ def _half_by_half(b: Builder, first: Value, second: Value, cos: Value, sin: Valu
     return b.apply_rotary(x, b.concat(cos, cos, axis=-1), b.concat(sin, sin, axis=-1))
 
 
+def _as_complex(b: Builder, pairs: Value, first: Value, second: Value, table: Value) -> Replacement:
+    if _pairs(first, second) != (pairs, False):
+        return None
+
+    def for_both(half: Value) -> Value:
+        return half.unsqueeze(-1).broadcast(*half.shape, 2).reshape(*half.shape[:-1], 2 * half.shape[-1])
+
+    x = pairs.reshape(*pairs.shape[:-2], 2 * pairs.shape[-2])
+    turned: Value = b.apply_rotary(x, for_both(b.real(table)), for_both(b.imag(table)), interleaved=True)
+    return turned.reshape(*pairs.shape)
+
+
 def _by_position(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Replacement:
     listed, magnitude = read_rotation(cos, sin, *x.shape[-2:])
     half = len(listed) // 2
@@ -72,6 +84,22 @@ ROTARY = cases(
         "match": "y = concat(first * cos - second * sin, second * cos + first * sin, axis=axis)",
         "where": "axis in [-1, y.rank - 1]",
         "replace": _half_by_half,
+    },
+    {
+        "match": [
+            "first = slice(pairs)",
+            "second = slice(pairs)",
+            f"numbers = complex({RESHAPE}(first), {RESHAPE}(second))",
+            "turned = numbers * table",
+            f"y = concat({RESHAPE}(real(turned)), {RESHAPE}(imag(turned)), axis=axis)",
+        ],
+        "where": [
+            "pairs.shape == [*numbers.shape, 2]",
+            "turned.shape == numbers.shape",
+            "y.shape == pairs.shape",
+            "axis in [-1, y.rank - 1]",
+        ],
+        "replace": _as_complex,
     },
     {"match": "apply_rotary(x, cos, sin, interleaved=interleaved)", "where": "x.rank >= 2", "replace": _by_position},
 )
