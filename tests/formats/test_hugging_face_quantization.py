@@ -77,3 +77,13 @@ def test_the_quantization_can_be_set():
 def test_a_malformed_one_is_refused(quantization):
     with pytest.raises(ffcli.Error, match="quantization_config"):
         read(quantization)
+
+
+def test_weights_that_are_left_whole_take_16_bits_where_the_file_names_no_type():
+    report = summary(read_config({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, {}))
+    in_experts = 36 * 128 * 3 * 2880 * 2880
+    assert report.weight_bytes == in_experts // 2 + in_experts // 32 + 2 * (report.parameters - in_experts)
+
+
+def test_a_router_is_no_linear_layer_to_compressed_tensors():
+    assert "layers.0.mlp.gate.weight" not in stored(read(compressed(), "mixtral"))

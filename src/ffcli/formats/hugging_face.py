@@ -44,6 +44,8 @@ def read_config(
     quantization = document.pop("quantization_config", None)
     if "quantization_config" in settings:
         quantization = _json_or_null(settings.pop("quantization_config"))
+    if quantization and not (document.get("dtype") or document.get("torch_dtype")):
+        document["dtype"] = "bfloat16"  # as in gpt-oss's files, which name no type for the weights left whole
     try:
         graph = _built_in(*_language_part(document, settings))
     except _NoBuiltIn as reason:

@@ -150,6 +150,7 @@ FAMILIES = {
         _QWEN3_MOE,
         aliases={"num_local_experts": "num_experts"},
         harmless=("max_window_layers",),
+        assumed={"use_qk_norm": True},
     ),
     "gpt2": Family("gpt2", "GPT2", {"LMHeadModel": "lm", **_CLASSIFIERS}, {}, aliases=_GPT2_ALIASES),
     "llama": Family("llama", "Llama", _TEXT, _LLAMA, (*_OURS, *_QWEN_WINDOWS, "sliding_window", "layer_types")),

@@ -159,6 +159,8 @@ class _Config(_Keys):
             return "unknown"
         by_name = [group for group in self.config_groups.values() if any(map(is_named, group.targets))]
         by_class = [group for group in self.config_groups.values() if "Linear" in group.targets]
+        if _ROUTER.search(module):  # most are no Linear, and recipes exempt the rest
+            by_class = []
         weights = next((group.weights for group in by_name + by_class), None)
         return weights.scheme() if weights else None
 
