@@ -20,7 +20,7 @@ from ffcli.builder.binding import bind
 from ffcli.costs.hardware import SUSTAINED, Hardware
 from ffcli.costs.machine import Machine, preset_machine
 from ffcli.costs.step import price_step
-from ffcli.formats.hugging_face import read_config
+from ffcli.formats.hugging_face.reader import read_config
 from ffcli.search.adaptation import prepared
 from ffcli.search.planner import make_search
 from ffcli.step.choices import Pins

@@ -22,7 +22,7 @@ CHECKS = [
 PRELOADED = """
 import os, runpy, sys
 from ffcli.cli.app import make_app
-from ffcli.formats.builtin import built_in_models
+from ffcli.builder.builtin import built_in_models
 make_app(), built_in_models()
 del sys.argv[0]
 sys.path.insert(0, os.path.dirname(sys.argv[0]))

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from ffcli import Graph, GraphBuilder, Tensor
-from ffcli_models.config_types import Layers, NonNegative, Probability, Size
-from ffcli_models.flexflow_layers import AttentionConfig
+from ffcli_models.parts.config_types import Layers, NonNegative, Probability, Size
+from ffcli_models.parts.flexflow_layers import AttentionConfig
 
 Activation = Annotated[Literal["gelu", "relu", "sigmoid", "tanh"], BeforeValidator(lambda word: str(word).lower())]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
-from ffcli_models.config_types import MAX_LAYERS, Probability, Size, Sizes
+from ffcli_models.parts.config_types import MAX_LAYERS, Probability, Size, Sizes
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 

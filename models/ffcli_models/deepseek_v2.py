@@ -3,11 +3,12 @@
 from typing import Annotated, Literal
 
 from ffcli import Graph
-from ffcli_models.config_types import Natural
-from ffcli_models.deepseek import DeepseekConfig, build_deepseek
-from ffcli_models.feed_forward import Groups, Router
-from ffcli_models.hugging_face_config import WORD, Layers, Positive, Width
-from ffcli_models.rope import RopeScaling
+from ffcli_models.parts.config_types import Natural
+from ffcli_models.parts.deepseek import IGNORED_KEYS, DeepseekConfig, build_deepseek
+from ffcli_models.parts.family import Family
+from ffcli_models.parts.feed_forward import Groups, Router
+from ffcli_models.parts.hugging_face_config import WORD, Layers, Positive, Width
+from ffcli_models.parts.rope import RopeScaling
 
 
 class Config(DeepseekConfig):
@@ -40,3 +41,28 @@ class Config(DeepseekConfig):
 
 def build(config: Config) -> Graph:
     return build_deepseek("deepseek_v2", config, mlp_bias=config.mlp_bias)
+
+
+FAMILIES = [
+    Family(
+        "deepseek_v2",
+        "DeepseekV2",
+        heads={"ForCausalLM": "lm", "ForSequenceClassification": "sequence_classification", "Model": None},
+        defaults={
+            "hidden_size": 4096,
+            "intermediate_size": 11008,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 32,
+            "max_position_embeddings": 2048,
+            "rope_scaling": None,
+            "first_k_dense_replace": 0,
+            "moe_intermediate_size": 1407,
+            "n_routed_experts": 64,
+            "topk_method": "greedy",
+            "routed_scaling_factor": 1.0,
+        },
+        aliases={"num_experts": "n_routed_experts"},
+        ignored_keys=IGNORED_KEYS,
+        assumed_values={"moe_layer_freq": 1, "scoring_func": "softmax", "norm_topk_prob": False},
+    )
+]

@@ -1,9 +1,10 @@
 """DeepSeek V3, R1 and Kimi K2: latent attention, and experts chosen by sigmoid scores; by default V3, of 671B."""
 
 from ffcli import Graph
-from ffcli_models.deepseek import DeepseekConfig, build_deepseek
-from ffcli_models.feed_forward import Groups, Router
-from ffcli_models.hugging_face_config import Layers, Width
+from ffcli_models.parts.deepseek import IGNORED_KEYS, DeepseekConfig, build_deepseek
+from ffcli_models.parts.family import Family
+from ffcli_models.parts.feed_forward import Groups, Router
+from ffcli_models.parts.hugging_face_config import Layers, Width
 
 
 class Config(DeepseekConfig):
@@ -29,3 +30,16 @@ class Config(DeepseekConfig):
 
 def build(config: Config) -> Graph:
     return build_deepseek("deepseek_v3", config, interleaved=config.rope_interleave)
+
+
+FAMILIES = [
+    Family(
+        model_type,
+        "DeepseekV3",
+        defaults={"max_position_embeddings": 4096, "rope_scaling": None},
+        aliases={"num_local_experts": "n_routed_experts"},
+        ignored_keys=IGNORED_KEYS,
+        assumed_values={"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    )
+    for model_type in ("deepseek_v3", "kimi_k2")
+]

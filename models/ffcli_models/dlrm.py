@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
-from ffcli_models.config_types import Seed, Size, Sizes
+from ffcli_models.parts.config_types import Seed, Size, Sizes
 
 #: A perceptron's widths, that of its input first.
 Widths = Annotated[Sizes, Field(min_length=1)]

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from ffcli import Graph
-from ffcli_models.decoder import Attention, Block, Decoder
-from ffcli_models.decoder_config import MixedWindowsConfig, Theta
-from ffcli_models.feed_forward import Mlp
-from ffcli_models.hugging_face_config import Layers, Positions, Positive, Width
-from ffcli_models.hugging_face_layers import Activation
+from ffcli_models.parts.decoder import Attention, Block, Decoder
+from ffcli_models.parts.decoder_config import MixedWindowsConfig, Theta
+from ffcli_models.parts.family import Family
+from ffcli_models.parts.feed_forward import Mlp
+from ffcli_models.parts.hugging_face_config import Layers, Positions, Positive, Width
+from ffcli_models.parts.hugging_face_layers import Activation
 
 
 class GemmaConfig(MixedWindowsConfig):
@@ -63,3 +64,6 @@ def build_gemma(name: str, config: GemmaConfig, attentions: Sequence[Attention])
     )
     feed_forward = Mlp(config.intermediate_size, config.hidden_activation)
     return decoder.build(name, [Block(attention, feed_forward) for attention in attentions])
+
+
+FAMILIES = [Family("gemma2", "Gemma2", ignored_keys=("hidden_act", "sliding_window_size"))]

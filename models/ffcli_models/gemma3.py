@@ -1,10 +1,11 @@
 """Gemma 3's language model: normalized queries and keys, and a window in five blocks of six; by default the 1B."""
 
 from ffcli import Graph
-from ffcli_models.decoder import Attention
-from ffcli_models.decoder_config import Theta
 from ffcli_models.gemma2 import GemmaConfig, build_gemma
-from ffcli_models.hugging_face_config import Positions, Positive, Width
+from ffcli_models.parts.decoder import Attention
+from ffcli_models.parts.decoder_config import Theta
+from ffcli_models.parts.family import Family
+from ffcli_models.parts.hugging_face_config import Positions, Positive, Width
 
 
 class Config(GemmaConfig):
@@ -42,3 +43,23 @@ def build(config: Config) -> Graph:
         )
         attentions.append(attention)
     return build_gemma("gemma3", config, attentions)
+
+
+FAMILIES = [
+    Family(
+        "gemma3_text",
+        "Gemma3",
+        heads={"ForCausalLM": "lm", "TextForSequenceClassification": "sequence_classification", "TextModel": None},
+        defaults={
+            "vocab_size": 262208,
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "sliding_window": 4096,
+            "max_position_embeddings": 131072,
+        },
+        aliases={"_sliding_window_pattern": "sliding_window_pattern"},
+        ignored_keys=("hidden_act", "sliding_window_size"),
+    )
+]

@@ -5,9 +5,10 @@ from typing import Self
 from pydantic import model_validator
 
 from ffcli import Graph, Tensor
-from ffcli_models.config_types import Probability
-from ffcli_models.hugging_face_config import Layers, Positions, Positive, TextConfig, Width, check_divides
-from ffcli_models.hugging_face_layers import (
+from ffcli_models.parts.config_types import Probability
+from ffcli_models.parts.family import CLASSIFIERS, Family, WeightLayout
+from ffcli_models.parts.hugging_face_config import Layers, Positions, Positive, TextConfig, Width, check_divides
+from ffcli_models.parts.hugging_face_layers import (
     Activation,
     Builder,
     activate,
@@ -85,3 +86,21 @@ def feed_forward(b: Builder, x: Tensor, config: Config) -> Tensor:
 def into_residual(b: Builder, x: Tensor, config: Config) -> Tensor:
     """The last projection of half a block. All are added up, so each starts smaller by the root of their number."""
     return b.linear(x, config.n_embd, initializers={"weight": b.normal((2 * config.n_layer) ** -0.5)}, name="c_proj")
+
+
+FAMILIES = [
+    Family(
+        "gpt2",
+        "GPT2",
+        heads={"LMHeadModel": "lm", **CLASSIFIERS},
+        aliases={
+            "hidden_size": "n_embd",
+            "max_position_embeddings": "n_positions",
+            "num_attention_heads": "n_head",
+            "num_hidden_layers": "n_layer",
+        },
+        weights=WeightLayout(
+            base_model="transformer", fused={"c_attn": ("q_proj", "k_proj", "v_proj")}, transposed=r"\.c_\w+\.weight$"
+        ),
+    )
+]

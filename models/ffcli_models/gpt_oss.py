@@ -1,11 +1,12 @@
 """gpt-oss: attention sinks, a window in every other block, and experts with a clamped SwiGLU; by default the 120B."""
 
 from ffcli import Graph
-from ffcli_models.decoder import Attention, Block, Decoder
-from ffcli_models.decoder_config import MixedWindowsConfig, Theta, check_chosen
-from ffcli_models.feed_forward import Mixture, Router
-from ffcli_models.hugging_face_config import Layers, Positions, Positive, Width
-from ffcli_models.rope import RopeScaling
+from ffcli_models.parts.decoder import Attention, Block, Decoder
+from ffcli_models.parts.decoder_config import MixedWindowsConfig, Theta, check_chosen
+from ffcli_models.parts.family import FUSED_EXPERTS, Family, WeightLayout
+from ffcli_models.parts.feed_forward import Mixture, Router
+from ffcli_models.parts.hugging_face_config import Layers, Positions, Positive, Width
+from ffcli_models.parts.rope import RopeScaling
 
 
 class Config(MixedWindowsConfig):
@@ -55,3 +56,19 @@ def build(config: Config) -> Graph:
         )
         blocks.append(Block(attention, experts))
     return Decoder(config).build("gpt_oss", blocks)
+
+
+FAMILIES = [
+    Family(
+        "gpt_oss",
+        "GptOss",
+        aliases={"num_experts": "num_local_experts"},
+        ignored_keys=("hidden_act", "experts_per_token", "initial_context_length"),
+        weights=WeightLayout(
+            fused=FUSED_EXPERTS | {"experts.gate_up_proj_bias": ("experts.gate_proj_bias", "experts.up_proj_bias")},
+            interleaved=True,
+            transposed=r"experts\.\w+_proj$",
+            renamed={r"attention\.sinks$": "sinks"},
+        ),
+    )
+]

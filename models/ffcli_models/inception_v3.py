@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
-from ffcli_models.config_types import Size
-from ffcli_models.flexflow_layers import KAIMING_NORMAL, dense
+from ffcli_models.parts.config_types import Size
+from ffcli_models.parts.flexflow_layers import KAIMING_NORMAL, dense
 
 WIDE_3, TALL_3, WIDE_7, TALL_7 = (1, 3), (3, 1), (1, 7), (7, 1)
 

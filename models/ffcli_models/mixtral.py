@@ -1,10 +1,11 @@
 """Mixtral: Llama's attention, with a mixture of experts in every block; by default Mixtral 8x7B."""
 
 from ffcli import Graph
-from ffcli_models.decoder import Attention, Block, Decoder
-from ffcli_models.decoder_config import GroupedQueryConfig, Theta, check_chosen
-from ffcli_models.feed_forward import ExpertActivation, Mixture, Router
-from ffcli_models.hugging_face_config import Positions, Width
+from ffcli_models.parts.decoder import Attention, Block, Decoder
+from ffcli_models.parts.decoder_config import GroupedQueryConfig, Theta, check_chosen
+from ffcli_models.parts.family import Family, WeightLayout
+from ffcli_models.parts.feed_forward import ExpertActivation, Mixture, Router
+from ffcli_models.parts.hugging_face_config import Positions, Width
 
 
 class Config(GroupedQueryConfig):
@@ -30,3 +31,21 @@ def build(config: Config) -> Graph:
     router = Router(experts=config.num_local_experts, chosen=config.num_experts_per_tok, normalize=True)
     block = Block(attention, Mixture(router, config.intermediate_size, config.hidden_act))
     return Decoder(config).build("mixtral", [block] * config.num_hidden_layers)
+
+
+FAMILIES = [
+    Family(
+        "mixtral",
+        "Mixtral",
+        defaults={"max_position_embeddings": 131072},
+        aliases={"num_experts": "num_local_experts"},
+        weights=WeightLayout(
+            renamed_in_checkpoints={
+                r"\.mlp\.": ".block_sparse_moe.",
+                r"\*\.gate_proj": "*.w1",  # the star stands for an expert's number
+                r"\*\.down_proj": "*.w2",
+                r"\*\.up_proj": "*.w3",
+            }
+        ),
+    )
+]

@@ -1,11 +1,12 @@
 """Qwen3-MoE: normalized queries and keys, and many small experts; by default Qwen3-30B-A3B."""
 
 from ffcli import Graph
-from ffcli_models.config_types import Natural
-from ffcli_models.decoder import Attention, Block, Decoder
-from ffcli_models.decoder_config import GroupedQueryConfig, Theta, check_chosen
-from ffcli_models.feed_forward import ExpertActivation, Mixture, Mlp, Router
-from ffcli_models.hugging_face_config import Layers, Positions, Positive, Width
+from ffcli_models.parts.config_types import Natural
+from ffcli_models.parts.decoder import Attention, Block, Decoder
+from ffcli_models.parts.decoder_config import GroupedQueryConfig, Theta, check_chosen
+from ffcli_models.parts.family import Family
+from ffcli_models.parts.feed_forward import ExpertActivation, Mixture, Mlp, Router
+from ffcli_models.parts.hugging_face_config import Layers, Positions, Positive, Width
 
 
 class Config(GroupedQueryConfig):
@@ -55,3 +56,22 @@ def build(config: Config) -> Graph:
     dense = Block(attention, Mlp(config.intermediate_size, config.hidden_act))
     blocks = [sparse if config.has_experts(layer) else dense for layer in range(config.num_hidden_layers)]
     return Decoder(config).build("qwen3_moe", blocks)
+
+
+FAMILIES = [
+    Family(
+        "qwen3_moe",
+        "Qwen3Moe",
+        defaults={
+            "num_hidden_layers": 24,
+            "head_dim": None,
+            "max_position_embeddings": 32768,
+            "rope_theta": 10000.0,
+            "sliding_window": 4096,
+            "norm_topk_prob": False,
+        },
+        aliases={"num_local_experts": "num_experts"},
+        ignored_keys=("max_window_layers",),
+        assumed_values={"use_qk_norm": True},
+    )
+]

@@ -5,8 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
-from ffcli_models.hugging_face_config import MAX_LAYERS, WORD, DType, Extent, Layers, Width
-from ffcli_models.hugging_face_layers import Activation, activate
+from ffcli_models.parts.family import Family, WeightLayout
+from ffcli_models.parts.hugging_face_config import MAX_LAYERS, WORD, DType, Extent, Layers, Width
+from ffcli_models.parts.hugging_face_layers import Activation, activate
 
 #: How many times narrower a bottleneck is inside than at its ends.
 REDUCTION = 4
@@ -76,3 +77,21 @@ def conv_norm(b: GraphBuilder, x: Tensor, channels: int, kernel: int, stride: in
     start = {"weight": {"type": "kaiming_normal", "mode": "fan_out", "nonlinearity": "relu"}}
     x = b.conv(x, channels, kernel, stride, padding=kernel // 2, use_bias=False, initializers=start, name="convolution")
     return b.batch_norm(x, name="normalization")
+
+
+FAMILIES = [
+    Family(
+        "resnet",
+        "ResNet",
+        heads={"ForImageClassification": "image_classification", "Model": None},
+        defaults={"num_labels": 2},
+        weights=WeightLayout(
+            base_model="resnet",
+            renamed={
+                r"^embedder(?!\.embedder)": "embedder.embedder",
+                "^stages": "encoder.stages",
+                "^classifier": "classifier.1",
+            },
+        ),
+    )
+]

@@ -1,8 +1,8 @@
 """A small perceptron that forks and joins twice, from FlexFlow."""
 
 from ffcli import Graph, GraphBuilder, ModelConfig, Tensor
-from ffcli_models.config_types import Size
-from ffcli_models.flexflow_layers import dense
+from ffcli_models.parts.config_types import Size
+from ffcli_models.parts.flexflow_layers import dense
 
 
 class Config(ModelConfig):

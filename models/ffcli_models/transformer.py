@@ -1,8 +1,8 @@
 """The encoder-decoder Transformer, as FlexFlow builds it: post-norm layers on embedded inputs."""
 
 from ffcli import Graph, GraphBuilder, Tensor
-from ffcli_models.config_types import Layers, NonNegative, Probability, Size
-from ffcli_models.flexflow_layers import AttentionConfig, dense
+from ffcli_models.parts.config_types import Layers, NonNegative, Probability, Size
+from ffcli_models.parts.flexflow_layers import AttentionConfig, dense
 
 
 class Config(AttentionConfig):

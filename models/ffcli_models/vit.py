@@ -5,9 +5,10 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from ffcli import Graph, ModelConfig, Tensor
-from ffcli_models.config_types import NonNegative, Probability
-from ffcli_models.hugging_face_config import WORD, DType, Extent, Layers, Positive, Width, check_divides
-from ffcli_models.hugging_face_layers import Activation, Builder, activate, dropout, heads, merge_heads, token
+from ffcli_models.parts.config_types import NonNegative, Probability
+from ffcli_models.parts.family import Family, WeightLayout
+from ffcli_models.parts.hugging_face_config import WORD, DType, Extent, Layers, Positive, Width, check_divides
+from ffcli_models.parts.hugging_face_layers import Activation, Builder, activate, dropout, heads, merge_heads, token
 
 
 class Config(ModelConfig):
@@ -97,3 +98,25 @@ def feed_forward(b: Builder, x: Tensor, config: Config) -> Tensor:
     with b.scope("mlp"):
         x = activate(b, b.linear(x, config.intermediate_size, name="fc1"), config.hidden_act)
         return dropout(b, b.linear(x, config.hidden_size, name="fc2"), config.hidden_dropout_prob)
+
+
+FAMILIES = [
+    Family(
+        "vit",
+        "ViT",
+        heads={"ForImageClassification": "image_classification", "Model": "pooler"},
+        defaults={"num_labels": 2},
+        weights=WeightLayout(
+            base_model="vit",
+            renamed_in_checkpoints={
+                r"\blayers\.": "encoder.layer.",
+                "q_proj": "attention.query",
+                "k_proj": "attention.key",
+                "v_proj": "attention.value",
+                "o_proj": "output.dense",
+                r"mlp\.fc1": "intermediate.dense",
+                r"mlp\.fc2": "output.dense",
+            },
+        ),
+    )
+]

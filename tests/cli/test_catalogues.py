@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 import ffcli
-from ffcli.formats.builtin import built_in_models
+from ffcli.builder.builtin import built_in_models
 from ffcli.formats.graph_schema import graph_schema
 from ffcli.ir.op import OPERATORS
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ffcli.formats.builtin import built_in_models
+from ffcli.builder.builtin import built_in_models
 from tests.render.picture.samples import groups, texts
 
 DIAMOND = {

@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import ffcli
+from ffcli.builder.builtin import hugging_face_families
 from ffcli.costs.devices import PRESETS
 from ffcli.costs.machine import preset_machine
-from ffcli.formats.hugging_face_families import FAMILIES
 from ffcli.formats.onnx.reader import read_onnx
 from ffcli.rewrite.catalogue import Catalogue
 from tests import strategies
@@ -179,11 +179,11 @@ def configs(wide):
     extras = {"llama": rope | {"original_max_position_embeddings": 64}, "vit": {"id2label": {"0": "cat", "1": "dog"}}}
     extras["qwen3"] = {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}
     return _encoded(
-        {"model_type": kind, "architectures": [family.prefix + next(iter(family.heads))], "torch_dtype": "float16"}
+        {"model_type": kind, "architectures": [next(iter(family.classes))], "torch_dtype": "float16"}
         | family.defaults
         | cases.SMALL[family.model][0]
         | extras.get(kind, {})
-        for kind, family in FAMILIES.items()
+        for kind, family in hugging_face_families().items()
     )
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import typer.main
 
 import ffcli
+from ffcli.builder.builtin import built_in_models
 from ffcli.cli.app import make_app
-from ffcli.formats.builtin import built_in_models
+from ffcli.costs.machine import PRESETS
 from ffcli.formats.catalogue import describe_model, describe_operator
 from ffcli.ir.op import OPERATORS
 from ffcli.step.choices import Pins
-from ffcli.costs.machine import PRESETS
 
 PROMISED = Path(__file__).parent / "surface.txt"
 METHODS = ("__init__", "scope", "apply", "assume", "split", "build")

@@ -9,15 +9,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from ffcli.builder.builtin import hugging_face_families
 from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import Shape
 from ffcli.lazy import Array, np, torch
 from ffcli.ops.source import Weight
 
+if TYPE_CHECKING:
+    from ffcli_models.parts.family import WeightLayout
 
-class Stored(NamedTuple):
+#: The layers that transformers keeps outside the base model.
+_HEADS = ("lm_head", "score", "classifier")
+
+
+class WeightLocation(NamedTuple):
     """One of our weights, as a part of one of transformers' tensors."""
 
     name: str
@@ -47,143 +54,98 @@ class Stored(NamedTuple):
         return np.stack(each) if isinstance(each[0], np.ndarray) else torch.stack(each)
 
 
-class _Family(NamedTuple):
-    #: The attribute that holds the base model, in a class with a head.
-    prefix: str = "model"
-    #: Each fused tensor's last name, and the last names of its parts in order.
-    fused: Mapping[str, tuple[str, ...]] = {}
-    #: The parts alternate, in place of following one another.
-    interleaved: bool = False
-    #: A pattern for transformers' names of the transposed tensors.
-    transposed: str | None = None
-    #: Patterns for our names, and what transformers has in their place.
-    renamed: Mapping[str, str] = {}
-
-
-_QKV = ("q_proj", "k_proj", "v_proj")
-_EXPERTS = {"experts.gate_up_proj": ("experts.gate_proj", "experts.up_proj")}
-#: By a pattern for the start of a built-in's or a class's name, in lower case and with no underscores.
-_FAMILIES = {
-    "gpt2": _Family("transformer", {"c_attn": _QKV}, transposed=r"\.c_\w+\.weight$"),
-    "gptoss": _Family(
-        fused=_EXPERTS | {"experts.gate_up_proj_bias": ("experts.gate_proj_bias", "experts.up_proj_bias")},
-        interleaved=True,
-        transposed=r"experts\.\w+_proj$",
-        renamed={r"attention\.sinks$": "sinks"},
-    ),
-    "phi3": _Family(fused={"qkv_proj": _QKV, "gate_up_proj": ("gate_proj", "up_proj")}),
-    "llama|mistral|mixtral|qwen2|qwen3(moe)?|deepseekv[23]|gemma[23](text)?": _Family(fused=_EXPERTS),
-    "vit": _Family("vit"),
-    "resnet(50)?": _Family(
-        "resnet", renamed={"^embedder": "embedder.embedder", "^stages": "encoder.stages", "^classifier": "classifier.1"}
-    ),
-}
-_CLASS_ENDINGS = "(model|lmheadmodel|forcausallm|for(sequence|token|image)classification)?"
-_HEADS = ("lm_head", "score", "classifier")
-
-#: Checkpoints keep names that transformers 5 changes as it loads them: today's, and the checkpoint's.
-_IN_CHECKPOINTS = {
-    "mixtral": {
-        r"\.mlp\.": ".block_sparse_moe.",
-        r"\*\.gate_proj": "*.w1",
-        r"\*\.down_proj": "*.w2",
-        r"\*\.up_proj": "*.w3",
-    },
-    "vit": {
-        r"\blayers\.": "encoder.layer.",
-        "q_proj": "attention.query",
-        "k_proj": "attention.key",
-        "v_proj": "attention.value",
-        "o_proj": "output.dense",
-        r"mlp\.fc1": "intermediate.dense",
-        r"mlp\.fc2": "output.dense",
-    },
-}
-
-
-def transformers_names(graph: Graph) -> dict[str, Stored]:
+def transformers_names(graph: Graph) -> dict[str, WeightLocation]:
     """For each weight's tensor, where it is in the `state_dict()` of transformers' module.
 
     A graph that is not one of those built-ins, such as a traced one, has the module's own names already.
     """
-    shapes = _weight_shapes(graph)
-    family = _family(graph)
-    if family is None or any(name.startswith(f"{family.prefix}.") for name in shapes):
-        return {name: Stored(name) for name in shapes}
+    shapes, layout = _weight_shapes(graph), _layout(graph)
+    if layout is None or _is_traced(shapes, layout):
+        return {name: WeightLocation(name) for name in shapes}
     has_head = any(node.name in _HEADS for node in graph.nodes)
     found = {}
     for name in shapes:
-        stored = _in_fused(name, family, shapes)
-        theirs = _renamed(stored.name, family.renamed)
+        location = _in_fused_tensor(name, layout, shapes)
+        theirs = _renamed(location.name, layout.renamed)
         if has_head and name.split(".")[0] not in _HEADS:
-            theirs = f"{family.prefix}.{theirs}"
-        transposed = bool(family.transposed and re.search(family.transposed, theirs))
-        found[name] = stored._replace(name=theirs, transposed=transposed)
+            theirs = f"{layout.base_model}.{theirs}"
+        transposed = bool(layout.transposed and re.search(layout.transposed, theirs))
+        found[name] = location._replace(name=theirs, transposed=transposed)
     return found
 
 
-def checkpoint_names(graph: Graph, available: Collection[str]) -> dict[str, Stored]:
-    """The same among the tensors of a checkpoint or a module, leaving out each weight that it does not have.
+def checkpoint_names(graph: Graph, available: Collection[str]) -> dict[str, WeightLocation]:
+    """For each weight's tensor, where it is among the names of a checkpoint or a module, if it is there.
 
-    It may have been saved with or without a head, with a tensor for each expert, or under our own names.
+    A checkpoint may have been saved with or without a head, with a tensor for each expert, or under our own names.
     """
-    shapes, family = _weight_shapes(graph), _family(graph)
+    shapes, layout = _weight_shapes(graph), _layout(graph)
     if all(name in available for name in shapes):
-        return {name: Stored(name) for name in shapes}
+        return {name: WeightLocation(name) for name in shapes}
     found = {}
-    for name, stored in transformers_names(graph).items():
-        for spelling in _spellings(name, stored, shapes[name], family or _Family()):
-            if spelling.name.replace("*", "0") in available:
-                found[name] = spelling
+    for name, in_module in transformers_names(graph).items():
+        for candidate in _candidates(name, shapes[name], in_module, layout):
+            if candidate.name.replace("*", "0") in available:
+                found[name] = candidate
                 break
     return found
 
 
-def _spellings(ours: str, stored: Stored, shape: Shape, family: _Family) -> Iterator[Stored]:
-    layouts = [stored]
-    if (match := re.search(r"\.experts\.(\w+)$", ours)) and isinstance(shape[0], int):
-        path = stored.name.rpartition(".")[0]
-        layouts.append(Stored(f"{path}.*.{match[1]}.weight", experts=shape[0]))
-    for layout in layouts:
-        for renamed in ({}, *_IN_CHECKPOINTS.values()):
-            name = _renamed(layout.name, renamed)
-            bare = name.removeprefix(f"{family.prefix}.")
-            # The last two are those of a vision-language model's checkpoint and of its module.
-            for spelt in (
-                name,
-                bare,
-                f"{family.prefix}.{bare}",
-                f"language_model.{name}",
-                f"model.language_model.{bare}",
-            ):
-                yield layout._replace(name=spelt)
+def _candidates(
+    name: str, shape: Shape, in_module: WeightLocation, layout: WeightLayout | None
+) -> Iterator[WeightLocation]:
+    """The places where a checkpoint may have one of our weights, the likeliest first."""
+    locations = [in_module]
+    of_experts = re.search(r"\.experts\.(\w+)$", name)
+    if of_experts and isinstance(shape[0], int):
+        module = in_module.name.rpartition(".")[0]
+        locations.append(WeightLocation(f"{module}.*.{of_experts[1]}.weight", experts=shape[0]))
+    base_model = layout.base_model if layout else "model"
+    for location in locations:
+        for full in (location.name, _renamed(location.name, layout.renamed_in_checkpoints if layout else {})):
+            bare = full.removeprefix(f"{base_model}.")
+            in_vision_language_models = (f"language_model.{full}", f"model.language_model.{bare}")
+            for spelling in (full, bare, f"{base_model}.{bare}", *in_vision_language_models):
+                yield location._replace(name=spelling)
 
 
 def _weight_shapes(graph: Graph) -> dict[str, Shape]:
     return {node.outputs[0].name: node.op.shape for node in graph.nodes if isinstance(node.op, Weight)}
 
 
-def _family(graph: Graph) -> _Family | None:
-    name = graph.name.lower().replace("_", "")
-    for pattern, family in _FAMILIES.items():
-        if re.fullmatch(f"({pattern}){_CLASS_ENDINGS}", name):
-            return family
+def _layout(graph: Graph) -> WeightLayout | None:
+    """That of the family whose built-in, `model_type` or class has the graph's name."""
+    for family in hugging_face_families().values():
+        if graph.name.lower() in map(str.lower, (family.model, family.model_type, *family.classes)):
+            return family.weights
     return None
 
 
-def _in_fused(name: str, family: _Family, shapes: Mapping[str, Shape]) -> Stored:
-    for whole, parts in family.fused.items():
+def _is_traced(names: Collection[str], layout: WeightLayout) -> bool:
+    """A traced model has its class's name too. But no built-in's weight is fused, or starts with the base model."""
+    for name in names:
+        if name.startswith(f"{layout.base_model}.") or name.removesuffix(".weight").endswith(tuple(layout.fused)):
+            return True
+    return False
+
+
+def _in_fused_tensor(name: str, layout: WeightLayout, shapes: Mapping[str, Shape]) -> WeightLocation:
+    """Which slice a weight is of the tensor that transformers fuses it into; all of itself if there is none."""
+    for whole, parts in layout.fused.items():
         for place, part in enumerate(parts):
-            if not (match := re.fullmatch(rf"(.*\.){re.escape(part)}(\.weight|\.bias|)", name)):
+            match = re.fullmatch(rf"(.*\.){re.escape(part)}(\.weight|\.bias|)", name)
+            if match is None:
                 continue
             before, after = match.groups()
+            if any(before + each + after not in shapes for each in parts):
+                break  # only some of the model is here, so the cut is not known
             axis = 1 if whole.startswith("experts") else 0
             sizes = [int(shapes[before + each + after][axis]) for each in parts]  # type: ignore[arg-type]
-            fused = Stored(before + whole + after, axis=axis)
-            if family.interleaved:
+            fused = WeightLocation(before + whole + after, axis=axis)
+            if layout.interleaved:
                 return fused._replace(start=place, stop=sum(sizes), step=len(parts))
             return fused._replace(start=sum(sizes[:place]), stop=sum(sizes[: place + 1]))
-    return Stored(name)
+    return WeightLocation(name)
 
 
 def _renamed(name: str, patterns: Mapping[str, str]) -> str:

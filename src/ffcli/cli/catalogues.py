@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from ffcli.builder.builtin import built_in_models
 from ffcli.cli.options import command
 from ffcli.cli.output import Output, Report
 from ffcli.errors import unknown
-from ffcli.formats.builtin import built_in_models
 from ffcli.formats.catalogue import describe_model, describe_operator
 from ffcli.formats.graph_schema import graph_schema
 from ffcli.formats.json_layout import layout_json

@@ -12,9 +12,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from ffcli.builder.builtin import built_in_models
 from ffcli.cli.output import Form, Output, Report, check_extension
 from ffcli.errors import Error, within
-from ffcli.formats.builtin import built_in_models
 from ffcli.formats.source import Source
 from ffcli.ir.dim import Dim
 from ffcli.ir.dim_syntax import to_dim, to_symbol_name

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any, Literal, get_args, get_origin
 
 import ffcli.ops  # noqa: F401
-from ffcli.formats.builtin import built_in_models
+from ffcli.builder.builtin import built_in_models
 from ffcli.ir.op import Op
 
 

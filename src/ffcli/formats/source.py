@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 
 from ffcli.builder.assembler import keeping_going
 from ffcli.builder.binding import bind
+from ffcli.builder.builtin import build_model, built_in_models
 from ffcli.builder.config import NoSuchSetting
 from ffcli.errors import Error, Notice, unknown, within
-from ffcli.formats.builtin import build_model, built_in_models
 from ffcli.formats.files import MAX_ONNX_BYTES, Name, label, read_file
 from ffcli.formats.graph_file import read_graph
 from ffcli.formats.json_text import parse_json
@@ -81,7 +81,7 @@ class Source:
         if self.content is not None:
             return self.content
         if self._is_on_hub:
-            from ffcli.formats.hugging_face_hub import fetch_config
+            from ffcli.formats.hugging_face.hub import fetch_config
 
             return fetch_config(str(self.model).removeprefix(_HUB))
         return read_file("-") if self.path is None else _mapped(self.path) or read_file(self.path)
@@ -118,7 +118,7 @@ class Source:
             return build_model(str(self.model), settings)
         keys = self.document.keys() if isinstance(self.document, dict) else set()
         if keys & {"model_type", "architectures"} and "nodes" not in keys:
-            from ffcli.formats.hugging_face import read_config
+            from ffcli.formats.hugging_face.reader import read_config
 
             return read_config(self.document, settings, self.dims)
         if settings:
@@ -200,7 +200,7 @@ def _locate(path: Path) -> Path:
         names = built_in_models()
         raise unknown("model", str(path), names, hint=f"give a file, or one of {listing(names, 24)}")
     if not os.path.lexists(path):
-        from ffcli.formats.hugging_face_hub import hub_hint
+        from ffcli.formats.hugging_face.hub import hub_hint
 
         if hint := hub_hint(str(path)):
             raise Error("cannot read it: no such file or directory", hint=hint)

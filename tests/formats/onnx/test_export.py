@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from onnx import numpy_helper
 
 import ffcli
+from ffcli.builder.builtin import built_in_models
 from ffcli.errors import Error
-from ffcli.formats.builtin import built_in_models
 from ffcli.formats.onnx import export
 from ffcli.formats.onnx.export import to_onnx
 from ffcli.formats.onnx.reader import read_onnx

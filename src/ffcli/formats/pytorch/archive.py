@@ -21,7 +21,7 @@ from typing import Any
 
 from ffcli.errors import Error, cause_of, within
 from ffcli.formats.json_text import parse_json
-from ffcli.formats.pytorch.program import Program, Recorded, Stored, corrupt, parse_program, parse_recorded
+from ffcli.formats.pytorch.program import Program, Recorded, StoredTensor, corrupt, parse_program, parse_recorded
 from ffcli.formats.signatures import EXPORT_HINT
 from ffcli.ir.arrays import Values
 from ffcli.ir.dtype import numpy_dtype
@@ -62,7 +62,7 @@ class Archive:
     def program(self) -> Program:
         return parse_program(self._json(f"models/{self._model}.json"))
 
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, StoredTensor]:
         """Every parameter, buffer and constant, by its name in the module."""
         found = {}
         for folder in ("weights", "constants"):
@@ -75,7 +75,7 @@ class Archive:
                 raise corrupt(f"its list of {folder} does not follow the schema of torch.export") from None
         return found
 
-    def _stored(self, name: str, path: str, payload: Any) -> Stored:
+    def _stored(self, name: str, path: str, payload: Any) -> StoredTensor:
         if payload["use_pickle"]:
             raise Error(
                 f"the tensor {quote(name)} is stored as a pickle, which is never opened",
@@ -83,8 +83,8 @@ class Archive:
             )
         tensor = parse_recorded(payload["tensor_meta"])
         if self._entry(path).file_size == 0:  # all tensors on the meta device share one empty file
-            return Stored(tensor.requires_grad, None, None)
-        return Stored(tensor.requires_grad, (path, tensor), partial(self._array, name, path, tensor))
+            return StoredTensor(tensor.requires_grad, None, None)
+        return StoredTensor(tensor.requires_grad, (path, tensor), partial(self._array, name, path, tensor))
 
     def _array(self, name: str, path: str, tensor: Recorded) -> Array:
         dtype = numpy_dtype(tensor.dtype)
@@ -152,7 +152,7 @@ def _zip_errors() -> Iterator[None]:
         raise Error(f"the zip cannot be read: {quote(str(error))}", hint=hint) from None
 
 
-def values_of(tensors: dict[str, Stored]) -> Values:
+def values_of(tensors: dict[str, StoredTensor]) -> Values:
     """The values of those tensors that have any."""
     return Values(lambda: {name: tensor.read for name, tensor in tensors.items() if tensor.read})
 

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 from ffcli.errors import Error
 from ffcli.formats.pytorch.formulas import parse_formula
-from ffcli.formats.pytorch.program import Formula, Stored, parse_program, parse_recorded
+from ffcli.formats.pytorch.program import Formula, StoredTensor, parse_program, parse_recorded
 from ffcli.formats.pytorch.reader import read_program
 from ffcli.ir.dim import Expr
 from ffcli.ir.dtype import numpy_dtype, to_dtype
@@ -53,7 +53,7 @@ class Export(NamedTuple):
 
     #: The program, as JSON holds it.
     document: dict[str, Any]
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     #: What the caller calls PyTorch's symbols.
     symbol_names: dict[str, str]
 
@@ -164,12 +164,14 @@ def _document(program: Any) -> dict[str, Any]:
     }
 
 
-def _tensors(program: Any) -> dict[str, Stored]:
+def _tensors(program: Any) -> dict[str, StoredTensor]:
     found = {}
     for name, tensor in (dict(program.state_dict) | dict(program.constants)).items():
         if isinstance(tensor, torch.Tensor):
             has_values = not tensor.is_meta and not isinstance(tensor, FakeTensor)
-            found[name] = Stored(tensor.requires_grad, id(tensor), partial(array_of, tensor) if has_values else None)
+            found[name] = StoredTensor(
+                tensor.requires_grad, id(tensor), partial(array_of, tensor) if has_values else None
+            )
     return found
 
 

@@ -100,7 +100,7 @@ class Placeholder(NamedTuple):
     path: str
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A parameter, a buffer or a constant, as it is kept beside the program."""
 
     requires_grad: bool

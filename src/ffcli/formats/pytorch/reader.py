@@ -28,7 +28,7 @@ from ffcli.formats.pytorch.program import (
     Program,
     Recorded,
     Reference,
-    Stored,
+    StoredTensor,
     corrupt,
     references_in,
 )
@@ -62,7 +62,7 @@ def read_archive(source: Path | bytes, *, strict: bool = False) -> Graph:
 
 def read_program(
     program: Program,
-    tensors: Mapping[str, Stored],
+    tensors: Mapping[str, StoredTensor],
     name: str,
     *,
     symbol_names: Mapping[str, str] | None = None,
@@ -101,7 +101,9 @@ class _Frame:
 
 
 class _Reader:
-    def __init__(self, program: Program, tensors: Mapping[str, Stored], names: Mapping[str, str], strict: bool) -> None:
+    def __init__(
+        self, program: Program, tensors: Mapping[str, StoredTensor], names: Mapping[str, str], strict: bool
+    ) -> None:
         self.program, self.stored, self.strict = program, tensors, strict
         self.c = Lowering()
         self.symbols = Symbols(program, self.c.assembler.sizes, names)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Hashable, Mapping
 
 from ffcli.errors import Notice
-from ffcli.formats.pytorch.program import Body, Placeholder, Program, Stored, references_in
+from ffcli.formats.pytorch.program import Body, Placeholder, Program, StoredTensor, references_in
 from ffcli.ir.initializer import Constant, Initializer, Zero, layer_default
 from ffcli.ir.op import Op, make_op
 from ffcli.ir.tensor import Shape, TensorType
@@ -16,7 +16,7 @@ from ffcli.text import listing, quote
 _STATISTICS = ("running_mean", "running_var")
 
 
-def source_of(placeholder: Placeholder, shape: Shape, dtype: str, stored: Stored) -> Op:
+def source_of(placeholder: Placeholder, shape: Shape, dtype: str, stored: StoredTensor) -> Op:
     """A weight for a parameter or a running statistic, and a constant for any other tensor."""
     leaf = placeholder.path.rpartition(".")[2]
     statistic = placeholder.kind == "buffer" and leaf in _STATISTICS
@@ -34,7 +34,7 @@ def _initializer(leaf: str, shape: Shape) -> Initializer:
     return Constant(value=1.0) if leaf in ("weight", "running_var") else Zero()
 
 
-def first_names(program: Program, tensors: Mapping[str, Stored]) -> dict[str, str]:
+def first_names(program: Program, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
     """For each placeholder that is another name for an earlier one's tensor, that earlier placeholder.
 
     `torch.export` lists a tied tensor under each of its names, and sends every use to one of them. So two that

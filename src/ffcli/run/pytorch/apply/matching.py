@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ffcli.analysis.transformers_names import Stored, checkpoint_names
+from ffcli.analysis.transformers_names import WeightLocation, checkpoint_names
 from ffcli.errors import Error
 from ffcli.ir.tensor import spell_shape
 from ffcli.ops.indexing import Lookup
@@ -59,7 +59,7 @@ def _without_peft(name: str) -> str:
     return name.removeprefix("base_model.model.").replace(".base_layer.", ".").replace(".original_module.", ".")
 
 
-def _check_shape(name: str, shape: tuple[object, ...], place: Stored, parameter: nn.Parameter) -> None:
+def _check_shape(name: str, shape: tuple[object, ...], place: WeightLocation, parameter: nn.Parameter) -> None:
     found = tuple(place.part_of(parameter.detach()).shape)
     if found != shape:
         cause = f"{quote(name)} is {spell_shape(shape)} in the plan, but {spell_shape(found)} in the module"

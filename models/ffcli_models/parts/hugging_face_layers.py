@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from ffcli import GraphBuilder, Tensor
-from ffcli_models.hugging_face_config import WORD, TextConfig
+from ffcli_models.parts.hugging_face_config import WORD, TextConfig
 
 Activation = Annotated[
     Literal[

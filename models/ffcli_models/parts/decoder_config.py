@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ffcli_models.config_types import NonNegative, Probability
-from ffcli_models.hugging_face_config import WORD, Layers, Positions, Positive, TextConfig, Width, check_divides
-from ffcli_models.rope import RopeScaling
+from ffcli_models.parts.config_types import NonNegative, Probability
+from ffcli_models.parts.hugging_face_config import WORD, Layers, Positions, Positive, TextConfig, Width, check_divides
+from ffcli_models.parts.rope import RopeScaling
 
 #: Scaled rotary embeddings list a frequency for each pair of a head's features, in every layer.
 MAX_SCALED_HEAD_DIM = 1024

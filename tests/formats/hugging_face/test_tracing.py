@@ -8,8 +8,8 @@ import ffcli
 from ffcli.analysis.summary import summarize
 from ffcli.builder.binding import bind
 from ffcli.errors import Notice
-from ffcli.formats.pytorch import tracing
-from ffcli.formats.pytorch.tracing import trace_config
+from ffcli.formats.hugging_face import tracing
+from ffcli.formats.hugging_face.tracing import trace_config
 
 TINY = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 32}
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -44,7 +44,7 @@ def test_a_trace_gives_the_models_logits_and_is_then_cached(transformers, monkey
 
     import torch
 
-    from ffcli.formats.pytorch import transformers_models
+    from ffcli.formats.hugging_face import export
     from ffcli.formats.pytorch.modules import array_of
     from ffcli.ir.arrays import Values
     from tests.formats.pytorch.oracle import assert_same_outputs
@@ -59,7 +59,7 @@ def test_a_trace_gives_the_models_logits_and_is_then_cached(transformers, monkey
     attention = [node for node in graph.nodes if node.op.name == "attention"]
     assert [(node.op.causal, len(node.inputs)) for node in attention] == [(True, 3)] * 2
 
-    monkeypatch.delattr(transformers_models, "trace_model")
+    monkeypatch.delattr(export, "trace_model")
     assert trace_config(OLMO | {"num_hidden_layers": 9}, {"num_hidden_layers": "2"}) == graph
     assert len(list(tracing.cache_folder().iterdir())) == 1
 

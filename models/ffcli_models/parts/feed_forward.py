@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from ffcli import Tensor
-from ffcli_models.hugging_face_config import WORD
-from ffcli_models.hugging_face_layers import Activation, Builder, activate
+from ffcli_models.parts.hugging_face_config import WORD
+from ffcli_models.parts.hugging_face_layers import Activation, Builder, activate
 
 #: The activations that the `experts` operator has, and its names for those that it calls otherwise.
 ExpertActivation = Annotated[

@@ -1,12 +1,19 @@
 """What DeepSeek V2 and V3 share: latent attention, and shared experts beside routed ones. Their routers differ."""
 
 from ffcli import Graph
-from ffcli_models.config_types import Natural
-from ffcli_models.decoder import Block, Decoder, LatentAttention
-from ffcli_models.decoder_config import DecoderConfig, Theta, check_chosen
-from ffcli_models.feed_forward import ExpertActivation, Groups, Mixture, Mlp, Router
-from ffcli_models.hugging_face_config import Positions, Positive, Width, check_divides
-from ffcli_models.rope import RopeScaling
+from ffcli_models.parts.config_types import Natural
+from ffcli_models.parts.decoder import Block, Decoder, LatentAttention
+from ffcli_models.parts.decoder_config import DecoderConfig, Theta, check_chosen
+from ffcli_models.parts.feed_forward import ExpertActivation, Groups, Mixture, Mlp, Router
+from ffcli_models.parts.hugging_face_config import Positions, Positive, Width, check_divides
+from ffcli_models.parts.rope import RopeScaling
+
+#: Sizes that follow from others, the loss that balances the load, and the multi-token head, which transformers drops.
+IGNORED_KEYS = (
+    *("num_key_value_heads", "head_dim", "qk_head_dim"),
+    *("aux_loss_alpha", "seq_aux", "ep_size", "auto_map"),
+    *("num_nextn_predict_layers", "num_mtp_layers"),
+)
 
 
 class DeepseekConfig(DecoderConfig):

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from ffcli import ModelConfig
-from ffcli_models.config_types import NonNegative
-from ffcli_models.hugging_face_config import WORD, Positions, Positive
+from ffcli_models.parts.config_types import NonNegative
+from ffcli_models.parts.hugging_face_config import WORD, Positions, Positive
 
 
 class RopeScaling(ModelConfig):

@@ -21,9 +21,9 @@ from transformers import masking_utils
 
 from ffcli.builder.config import NoSuchSetting, setting_value
 from ffcli.errors import Error, unknown
+from ffcli.formats.hugging_face.example_inputs import EXAMPLE_SIZES, choices_of_inputs, examples_for
 from ffcli.formats.pytorch.modules import Export, array_of, export, first_line, quietly
 from ffcli.formats.pytorch.program import parse_program
-from ffcli.formats.pytorch.transformers_inputs import EXAMPLE_SIZES, choices_of_inputs, examples_for
 from ffcli.text import listing, quote
 
 #: The most layers that are traced, and the largest buffer whose values are kept.

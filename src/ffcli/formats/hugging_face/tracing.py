@@ -25,7 +25,7 @@ from typing import Any
 
 from ffcli import __version__
 from ffcli.errors import Error, Notice
-from ffcli.formats.pytorch.program import Stored, parse_program
+from ffcli.formats.pytorch.program import StoredTensor, parse_program
 from ffcli.formats.pytorch.reader import read_program
 from ffcli.ir.constraints import Constraint
 from ffcli.ir.dim import Dim, symbol
@@ -70,7 +70,7 @@ def _traced(config: Mapping[str, Any], settings: Mapping[str, Any], fixed: Mappi
     path = cache_folder() / f"{_key(config, settings, fixed)}.json.gz"
     trace = _cached(path)
     if trace is None:
-        from ffcli.formats.pytorch.transformers_models import trace_model
+        from ffcli.formats.hugging_face.export import trace_model
 
         trace = trace_model(config, settings, fixed)
         _keep(path, trace)
@@ -102,8 +102,8 @@ def _key(config: Mapping[str, Any], settings: Mapping[str, Any], fixed: Mapping[
     digest = hashlib.sha256(
         json.dumps([versions, config, dict(settings), sorted(fixed.items())], default=repr).encode()
     )
-    for name in ("transformers_models.py", "transformers_inputs.py", "modules.py"):
-        digest.update(Path(__file__).with_name(name).read_bytes())
+    for name in ("export.py", "example_inputs.py", "../pytorch/modules.py"):
+        digest.update((Path(__file__).parent / name).read_bytes())
     return digest.hexdigest()[:32]
 
 
@@ -132,8 +132,8 @@ def _keep(path: Path, trace: Mapping[str, Any]) -> None:
                 entry.unlink()
 
 
-def _stored(entry: Mapping[str, Any]) -> Stored:
-    return Stored(entry["requires_grad"], entry["identity"], partial(_array, entry) if "bytes" in entry else None)
+def _stored(entry: Mapping[str, Any]) -> StoredTensor:
+    return StoredTensor(entry["requires_grad"], entry["identity"], partial(_array, entry) if "bytes" in entry else None)
 
 
 def _array(entry: Mapping[str, Any]) -> Array:

@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import model_validator
 
 from ffcli import GraphBuilder, ModelConfig, Tensor
-from ffcli_models.config_types import Size
+from ffcli_models.parts.config_types import Size
 
 KAIMING_NORMAL = {"type": "kaiming_normal", "a": math.sqrt(5)}
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from ffcli import ModelConfig
-from ffcli_models.config_types import NonNegative, Probability, Size
+from ffcli_models.parts.config_types import NonNegative, Probability, Size
 
 MAX_LAYERS = 4096
 MAX_WIDTH = 2**24

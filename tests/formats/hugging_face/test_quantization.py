@@ -4,7 +4,7 @@ import pytest
 
 import ffcli
 from ffcli.formats.graph_file import read_graph
-from ffcli.formats.hugging_face import read_config
+from ffcli.formats.hugging_face.reader import read_config
 from ffcli.formats.summary_file import summary
 
 SIZES = {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "dtype": "bfloat16"}

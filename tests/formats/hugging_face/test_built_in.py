@@ -5,7 +5,7 @@ import pytest
 from ffcli import Error
 from ffcli.analysis.summary import summarize
 from ffcli.errors import Notice
-from ffcli.formats.hugging_face import read_config
+from ffcli.formats.hugging_face.reader import read_config
 
 SMALL = {
     "vocab_size": 50,
@@ -141,7 +141,7 @@ def test_a_file_as_people_type_it_reads_like_a_clean_one():
     ],
 )
 def test_what_no_built_in_has_is_refused_by_name_where_nothing_can_be_traced(keys, named, monkeypatch):
-    monkeypatch.setattr("ffcli.formats.hugging_face.find_spec", lambda name: None)
+    monkeypatch.setattr("ffcli.formats.hugging_face.reader.find_spec", lambda name: None)
     with pytest.raises(Error, match=named):
         read(**keys)
 

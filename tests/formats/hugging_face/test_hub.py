@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from ffcli import Error
-from ffcli.formats.hugging_face_hub import fetch_config, hub_hint
+from ffcli.formats.hugging_face.hub import fetch_config, hub_hint
 
 hub_constants = pytest.importorskip("huggingface_hub.constants")
 

@@ -6,7 +6,7 @@ import pytest
 import ffcli
 from ffcli.analysis.summary import summarize
 from ffcli.analysis.transformers_names import checkpoint_names, transformers_names
-from ffcli.formats.hugging_face import read_config
+from ffcli.formats.hugging_face.reader import read_config
 from tests.run.evaluation import evaluate
 
 torch = pytest.importorskip("torch")

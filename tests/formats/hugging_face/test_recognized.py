@@ -7,7 +7,7 @@ import pytest
 import ffcli
 from ffcli.builder.binding import bind
 from ffcli.errors import Notice
-from ffcli.formats import hugging_face
+from ffcli.formats.hugging_face.reader import read_config
 
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -34,9 +34,9 @@ def own_cache(monkeypatch, tmp_path):
 
 
 def both(config, monkeypatch):
-    built_in = hugging_face.read_config(config, {})
-    monkeypatch.setattr(hugging_face, "FAMILIES", {})
-    return built_in, hugging_face.read_config(config, {})
+    built_in = read_config(config, {})
+    monkeypatch.setattr("ffcli.formats.hugging_face.built_in.hugging_face_families", dict)
+    return built_in, read_config(config, {})
 
 
 def layers(graph):
@@ -75,6 +75,6 @@ def test_a_traced_llamas_plan_is_the_built_ins(monkeypatch):
 def test_a_class_with_no_built_in_is_traced_and_keeps_the_weights_that_it_does_not_read():
     config = {"model_type": "gpt2", "n_embd": 16, "n_head": 2, "n_layer": 1, "vocab_size": 40}
     with pytest.warns(Notice, match="crossattention"):
-        crossing = hugging_face.read_config(config | {"add_cross_attention": True}, {})
-    plain = hugging_face.read_config(config, {})
+        crossing = read_config(config | {"add_cross_attention": True}, {})
+    plain = read_config(config, {})
     assert ffcli.summary(crossing).parameters - ffcli.summary(plain).parameters == 4 * 17 * 16 + 2 * 16

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ffcli import Graph, Tensor
-from ffcli_models.decoder_config import DecoderConfig
-from ffcli_models.feed_forward import Mixture, Mlp, mixture, mlp
-from ffcli_models.hugging_face_layers import Builder, dropout, embed_tokens, heads, merge_heads, text_head
+from ffcli_models.parts.decoder_config import DecoderConfig
+from ffcli_models.parts.feed_forward import Mixture, Mlp, mixture, mlp
+from ffcli_models.parts.hugging_face_layers import Builder, dropout, embed_tokens, heads, merge_heads, text_head
 
 #: transformers gives the norms of DeepSeek's latent vectors this, whatever `rms_norm_eps` is.
 LATENT_EPS = 1e-6

@@ -1,0 +1,1 @@
+"""The layers and configuration keys that several built-ins share."""
