@@ -46,7 +46,10 @@ def traced_peak(graph, inputs, target):
     """Of a second step, since the first makes the optimizer's state."""
     module, trace = ffcli.PlanModule(graph), LiveBytes()
     optimizer = torch.optim.AdamW(module.parameters(), fused=True)
-    trace.count([*module.parameters(), *inputs.values()])
+    trace.count(module.parameters())
+    for x in inputs.values():  # on a GPU the batch is in the host's memory, and one microbatch on the device
+        trace.seen.add(x.untyped_storage())
+        trace.now += x.nbytes * graph.plan["choices"]["microbatch"] // len(x)
     with trace:
         for _ in range(2):
             module.train_step(
@@ -67,4 +70,6 @@ def test_the_estimated_peak_is_that_of_a_real_step(name, microbatch, recompute):
         graph = ffcli.load(name, settings=CNN, dims={"batch": 8})
         inputs, target = {"pixel_values": torch.randn(8, 3, 64, 64)}, torch.randint(10, (8,))
     made = plan(graph, 1, {"precision": "fp32"}, microbatch=microbatch, recompute=recompute)
-    assert traced_peak(made, inputs, target) == pytest.approx(made.plan["peak_bytes"], rel=0.1)
+    peak = traced_peak(made, inputs, target)
+    print(f"the estimate is {made.plan['peak_bytes'] / peak - 1:+.1%} off the trace")
+    assert peak == pytest.approx(made.plan["peak_bytes"], rel=0.1)

@@ -51,7 +51,7 @@ PLANS = {
         {"data": 2, "tensor": 2, "expert": 4, "sequence_parallel": True, "shard_weights": True, "recompute": "full"},
         {"all_to_all"},
     ),
-    "dlrm-zero": ("dlrm", {"data": 4, "shard_optimizer": True}, SHARDING | {"all_reduce"}),
+    "dlrm-zero": ("dlrm", {"data": 4, "shard_optimizer": True}, SHARDING),
     "dlrm-dp-tp": ("dlrm", {"data": 2, "tensor": 2}, {"all_reduce"}),
     "dlrm-branches": ("dlrm", {"data": 2, "pipeline": 2, "branches": True, "microbatch": 2}, {"all_reduce", "send"}),
 }
@@ -91,11 +91,11 @@ def test_outputs_of_early_stages_reach_the_loss_and_the_report_says_so():
 
 
 def onnx_model(path, activation):
-    """Two layers, with a mask that is worked out across the whole batch by an operator that we lack."""
+    """Two layers, with a mask that is worked out by an operator that we lack."""
     from onnx import TensorProto, helper, numpy_helper, save
 
     nodes = [
-        helper.make_node("Hardmax", ["x"], ["mask"], axis=0),
+        helper.make_node("Hardmax", ["x"], ["mask"], axis=1),
         helper.make_node("Gemm", ["x", "w1", "b1"], ["h"], transB=1),
         helper.make_node(activation, ["h"], ["a"], name="activation"),
         helper.make_node("MatMul", ["a", "w2"], ["z"]),
@@ -117,8 +117,8 @@ def test_an_onnx_operator_runs_in_numpy_where_no_gradient_flows(tmp_path):
 
 
 def test_an_onnx_operator_in_a_gradients_way_is_refused_by_name(tmp_path):
-    with pytest.raises(CannotRun, match=r'node "activation".*Hardmax has no gradient'):
-        verify_on_torch(plan(onnx_model(tmp_path / "m.onnx", "Hardmax"), data=4))
+    with pytest.raises(CannotRun, match=r'node "activation".*LpNormalization has no gradient'):
+        verify_on_torch(plan(onnx_model(tmp_path / "m.onnx", "LpNormalization"), data=4))
 
 
 def test_a_real_export_runs_in_stages(reference_data):

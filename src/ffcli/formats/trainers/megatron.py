@@ -83,6 +83,8 @@ def _sharding(job: Job) -> dict[str, object]:
     if job.shard_group > 1 and choices.shard_weights:
         flags["use-megatron-fsdp"] = None
         flags |= {"data-parallel-sharding-strategy": "optim_grads_params", "ckpt-format": "fsdp_dtensor"}
+        if job.workload.stack == "megatron" and job.workload.precision != "fp32":
+            flags["megatron-fsdp-grad-comm-dtype"] = "bf16"
     return flags
 
 

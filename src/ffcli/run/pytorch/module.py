@@ -161,7 +161,7 @@ class PlanModule(ParallelModule):
         runner = self._runner
         _check_known("input", inputs, runner.program.inputs)
         _check_given("input", {**self._constants, **inputs}, runner.program.inputs)
-        sources = self._constants | {name: runner.source(name, tensor) for name, tensor in inputs.items()}
+        sources = self._constants | {name: runner.whole(name, tensor) for name, tensor in inputs.items()}
         parameters = {name: self.get_parameter(path) for name, path in self._paths.items()}
         buffers = {norm: list(map(self.get_buffer, paths)) for norm, paths in self._norms.items()}
         return Feed(

@@ -1,9 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper, save
 
 import ffcli
-from ffcli.errors import CannotRun
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
@@ -90,6 +91,14 @@ def test_an_operator_has_the_meaning_of_its_opset(tmp_path, kind, arrays, attrib
     np.testing.assert_allclose(found.detach(), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_a_resize_that_pytorch_lacks_is_refused(tmp_path):
-    with pytest.raises(CannotRun, match="with these attributes"):
-        run(tmp_path / "m.onnx", *resize("linear", "asymmetric"))
+def test_an_onnx_node_that_an_older_release_saved_runs_as_the_operator_of_ours(tmp_path):
+    einsum = {"op_type": "Einsum", "opset": 17, "attributes": {"equation": "ij,kj->ik"}}
+    nodes = [
+        {"name": "x", "op": "input", "attrs": {"shape": [2, 3]}},
+        {"name": "y", "op": "onnx", "inputs": ["x", "x"], "attrs": einsum},
+    ]
+    (path := tmp_path / "graph.json").write_text(json.dumps({"nodes": nodes}))
+    x = torch.randn(2, 3, requires_grad=True)
+    found = PlanModule(ffcli.load(path))(x)
+    assert found.requires_grad
+    torch.testing.assert_close(found, x @ x.T)

@@ -132,7 +132,7 @@ class AppliedModule(ParallelModule):
 
     def _converted(self, folder: Path) -> dict[str, Tensor]:
         model = self.get_base_model() if hasattr(self, "peft_config") else self
-        kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, AppliedModule))
+        kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, ParallelModule))
         try:
             loaded, report = kind.from_pretrained(folder, output_loading_info=True, use_safetensors=True)
         except (OSError, RuntimeError, ValueError) as error:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,12 +35,39 @@ from ffcli.step.stacks import STACKS
 class Feed:
     """What all the microbatches of a step share."""
 
-    #: Inputs and supplied constants, whole.
+    #: Inputs and supplied constants, whole. Only the shard that is read goes to the device.
     sources: Mapping[str, Tensor]
     weights: StepWeights
     statistics: Statistics
     #: Gives a seed for a place in the step. With None, dropout is the identity.
     seed_of: Callable[..., int] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class _Deferred:
+    """A tensor that each reader computes for itself, and again in the backward pass, so that it is never kept."""
+
+    compute: Callable[..., list[Tensor]]
+    #: The stored tensors that `compute` takes.
+    tensors: tuple[Tensor, ...]
+
+    @classmethod
+    def of(cls, run: Callable[..., list[Tensor]], operands: Sequence[Any]) -> _Deferred:
+        """The result of `run` on operands that may be deferred themselves."""
+        distinct = {id(x): x if isinstance(x, cls) else cls(lambda x: [x], (x,)) for x in operands}
+        order = [list(distinct).index(id(x)) for x in operands]
+        parts = [(part.compute, len(part.tensors)) for part in distinct.values()]
+
+        def compute(*tensors: Tensor) -> list[Tensor]:
+            rest = iter(tensors)
+            values = [part(*islice(rest, count))[0] for part, count in parts]
+            return run(*(values[index] for index in order))
+
+        return cls(compute, tuple(tensor for part in distinct.values() for tensor in part.tensors))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensors[0].dtype
 
 
 class StageRunner:
@@ -136,7 +165,8 @@ class _SegmentRun:
         if name not in program.model.makers and name not in program.storage:
             sources, node = self.feed.sources, program.model.graph.producers[name]
             whole = sources[name] if name in sources else self.runner.kernels.source(node)
-            held[want] = self.devices.cut(self.microbatches.share(whole, want.axis, self.index), want.layout)
+            shard = self.devices.cut(self.microbatches.share(whole, want.axis, self.index), want.layout)
+            held[want] = self.runner.kernels.tensor(shard, program.model.graph.tensors[name].dtype)
             return held[want]
 
         have = self.runner.made.get(name) or Value(name, program.made(name))
@@ -145,6 +175,8 @@ class _SegmentRun:
             if self.hooks and self.feed.weights.is_sharded and program.storage[name].groups.shard_axes:
                 self.hooks.dropped(held[have], partial(self.feed.weights.value, name))
         shard = held[have]
+        if isinstance(shard, _Deferred):
+            shard = held[have] = shard.compute(*shard.tensors)[0]
         if have.axis != want.axis:
             shard, have = self._microbatch_of(shard, have, want.axis)
         held[want] = self.devices.move(shard, have.layout, want.layout)
@@ -175,7 +207,12 @@ class _SegmentRun:
             at = at._replace(random=partial(np.random.default_rng, seed))
         run = partial(_run_node, self.runner.kernels, node, at, seed)
 
-        if isinstance(node.op, Experts) and self.program.mesh.expert_axes:
+        if self._is_deferred(task):
+            return [_Deferred.of(run, operands)]
+        if any(isinstance(x, _Deferred) for x in operands):
+            fused = _Deferred.of(run, operands)
+            results = checkpoint(fused.compute, *fused.tensors, use_reentrant=False)
+        elif isinstance(node.op, Experts) and self.program.mesh.expert_axes:
             results = [self._dispatched(run, at, operands)]
         elif isinstance(node.op, Attending) and self.program.choices.recompute == "selective":
             results = list(checkpoint(run, *operands, use_reentrant=False))
@@ -183,6 +220,12 @@ class _SegmentRun:
             results = run(*operands)
         statistics.observe(task, self.index, operands[0], results[0])
         return results
+
+    def _is_deferred(self, task: Task) -> bool:
+        """The elementwise parts of a batch norm are one kernel to the plan, which stores none of their results."""
+        kind, result = self.program.model.kinds[task.place], task.writes[0]
+        is_read_later = result in self.kept or result.name in self.program.sharding.results
+        return kind.traits.in_batch_norm and kind.op.family == "elementwise" and not is_read_later
 
     def _dispatched(self, run: Callable[..., list[Tensor]], at: Piece, operands: Sequence[Tensor]) -> Tensor:
         tokens, chosen, scores, *weights = operands
@@ -207,4 +250,7 @@ class _SegmentRun:
 def _run_node(kernels: Kernels, node: Node, at: Piece, seed: int | None, *operands: Tensor) -> list[Tensor]:
     if seed is not None:
         torch.manual_seed(seed)
+    elif isinstance(node.op, Dropout) and node.op.rate and operands[0].requires_grad:
+        # A mask that keeps everything, so that recomputation runs as far as it does with a real one.
+        return [operands[0] * operands[0].new_ones(())]
     return kernels.run(node, at, operands)

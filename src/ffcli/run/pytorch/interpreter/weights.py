@@ -54,15 +54,16 @@ class Weights:
         """The weight, with no gradient."""
         stored, devices = self.program.storage[name], self.devices
         weight = parameter.detach().to(self.kernels.dtype(self.program.model.graph.tensors[name].dtype))
+        for dimension, size in enumerate(self.shard_shape(name)):
+            weight = _resized(weight, dimension, size)
         if axes := stored.groups.shard_axes:
             dimension, shards = stored.shard_dimension, devices.size(axes)
             length, room = self._shard_lengths(name)
-            weight = devices.all_gather(_resized(weight, dimension, room), dimension, axes)
+            weight = devices.all_gather(weight, dimension, axes)
             if length != room:
                 weight = weight.unflatten(dimension, (shards, room)).narrow(dimension + 1, 0, length)
                 weight = weight.flatten(dimension, dimension + 1)
-        for dimension, size in enumerate(self._padded_shape(name)):
-            weight = _resized(weight, dimension, size)
+            weight = _resized(weight, dimension, self.padded_shape(name)[dimension])
         return torch.zeros_like(weight) if devices.index(stored.layout.sum) else weight
 
     def scatter(self, name: str, gradient: Tensor) -> Tensor:
@@ -81,15 +82,23 @@ class Weights:
         total = self.devices.all_reduce(scattered.contiguous(), self.program.storage[name].groups.copy_axes)
         return total[tuple(slice(span.stop - span.start) for span in self.box(name))]
 
+    def padded_shape(self, name: str) -> tuple[int, ...]:
+        """The shape of the weight, which is the same on every device."""
+        return self.program.storage[name].layout.local_shape(self.program.model.info[name].shape, self.devices.sizes)
+
+    def shard_shape(self, name: str) -> tuple[int, ...]:
+        """The shape in which its shards are sent, which is too."""
+        stored, shape = self.program.storage[name], list(self.padded_shape(name))
+        if stored.groups.shard_axes:
+            shape[stored.shard_dimension] = self._shard_lengths(name)[1]
+        return tuple(shape)
+
     def _master_type(self, name: str, trainable: bool) -> torch.dtype:
         kernels = self.kernels
         used = kernels.dtype(self.program.model.graph.tensors[name].dtype)
         if kernels.precision is None or not used.is_floating_point:
             return used
         return kernels.precision.stored_type(used, trainable=trainable)
-
-    def _padded_shape(self, name: str) -> tuple[int, ...]:
-        return self.program.storage[name].layout.local_shape(self.program.model.info[name].shape, self.devices.sizes)
 
     def _slice_spans(self, name: str) -> list[range]:
         """The part of the true weight that is in this device's slice. The last slices of a vocabulary have less."""
@@ -102,7 +111,7 @@ class Weights:
         """The length of this slice's shards, as DTensor cuts them, and the length that all slices' are sent in."""
         stored = self.program.storage[name]
         dimension, shards = stored.shard_dimension, self.devices.size(stored.groups.shard_axes)
-        lengths = len(self._slice_spans(name)[dimension]), self._padded_shape(name)[dimension]
+        lengths = len(self._slice_spans(name)[dimension]), self.padded_shape(name)[dimension]
         return math.ceil(lengths[0] / shards), math.ceil(lengths[1] / shards)
 
     def _merged_axes(self, name: str) -> list[Axes]:
@@ -162,9 +171,7 @@ class StepWeights:
                 _accumulate(parameter, self.weights.finish(name, scattered))
 
     def _zeros(self, name: str) -> Tensor:
-        shape = list(self.weights._padded_shape(name))
-        if self.is_sharded and shape:
-            shape[self.weights.program.storage[name].shard_dimension] = self.weights._shard_lengths(name)[1]
+        shape = self.weights.shard_shape(name) if self.is_sharded else self.weights.padded_shape(name)
         return local(self.parameters[name]).new_zeros(shape)
 
 
