@@ -41,14 +41,14 @@ if TYPE_CHECKING:
     from ffcli.analysis.structure import decompose as sp_decompose
     from ffcli.analysis.transformers_names import transformers_names
     from ffcli.api import cost, parallelize
-    from ffcli.formats.load import load
-    from ffcli.formats.onnx.export import to_onnx
-    from ffcli.formats.summary_file import summary
     from ffcli.builder.config import ModelConfig
     from ffcli.builder.layers import GraphBuilder
     from ffcli.errors import Error
     from ffcli.formats.diff_file import diff
     from ffcli.formats.graph_file import to_json
+    from ffcli.formats.load import load
+    from ffcli.formats.onnx.export import to_onnx
+    from ffcli.formats.summary_file import summary
     from ffcli.formats.v1.writer import to_v1
     from ffcli.ir.graph import Graph
     from ffcli.ir.tensor import Tensor
@@ -58,7 +58,7 @@ if TYPE_CHECKING:
     from ffcli.rewrite.simplify import simplify
     from ffcli.rewrite.substitute import substitute
     from ffcli.run.pytorch.apply import apply_plan as apply_plan
-    from ffcli.run.pytorch.module import PlanModule as PlanModule
+    from ffcli.run.pytorch.interpreter.module import PlanModule as PlanModule
     from ffcli.run.verify import verify
 else:
     _HOMES = {
@@ -66,7 +66,7 @@ else:
         "Graph": "ir.graph:Graph",
         "GraphBuilder": "builder.layers:GraphBuilder",
         "ModelConfig": "builder.config:ModelConfig",
-        "PlanModule": "run.pytorch.module:PlanModule",  # it needs torch, so `import *` leaves it out
+        "PlanModule": "run.pytorch.interpreter.module:PlanModule",  # it needs torch, so `import *` leaves it out
         "Tensor": "ir.tensor:Tensor",
         "apply_plan": "run.pytorch.apply:apply_plan",  # it needs torch too
         "cost": "api:cost",

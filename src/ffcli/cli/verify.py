@@ -80,7 +80,7 @@ def _with_weights(graphs: list[Graph], file: str) -> list[Graph]:
 
 def _on_torch(graph: Graph, label: str, report: Report, seed: int, timeout: int) -> None:
     from ffcli.render.verdict_table import torch_table
-    from ffcli.run.pytorch.verify import verify_on_torch
+    from ffcli.run.pytorch.verification.verify import verify_on_torch
 
     with within(label):
         verdict = verify_on_torch(graph, seed=seed, timeout=timeout)

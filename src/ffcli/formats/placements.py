@@ -42,9 +42,9 @@ def _tensors(program: Program, sizes: dict[str, int]) -> tuple[dict[str, Any], d
         for name in (*node.operands, *(tensor.name for tensor in node.outputs)):
             stages[name].add(stage)
         for name, layout in zip(node.operands, layouts.inputs, strict=True):
-            read[name][program.filled(layout)] = None
+            read[name][program.replicated_elsewhere(layout)] = None
     for name, layout in program.sharding.results.items():
-        read[name][program.filled(layout)] = None
+        read[name][program.replicated_elsewhere(layout)] = None
 
     def entry(name: str, made: Layout, listed_as: str) -> dict[str, Any]:
         return {
@@ -57,10 +57,16 @@ def _tensors(program: Program, sizes: dict[str, int]) -> tuple[dict[str, Any], d
 
     weights = {}
     for name, node in model.weights.items():  # one that the plan pads is listed as it is, and DTensor cuts it unevenly
-        stored = program.filled(step.stored_layout(name)) if step and name in model.readers else program.made(name)
+        stored = (
+            program.replicated_elsewhere(step.stored_layout(name))
+            if step and name in model.readers
+            else program.produced_layout(name)
+        )
         weights[node.outputs[0].name] = entry(name, stored, node.outputs[0].name)
-    activations = {name: entry(name, next(iter(read[name]), program.made(name)), name) for name in program.inputs}
+    activations = {
+        name: entry(name, next(iter(read[name]), program.produced_layout(name)), name) for name in program.inputs
+    }
     outputs = {result: output for output, result in model.results.items()}
     for name in model.makers:
-        activations[outputs.get(name, name)] = entry(name, program.made(name), outputs.get(name, name))
+        activations[outputs.get(name, name)] = entry(name, program.produced_layout(name), outputs.get(name, name))
     return weights, activations

@@ -9,8 +9,7 @@ from ffcli.ir.graph import mesh_size
 
 if TYPE_CHECKING:
     from ffcli.run.compare import Comparison
-    from ffcli.run.pytorch.traffic import Traffic
-    from ffcli.run.pytorch.verdict import TorchVerdict
+    from ffcli.run.pytorch.verification.verdict import TorchVerdict, Traffic
     from ffcli.run.verify import Verdict
 
 

@@ -14,8 +14,7 @@ from ffcli.run.verify import Verdict
 from ffcli.text import counted
 
 if TYPE_CHECKING:
-    from ffcli.run.pytorch.traffic import Traffic
-    from ffcli.run.pytorch.verdict import TorchVerdict
+    from ffcli.run.pytorch.verification.verdict import TorchVerdict, Traffic
 
 _COUNTS = ("priced calls", "ran", "priced bytes", "ran as priced", "sent")
 

@@ -62,6 +62,7 @@ REAL = {
 }
 SLICED = {"sequence_parallel": True, "loss_parallel": True}
 FSDP, ZERO = {"shard_weights": True}, {"shard_optimizer": True}
+OVERLAPPED = ZERO | SLICED | {"tensor_overlap": True}
 #: The model, the devices, the workload, the pins, and the initials of the trainers that can run it.
 PLANS = [
     ("llama", 8, {}, {"data": 8, **FSDP}, "tma"),
@@ -74,7 +75,7 @@ PLANS = [
     ("llama", 16, {}, {"data": 4, "pipeline": 4, "interleave": 2, **ZERO}, "tm"),
     ("llama", 8, {"precision": "bf16", "loss": "chunked"}, {"data": 8, **FSDP}, "ta"),
     ("llama", 32, {"stack": "megatron", "precision": "fp8"}, {"data": 2, "tensor": 16, **ZERO, **SLICED}, "m"),
-    ("llama", 8, {"stack": "megatron", "optimizer": "adam8bit"}, {"data": 2, "tensor": 4, **ZERO, **SLICED, "tensor_overlap": True}, "m"),
+    ("llama", 8, {"stack": "megatron", "optimizer": "adam8bit"}, {"data": 2, "tensor": 4, **OVERLAPPED}, "m"),
     ("qwen3_moe", 16, {}, {"data": 16, "expert": 8, **FSDP}, "tm"),
     ("qwen3_moe", 32, {}, {"data": 4, "tensor": 2, "pipeline": 4, "expert": 4, **ZERO, **SLICED}, "tm"),
 ]  # fmt: skip

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import ffcli
 from ffcli.run import pieces, whole
-from ffcli.run.pytorch.launch import launch
-from ffcli.run.pytorch.verify import verify_on_torch
+from ffcli.run.pytorch.verification.launch import launch
+from ffcli.run.pytorch.verification.verify import verify_on_torch
 from tests import strategies
 from tests.run.pytorch.plans import MODELS, plan
 
@@ -47,7 +47,7 @@ def test_a_plan_for_one_device_is_verified_over_nccl(name):
 
 
 def check_with_tensors_on_the_gpu(plans):
-    from ffcli.run.pytorch.check import check
+    from ffcli.run.pytorch.verification.check import check
 
     torch.set_default_device("cuda")
     return [check(graph, 0) for graph in plans], torch.cuda.max_memory_allocated()

@@ -145,7 +145,7 @@ def open_safetensors(files: list[Path]) -> dict[str, Any]:
     tensors = {}
     for path in files:
         try:
-            file = safe_open(path, "pt")
+            file: Any = safe_open(path, "pt")
         except (OSError, SafetensorError) as error:
             raise Error(f"cannot be read as safetensors: {error}").within(os.fspath(path)) from None
         tensors.update({name: file.get_slice(name) for name in file.keys()})  # noqa: SIM118 (it is no mapping)

@@ -1,4 +1,4 @@
-"""The process group, its meshes, and the two collectives that DTensor lacks on the CPU."""
+"""The default process group, this process's device, and device meshes."""
 
 from __future__ import annotations
 
@@ -58,28 +58,3 @@ def _device_mesh(world: dist.ProcessGroup, device: str, names: tuple[str, ...], 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This device's shard of a DTensor, or a plain tensor as it is."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def exchange_rows(rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> torch.Tensor:
-    """An all-to-all, with a gradient, that sends and receives the given number of rows for each device in turn."""
-    return _AllToAll.apply(rows, sent, received, group)
-
-
-def all_to_all(shard: torch.Tensor, gathered: int, sliced: int, group: dist.ProcessGroup) -> torch.Tensor:
-    """From slices of the dimension `gathered` to slices of `sliced`. On the CPU, DTensor would gather the whole."""
-    ones = [1] * group.size()
-    parts = exchange_rows(torch.stack(shard.tensor_split(group.size(), sliced)), ones, ones, group)
-    return torch.cat(parts.unbind(), gathered)
-
-
-class _AllToAll(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Any:
-        ctx.reverse = received, sent, group
-        result = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(result, rows.contiguous(), received, sent, group)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return _AllToAll.apply(gradient, *ctx.reverse), None, None, None

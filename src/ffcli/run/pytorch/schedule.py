@@ -23,7 +23,7 @@ class StageSignature(NamedTuple):
     outputs: tuple[torch.Tensor, ...]
 
 
-def run_in_turn(forward: Forward, microbatches: int) -> list[torch.Tensor]:
+def accumulate_gradients(forward: Forward, microbatches: int) -> list[torch.Tensor]:
     """Gradient accumulation with no pipeline: each microbatch goes forward and then back. Returns their losses."""
     losses = []
     for index in range(microbatches):
@@ -34,7 +34,7 @@ def run_in_turn(forward: Forward, microbatches: int) -> list[torch.Tensor]:
     return losses
 
 
-class Pipeline:
+class PipelineSchedule:
     """The 1F1B schedule, interleaved where a process has several stages.
 
     Where PyTorch has no such schedule for the number of microbatches, all go forward and then all go back.
@@ -43,17 +43,17 @@ class Pipeline:
     def __init__(
         self, signatures: Sequence[StageSignature], microbatches: int, group: dist.ProcessGroup, device: torch.device
     ) -> None:
-        self.microbatches, hosts = microbatches, group.size()
+        self.microbatches, ranks = microbatches, group.size()
         self._modules = [_StageModule(signature) for signature in signatures]
-        count = hosts * len(signatures)
+        count = ranks * len(signatures)
         stages = [
             # Given the signature, PyTorch does not run the stage to find it.
             pipelining.PipelineStage(module, number, count, device, inputs, outputs, group=group)
             for module, (number, inputs, outputs) in zip(self._modules, signatures, strict=True)
         ]
         if len(stages) == 1:
-            kind = pipelining.Schedule1F1B if microbatches >= hosts else pipelining.ScheduleGPipe
-        elif microbatches >= hosts and microbatches % (microbatches // hosts) == 0:
+            kind = pipelining.Schedule1F1B if microbatches >= ranks else pipelining.ScheduleGPipe
+        elif microbatches >= ranks and microbatches % (microbatches // ranks) == 0:
             kind = pipelining.ScheduleInterleaved1F1B
         else:
             kind = pipelining.ScheduleLoopedBFS

@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 from ffcli.errors import Error
 from ffcli.run.pytorch import checkpoints
 from ffcli.run.pytorch.groups import local
-from ffcli.run.pytorch.sharded.mode import Sharded
+from ffcli.run.pytorch.sharded.mode import ShardingMode
 from ffcli.run.pytorch.sharded.rules import find_rule
 
 #: The integer target that does not count, as in `cross_entropy`.
@@ -39,7 +39,7 @@ LossFunction = Callable[[Any, Any], torch.Tensor]
 def count_targets(target: torch.Tensor) -> int:
     """How many of the targets a loss is the mean of."""
     if target.is_floating_point() or not target.dtype.is_signed:
-        return target.numel()
+        return int(target.numel())
     return int((target != IGNORED).sum())
 
 
@@ -54,7 +54,7 @@ def loss_term(loss_fn: LossFunction, output: Any, target: torch.Tensor | None, t
         # The mean of nothing is NaN. This zero still has a backward pass, whose collectives other devices wait for.
         return sum(local(x).flatten()[:0].sum() for x in tree_leaves(output) if isinstance(x, torch.Tensor))
     if isinstance(output, DTensor):
-        with Sharded(output.device_mesh, find_rule) as mode:
+        with ShardingMode(output.device_mesh, find_rule) as mode:
             loss = loss_fn(output, target)
         loss = mode.to_local(loss)
     else:
@@ -92,22 +92,22 @@ class Precision:
 
 
 @dataclass
-class Placing:
+class Process:
     """Where this process stands among those that train one model."""
 
     device: torch.device
     #: The number of processes, and of those that run one pipeline stage.
-    processes: int = 1
-    stage_processes: int = 1
+    world_size: int = 1
+    devices_per_stage: int = 1
     #: For each parameter that several places along the pipeline hold, this process's group of holders.
     tied: Mapping[str, dist.ProcessGroup] = field(default_factory=dict)
     #: Dropout's masks follow from these two, and leave the caller's random numbers alone.
     seed: int = 0
     steps: int = 0
 
-    def sum(self, value: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, value: torch.Tensor) -> torch.Tensor:
         """The sum over all processes."""
-        if self.processes > 1:
+        if self.world_size > 1:
             dist.all_reduce(value)
         return value
 
@@ -124,7 +124,7 @@ class Placing:
 
 
 def tied_groups(hosts: Mapping[str, Sequence[int]], own: int, width: int) -> dict[str, dist.ProcessGroup]:
-    """`Placing.tied`, from the places along the pipeline that hold each parameter. Every process must call this.
+    """`Process.tied`, from the places along the pipeline that hold each parameter. Every process must call this.
 
     `own` is this process's place, and `width` the number of processes at each.
     """
@@ -145,21 +145,21 @@ def _group_across_stages(world: dist.ProcessGroup, hosts: tuple[int, ...], width
 class ParallelModule(torch.nn.Module):  # type: ignore[misc]
     """One process's part of a model that is trained by a plan. Every process must call each method."""
 
-    _placing: Placing
+    _process: Process
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Scale the gradients so that the whole model's 2-norm is at most `max_norm`. Returns it as it was."""
-        placing = self._placing
-        square = torch.zeros((), dtype=torch.float64, device=placing.device)
+        process = self._process
+        square = torch.zeros((), dtype=torch.float64, device=process.device)
         gradients = {name: p.grad for name, p in self.named_parameters() if p.grad is not None}
         for name, gradient in gradients.items():
             piece = local(gradient)
-            copies = placing.stage_processes // _shard_count(gradient)
-            if name in placing.tied:
-                copies *= placing.tied[name].size()
+            copies = process.devices_per_stage // _shard_count(gradient)
+            if name in process.tied:
+                copies *= process.tied[name].size()
             norm = torch.linalg.vector_norm(piece, dtype=torch.promote_types(piece.dtype, torch.float32))
             square += norm.double().square() / copies
-        norm = placing.sum(square).sqrt()
+        norm = process.all_reduce(square).sqrt()
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)
         for gradient in gradients.values():
             local(gradient).mul_(factor)
@@ -168,17 +168,17 @@ class ParallelModule(torch.nn.Module):  # type: ignore[misc]
     def save_checkpoint(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
         """Write the weights, and the optimizer's state, as a PyTorch distributed checkpoint."""
         self._equalize_tied()
-        checkpoints.save(folder, self, optimizer, {"steps": self._placing.steps, "seed": self._placing.seed})
+        checkpoints.save(folder, self, optimizer, {"steps": self._process.steps, "seed": self._process.seed})
 
     def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> int:
         """Resume from `save_checkpoint`, under the same plan or another. Returns the number of steps taken."""
         progress = checkpoints.load(folder, self, optimizer, {"steps": 0, "seed": 0})
-        self._placing.steps, self._placing.seed = progress["steps"], progress["seed"]
-        return self._placing.steps
+        self._process.steps, self._process.seed = progress["steps"], progress["seed"]
+        return self._process.steps
 
-    def _place(self, placing: Placing) -> None:
-        self._placing = placing
-        if placing.tied:
+    def _set_process(self, process: Process) -> None:
+        self._process = process
+        if process.tied:
             module = weakref.ref(self)
             handle = register_optimizer_step_post_hook(lambda optimizer, *_: _after_update(module(), optimizer))
             weakref.finalize(self, handle.remove)
@@ -189,7 +189,7 @@ class ParallelModule(torch.nn.Module):  # type: ignore[misc]
 
         They get equal gradients, but the caller may have clipped or changed those by stage.
         """
-        for name, group in self._placing.tied.items():
+        for name, group in self._process.tied.items():
             piece = local(self.get_parameter(name))
             bits = piece.flatten().view(torch.int32 if piece.element_size() >= 4 else torch.int16)
             checksum = bits.sum(dtype=bits.dtype).long()
@@ -200,13 +200,13 @@ class ParallelModule(torch.nn.Module):  # type: ignore[misc]
 
     def _total_loss(self, terms: Sequence[torch.Tensor]) -> torch.Tensor:
         """The sum of every process's terms."""
-        return self._placing.sum(sum(terms, torch.zeros((), dtype=torch.float64, device=self._placing.device)))
+        return self._process.all_reduce(sum(terms, torch.zeros((), dtype=torch.float64, device=self._process.device)))
 
 
 def _after_update(module: ParallelModule | None, optimizer: torch.optim.Optimizer) -> None:
     if module is not None:
         updated = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        if any(id(module.get_parameter(name)) in updated for name in module._placing.tied):
+        if any(id(module.get_parameter(name)) in updated for name in module._process.tied):
             module._equalize_tied()
 
 

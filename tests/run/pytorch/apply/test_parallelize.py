@@ -3,7 +3,7 @@ import math
 import pytest
 
 import ffcli
-from ffcli.run.pytorch.launch import launch
+from ffcli.run.pytorch.verification.launch import launch
 from tests.run.pytorch import plans
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")

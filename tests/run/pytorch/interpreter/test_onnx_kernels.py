@@ -9,7 +9,7 @@ import ffcli
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
 
-from ffcli.run.pytorch.module import PlanModule  # noqa: E402
+from ffcli.run.pytorch.interpreter.module import PlanModule  # noqa: E402
 
 RANDOM = np.random.default_rng(0)
 NONE = np.zeros(0, np.float32)

@@ -13,11 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 
 class SyncBatchNorm(TorchFunctionMode):  # type: ignore[misc]
-    """Within this mode, `batch_norm` takes its statistics over the replicas along `line`, if there is one."""
+    """Within this mode, `batch_norm` takes its statistics over the replicas along `submesh`, if there is one."""
 
-    def __init__(self, line: dist.DeviceMesh | None) -> None:
+    def __init__(self, submesh: dist.DeviceMesh | None) -> None:
         super().__init__()
-        self.line = line
+        self.submesh = submesh
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Any:
         if func is torch.nn.functional.batch_norm:
@@ -37,7 +37,7 @@ class SyncBatchNorm(TorchFunctionMode):  # type: ignore[misc]
     ) -> Tensor:
         if running_mean is not None:  # FSDP casts the weights, and leaves the statistics in float32
             weight, bias = (None if w is None else w.to(running_mean.dtype) for w in (weight, bias))
-        if self.line is None or not training:
+        if self.submesh is None or not training:
             return torch.nn.functional.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         pooled, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
@@ -45,7 +45,7 @@ class SyncBatchNorm(TorchFunctionMode):  # type: ignore[misc]
         mean = self._mean(own_mean)
         variance = self._mean(own_variance + (own_mean - mean).square())
         if running_mean is not None and running_var is not None:
-            count = x.numel() // x.shape[1] * self.line.size()
+            count = x.numel() // x.shape[1] * self.submesh.size()
             running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
             running_var.lerp_((variance.detach() * count / (count - 1)).to(running_var.dtype), momentum)
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
@@ -53,6 +53,6 @@ class SyncBatchNorm(TorchFunctionMode):  # type: ignore[misc]
         return torch.addcmul(shift.view(shape), wide, scale.view(shape)).to(x.dtype)
 
     def _mean(self, own: Tensor) -> Tensor:
-        assert self.line is not None
-        terms = DTensor.from_local(own / self.line.size(), self.line, [Partial()], grad_placements=[Replicate()])
+        assert self.submesh is not None
+        terms = DTensor.from_local(own / self.submesh.size(), self.submesh, [Partial()], grad_placements=[Replicate()])
         return terms.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])

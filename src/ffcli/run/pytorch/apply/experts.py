@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from ffcli.run.pytorch.dispatch import dispatch_and_combine
+from ffcli.run.pytorch.all_to_all import dispatch_and_combine
 from ffcli.run.pytorch.groups import local
-from ffcli.run.pytorch.sharded.mode import CONTEXT, TENSOR, Sharded, Slicing
+from ffcli.run.pytorch.sharded.mode import CONTEXT, TENSOR, ShardingMode, Slicing
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -29,20 +29,22 @@ def is_experts(module: nn.Module) -> bool:
     return not any(True for _ in module.buffers()) and len(inspect.signature(module.forward).parameters) == 3
 
 
-def parallelize_experts(experts: nn.Module, parent: nn.Module, line: DeviceMesh | None, mode: Sharded | None) -> None:
-    """Spread the experts over the devices of `line`, and have each device of a replica route its own tokens."""
-    if line is not None:
+def parallelize_experts(
+    experts: nn.Module, parent: nn.Module, submesh: DeviceMesh | None, mode: ShardingMode | None
+) -> None:
+    """Spread the experts over the devices of `submesh`, and have each device of a replica route its own tokens."""
+    if submesh is not None:
         for name, p in list(experts.named_parameters(recurse=False)):
-            shard = distribute_tensor(p.detach(), line, [Shard(0)], src_data_rank=None)
+            shard = distribute_tensor(p.detach(), submesh, [Shard(0)], src_data_rank=None)
             experts.register_parameter(name, nn.Parameter(shard, p.requires_grad))
-        experts.num_experts //= line.size()
+        experts.num_experts //= submesh.size()
     compute, signature = experts.forward, inspect.signature(experts.forward)
 
     def route(tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         with _local_parameters(experts):
-            if line is None:
+            if submesh is None:
                 return compute(tokens, chosen, weights)
-            return dispatch_and_combine(compute, tokens, chosen, weights, experts.num_experts, line.get_group())
+            return dispatch_and_combine(compute, tokens, chosen, weights, experts.num_experts, submesh.get_group())
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:
         operands = signature.bind(*args, **kwargs).args
@@ -54,9 +56,9 @@ def parallelize_experts(experts: nn.Module, parent: nn.Module, line: DeviceMesh 
         _flatten_locally(parent, mode)
 
 
-def _on_own_tokens(mode: Sharded, route: Any, *operands: Tensor) -> Tensor:
+def _on_own_tokens(mode: ShardingMode, route: Any, *operands: Tensor) -> Tensor:
     """No token may be routed by two devices, since the experts' gradients are summed over all of them."""
-    own = Slicing(*(0 if axis in mode.lines else None for axis in (CONTEXT, TENSOR)))
+    own = Slicing(*(0 if axis in mode.submeshes else None for axis in (CONTEXT, TENSOR)))
     count, slicing = len(operands[0]), mode.slicing(operands[0])
     if padding := -count % mode.mesh.size():
         padded = [nn.functional.pad(mode.to_local(x), (0, 0, 0, padding)) for x in operands]
@@ -64,7 +66,7 @@ def _on_own_tokens(mode: Sharded, route: Any, *operands: Tensor) -> Tensor:
     return mode.resliced(mode.from_local(route(*(mode.to_local(x, own) for x in operands)), own), slicing)
 
 
-def _flatten_locally(block: nn.Module, mode: Sharded) -> None:
+def _flatten_locally(block: nn.Module, mode: ShardingMode) -> None:
     """A block of experts flattens [batch, sequence] to tokens, which would gather a sliced sequence.
 
     It treats all tokens alike. So it is given them in the order in which the devices have them, as one long sample.

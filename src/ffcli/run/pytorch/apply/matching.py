@@ -8,7 +8,7 @@ from torch import nn
 
 from ffcli.analysis.transformers_names import WeightLocation, checkpoint_names
 from ffcli.errors import Error
-from ffcli.ir.tensor import spell_shape
+from ffcli.ir.tensor import Shape, spell_shape
 from ffcli.ops.indexing import Lookup
 from ffcli.ops.source import Weight
 from ffcli.step.mesh import TENSOR
@@ -18,7 +18,7 @@ from ffcli.text import listing, quote
 _SAME_MODEL = "make the plan from this module, with `ffcli.load(module, inputs=...)`, or from its config.json"
 
 
-class Use(NamedTuple):
+class ParameterUse(NamedTuple):
     """How a plan uses one of a module's parameters."""
 
     #: The stage of each node that reads it, in order. A tied weight has several, and an unused one has none.
@@ -27,7 +27,7 @@ class Use(NamedTuple):
     sliced: int | None = None
 
 
-def match_parameters(step: Step, module: nn.Module) -> dict[nn.Parameter, Use]:
+def match_parameters(step: Step, module: nn.Module) -> dict[nn.Parameter, ParameterUse]:
     """The use of each parameter that the plan has. Others, such as LoRA's adapters, are left out."""
     plan = step.model.graph
     named = dict(module.named_parameters(remove_duplicate=False))
@@ -39,7 +39,7 @@ def match_parameters(step: Step, module: nn.Module) -> dict[nn.Parameter, Use]:
         names = listing(map(quote, unknown), 3)
         raise Error(f"the plan has weights that the module lacks: {names}", hint=_SAME_MODEL)
 
-    uses: dict[nn.Parameter, Use] = {}
+    uses: dict[nn.Parameter, ParameterUse] = {}
     readers = _readers(step)
     for name, place in places.items():
         parameter = tensors[place.name]
@@ -47,7 +47,7 @@ def match_parameters(step: Step, module: nn.Module) -> dict[nn.Parameter, Use]:
         if isinstance(parameter, nn.Parameter) and parameter not in uses:  # of a fused one's parts, the first counts
             dims = [dim for _, dim in readers.get(name, ()) if dim is not None]
             sliced = parameter.ndim - 1 - dims[0] if dims and place.transposed else next(iter(dims), None)
-            uses[parameter] = Use(tuple(stage for stage, _ in readers.get(name, ())), sliced)
+            uses[parameter] = ParameterUse(tuple(stage for stage, _ in readers.get(name, ())), sliced)
     if extra := [name for name, p in named.items() if p not in uses and "lora_" not in name and "_to_save" not in name]:
         names = listing(map(quote, extra), 3)
         raise Error(f"the module has parameters that the plan lacks: {names}", hint=_SAME_MODEL)
@@ -59,7 +59,7 @@ def _without_peft(name: str) -> str:
     return name.removeprefix("base_model.model.").replace(".base_layer.", ".").replace(".original_module.", ".")
 
 
-def _check_shape(name: str, shape: tuple[object, ...], place: WeightLocation, parameter: nn.Parameter) -> None:
+def _check_shape(name: str, shape: Shape, place: WeightLocation, parameter: nn.Parameter) -> None:
     found = tuple(place.part_of(parameter.detach()).shape)
     if found != shape:
         cause = f"{quote(name)} is {spell_shape(shape)} in the plan, but {spell_shape(found)} in the module"

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from ffcli.errors import Error
 from ffcli.run.pytorch import checkpoints
-from ffcli.run.pytorch.apply.runner import Runner
+from ffcli.run.pytorch.apply.runner import ModuleRunner
 from ffcli.run.pytorch.groups import local
 from ffcli.run.pytorch.training import LossFunction, ParallelModule
 from ffcli.text import listing, quote
@@ -23,7 +23,7 @@ from ffcli.text import listing, quote
 class AppliedModule(ParallelModule):
     """A base class, put ahead of the module's own. Every process must call each method."""
 
-    _runner: Runner
+    _runner: ModuleRunner
     #: The shape of each tensor in the whole module's state.
     _whole_shapes: Mapping[str, torch.Size]
 
@@ -43,9 +43,9 @@ class AppliedModule(ParallelModule):
         self._require_values()
         self._equalize_tied()
         if isinstance(inputs, Mapping):
-            return self._total_loss(self._runner.step((), inputs, loss_fn, target))
+            return self._total_loss(self._runner.train_step((), inputs, loss_fn, target))
         args = (inputs,) if isinstance(inputs, Tensor) else inputs
-        return self._total_loss(self._runner.step(args, {}, loss_fn, target))
+        return self._total_loss(self._runner.train_step(args, {}, loss_fn, target))
 
     def load_pretrained(self, source: str | os.PathLike[str]) -> None:
         """Load Hugging Face safetensors from a file, a folder or the hub. Each process reads only its own shards."""
@@ -83,14 +83,14 @@ class AppliedModule(ParallelModule):
     def full_state_dict(self) -> dict[str, Tensor]:
         """The whole module's state on the first process's CPU. The other processes get an empty dictionary."""
         self._equalize_tied()
-        width, rank = self._placing.stage_processes, dist.get_rank() if dist.is_initialized() else 0
+        width, rank = self._process.devices_per_stage, dist.get_rank() if dist.is_initialized() else 0
         state = {}
         for name, tensor in self.state_dict().items():
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             if rank % width == 0:
                 state[name] = whole.cpu()
         if self._runner.stages and rank % width == 0:
-            parts: list[Any] | None = [None] * self._runner.stages.hosts if rank == 0 else None
+            parts: list[Any] | None = [None] * self._runner.stages.pipeline_size if rank == 0 else None
             dist.gather_object(state, parts, dst=0, group=self._runner.stages.group)
             state = {name: tensor for part in parts or () for name, tensor in part.items()}
         # Tied names get one tensor, as in the module.
@@ -115,24 +115,24 @@ class AppliedModule(ParallelModule):
                 state = self._converted(folder)
             except Error as error:
                 failure = [error]
-        if self._placing.processes > 1:
+        if self._process.world_size > 1:
             dist.broadcast_object_list(failure)
         if failure[0]:
             raise failure[0]
         own = self.state_dict()
         for name, shape in self._whole_shapes.items():
             if "lora_" not in name:
-                whole = torch.empty(shape, device=self._placing.device)
+                whole = torch.empty(shape, device=self._process.device)
                 if state:
                     whole.copy_(state[self._stored_name(name, state) or name])
-                if self._placing.processes > 1:
+                if self._process.world_size > 1:
                     dist.broadcast(whole, 0)
                 if name in own:
                     checkpoints.fill_shard(own[name], whole)
 
     def _converted(self, folder: Path) -> dict[str, Tensor]:
         model = self.get_base_model() if hasattr(self, "peft_config") else self
-        kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, ParallelModule))
+        kind: Any = next(kind for kind in type(model).__mro__ if not issubclass(kind, ParallelModule))
         try:
             loaded, report = kind.from_pretrained(folder, output_loading_info=True, use_safetensors=True)
         except (OSError, RuntimeError, ValueError) as error:
@@ -153,7 +153,7 @@ class AppliedModule(ParallelModule):
         tensors = dict(self.named_parameters()) | dict(self.named_buffers())
         floats = {name: local(x) for name, x in tensors.items() if x.is_floating_point()}
         blank = [name for name, x in floats.items() if x.numel() and x.isnan().all()]
-        if self._placing.sum(torch.tensor(len(blank), device=self._placing.device)):
+        if self._process.all_reduce(torch.tensor(len(blank), device=self._process.device)):
             names = listing(map(quote, blank), 3) if blank else "weights of another process"
             hint = "call load_pretrained, load_checkpoint or load_state_dict first"
             raise Error(f"the module was on the meta device, and no value has been loaded for {names}", hint=hint)
@@ -168,7 +168,7 @@ class AppliedTransformersModule(AppliedModule):
         state = self.full_state_dict()
         if state:
             super().save_pretrained(save_directory, state_dict=state, **options)
-        if self._placing.processes > 1:
+        if self._process.world_size > 1:
             dist.barrier()
 
 

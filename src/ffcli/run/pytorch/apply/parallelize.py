@@ -20,12 +20,12 @@ from ffcli.errors import Error
 from ffcli.ir.graph import Graph
 from ffcli.run.pytorch.apply.batch_norm import SyncBatchNorm
 from ffcli.run.pytorch.apply.experts import is_experts, parallelize_experts
-from ffcli.run.pytorch.apply.matching import Use, match_parameters
+from ffcli.run.pytorch.apply.matching import ParameterUse, match_parameters
 from ffcli.run.pytorch.apply.module import AppliedModule, AppliedTransformersModule
-from ffcli.run.pytorch.apply.runner import Runner, buffers_kept
-from ffcli.run.pytorch.apply.stages import Stages
+from ffcli.run.pytorch.apply.runner import ModuleRunner, buffers_kept
+from ffcli.run.pytorch.apply.stages import ModuleStages
 from ffcli.run.pytorch.groups import device_mesh, local, own_device, require_group
-from ffcli.run.pytorch.training import Placing, Precision, tied_groups
+from ffcli.run.pytorch.training import Precision, Process, tied_groups
 from ffcli.step.choices import Choices
 from ffcli.step.mesh import PARALLELISMS
 from ffcli.step.reading import read_step
@@ -57,8 +57,8 @@ def apply_plan(module: nn.Module, plan: Graph) -> Any:
     if devices > 1:
         require_group(devices)
     mesh = device_mesh(degrees) if degrees else None
-    placing = Placing(own_device(), devices, devices // choices.pipeline, seed=_first_process_seed(devices))
-    runner = Runner(module, step, placing, mesh)
+    process = Process(own_device(), devices, devices // choices.pipeline, seed=_first_process_seed(devices))
+    runner = ModuleRunner(module, step, process, mesh)
     shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
     runner.aliases = _aliases(module)
 
@@ -68,9 +68,9 @@ def apply_plan(module: nn.Module, plan: Graph) -> Any:
     if mesh is None:
         _apply_activation_checkpointing(module, runner)
     else:
-        _copy_first_process(module, placing.device)
+        _copy_first_process(module, process.device)
         dense = _weight_mesh(choices, "tensor")
-        has_experts = any(map(is_experts, module.modules())) and (runner.sharded or choices.expert > 1)
+        has_experts = any(map(is_experts, module.modules())) and (runner.sharding_mode or choices.expert > 1)
         sparse = _weight_mesh(choices, "expert") if has_experts else None
         if choices.pipeline > 1:
             _apply_pipeline_parallelism(module, uses, runner)
@@ -87,7 +87,7 @@ def apply_plan(module: nn.Module, plan: Graph) -> Any:
     base = AppliedTransformersModule if hasattr(module, "save_pretrained") else AppliedModule
     module.__class__ = type(type(module).__name__, (base, type(module)), {"__module__": type(module).__module__})
     module._runner, module._whole_shapes = runner, shapes
-    module._place(placing)
+    module._set_process(process)
     return module
 
 
@@ -119,7 +119,7 @@ def _first_process_seed(devices: int) -> int:
     seed = [torch.initial_seed()]
     if devices > 1:
         dist.broadcast_object_list(seed)
-    return seed[0]
+    return int(seed[0])
 
 
 def _aliases(module: nn.Module) -> dict[str, list[str]]:
@@ -131,28 +131,28 @@ def _aliases(module: nn.Module) -> dict[str, list[str]]:
     return {name: names[id(tensor)] for name, tensor in state.items()}
 
 
-def _adapt_transformers(module: nn.Module, runner: Runner) -> None:
+def _adapt_transformers(module: nn.Module, runner: ModuleRunner) -> None:
     for layer in module.modules():
         if getattr(getattr(layer, "config", None), "use_cache", False):
             layer.config.use_cache = False  # a cache would keep every key, and get it twice under recomputation
         if getattr(layer, "is_gradient_checkpointing", False):
             layer.gradient_checkpointing_disable()  # the plan says what is recomputed
-        if runner.sharded and type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"):
+        if runner.sharding_mode and type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"):
             # GPT-2's linear layer, which would flatten a sliced sequence.
             layer.forward = partial(lambda layer, x: nn.functional.linear(x, layer.weight.t(), layer.bias), layer)
 
 
-def _apply_precision(module: nn.Module, runner: Runner) -> None:
+def _apply_precision(module: nn.Module, runner: ModuleRunner) -> None:
     """Give the parameters the type that the plan stores them in. FSDP or autocast casts them for the products."""
-    precision = Precision(runner.plan.workload.precision, runner.placing.device)
+    precision = Precision(runner.step.workload.precision, runner.process.device)
     floats = [p for p in module.parameters() if p.is_floating_point()]
     runner.compute_type = precision.compute_type(max(floats, key=torch.numel).dtype if floats else torch.float32)
     for p in floats:
         p.data = p.data.to(precision.stored_type(p.dtype, trainable=p.requires_grad))
-    runner.autocast = runner.placing.processes == 1 and any(p.dtype != runner.compute_type for p in floats)
+    runner.autocast = runner.process.world_size == 1 and any(p.dtype != runner.compute_type for p in floats)
     norms = [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
     if norms:
-        runner.modes.append(SyncBatchNorm(runner.lines.get("data")))
+        runner.modes.append(SyncBatchNorm(runner.submeshes.get("data")))
 
 
 def _recompute_meta_buffers(module: nn.Module) -> None:
@@ -187,13 +187,15 @@ def _copy_first_process(module: nn.Module, device: torch.device) -> None:
             tensor.data.copy_(moved)
 
 
-def _apply_pipeline_parallelism(module: nn.Module, uses: Mapping[nn.Parameter, Use], runner: Runner) -> None:
-    choices, placing = runner.plan.choices, runner.placing
+def _apply_pipeline_parallelism(
+    module: nn.Module, uses: Mapping[nn.Parameter, ParameterUse], runner: ModuleRunner
+) -> None:
+    choices, process = runner.step.choices, runner.process
     trained = dict(module.named_parameters())
     count = choices.pipeline * choices.interleave
-    stages = runner.stages = Stages(module, uses, runner.lines["pipeline"], count, runner.sharded)
-    hosts = {name: list({stage % stages.hosts for stage in stages.holders[name]}) for name in trained}
-    placing.tied = tied_groups(hosts, stages.host, placing.stage_processes)
+    stages = runner.stages = ModuleStages(module, uses, runner.submeshes["pipeline"], count, runner.sharding_mode)
+    holders = {name: list({stage % stages.pipeline_size for stage in stages.holders[name]}) for name in trained}
+    process.tied = tied_groups(holders, stages.pipeline_rank, process.devices_per_stage)
 
 
 def _weight_mesh(choices: Choices, inner: str) -> DeviceMesh:
@@ -216,27 +218,27 @@ def _weight_mesh(choices: Choices, inner: str) -> DeviceMesh:
     return device_mesh({axis: size for axis, size in sizes.items() if size > 1 or axis == "shard"})
 
 
-def _apply_expert_parallelism(module: nn.Module, mesh: DeviceMesh, runner: Runner) -> list[nn.Module]:
+def _apply_expert_parallelism(module: nn.Module, mesh: DeviceMesh, runner: ModuleRunner) -> list[nn.Module]:
     """Returns the modules of experts."""
     found = [(child, parent) for parent in module.modules() for child in parent.children() if is_experts(child)]
     for experts, parent in found:
         parallelize_experts(
-            experts, parent, mesh["expert"] if "expert" in mesh.mesh_dim_names else None, runner.sharded
+            experts, parent, mesh["expert"] if "expert" in mesh.mesh_dim_names else None, runner.sharding_mode
         )
     return [experts for experts, _ in found]
 
 
 def _apply_tensor_parallelism(
-    module: nn.Module, uses: Mapping[nn.Parameter, Use], line: DeviceMesh, experts: list[nn.Module]
+    module: nn.Module, uses: Mapping[nn.Parameter, ParameterUse], submesh: DeviceMesh, experts: list[nn.Module]
 ) -> None:
-    """Slice the weights as the plan does. `Sharded` makes their layers column-parallel or row-parallel."""
+    """Slice the weights as the plan does. `ShardingMode` makes their layers column-parallel or row-parallel."""
     shards: dict[nn.Parameter, nn.Parameter] = {}
     for layer in module.modules():
         for name, p in [] if layer in experts else list(layer.named_parameters(recurse=False)):
-            dim = uses.get(p, Use()).sliced
-            if dim is not None and p.shape[dim] >= line.size():
+            dim = uses.get(p, ParameterUse()).sliced
+            if dim is not None and p.shape[dim] >= submesh.size():
                 if p not in shards:
-                    shard = distribute_tensor(p.detach(), line, [Shard(dim)], src_data_rank=None)
+                    shard = distribute_tensor(p.detach(), submesh, [Shard(dim)], src_data_rank=None)
                     shards[p] = nn.Parameter(shard, p.requires_grad)
                 layer.register_parameter(name, shards[p])
 
@@ -254,8 +256,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-def _apply_activation_checkpointing(module: nn.Module, runner: Runner) -> None:
-    recompute = runner.plan.choices.recompute
+def _apply_activation_checkpointing(module: nn.Module, runner: ModuleRunner) -> None:
+    recompute = runner.step.choices.recompute
     if recompute == "none":
         return
     if recompute == "full":
@@ -268,13 +270,13 @@ def _apply_activation_checkpointing(module: nn.Module, runner: Runner) -> None:
             part.forward = partial(_checkpointed, runner, part, part.forward)
 
 
-def _checkpointed(runner: Runner, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(runner: ModuleRunner, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     @contextmanager
     def recomputing() -> Iterator[None]:
         with ExitStack() as stack:
             if runner.modes:
                 stack.enter_context(buffers_kept(layer))
-            stack.enter_context(runner.on_shards(runner.sharded))
+            stack.enter_context(runner.on_shards(runner.sharding_mode))
             yield
 
     run = partial(forward, **kwargs)  # so that no keyword is taken for one of checkpoint's own
@@ -282,13 +284,13 @@ def _checkpointed(runner: Runner, layer: nn.Module, forward: Any, /, *args: Any,
 
 
 def _apply_data_parallelism(
-    module: nn.Module, dense: DeviceMesh, sparse: DeviceMesh | None, experts: list[nn.Module], runner: Runner
+    module: nn.Module, dense: DeviceMesh, sparse: DeviceMesh | None, experts: list[nn.Module], runner: ModuleRunner
 ) -> None:
     """FSDP, block by block. With a shard axis of one device, it is plain data parallelism."""
-    choices = runner.plan.choices
+    choices = runner.step.choices
     scalars = {p: name for name, p in module.named_parameters() if not p.ndim}
     reduce_type = runner.compute_type
-    if runner.plan.workload.precision != "bf16":
+    if runner.step.workload.precision != "bf16":
         reduce_type = torch.promote_types(reduce_type, torch.float32)
     policy = MixedPrecisionPolicy(runner.compute_type, reduce_type, cast_forward_inputs=False)
 
@@ -321,8 +323,8 @@ def _apply_data_parallelism(
     runner.root.set_reduce_scatter_unused_params(choices.interleave == 1)
     for name in scalars.values():
         for axis in ("data", "context"):
-            if axis in runner.lines:
-                runner.unsharded.append((name, runner.lines[axis].get_group()))
+            if axis in runner.submeshes:
+                runner.unsharded.append((name, runner.submeshes[axis].get_group()))
 
 
 def _expert_placement(shards: int, parameter: nn.Parameter) -> Shard:
@@ -331,9 +333,9 @@ def _expert_placement(shards: int, parameter: nn.Parameter) -> Shard:
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def _allocate(module: nn.Module, runner: Runner) -> None:
+def _allocate(module: nn.Module, runner: ModuleRunner) -> None:
     """Put everything on the device. What was on the meta device is NaN until it is loaded."""
-    device = runner.placing.device
+    device = runner.process.device
     tensors = {id(x): x for x in (*module.parameters(), *module.buffers())}
     for x in tensors.values():
         if x.is_meta:

@@ -19,12 +19,12 @@ from torch.utils.checkpoint import checkpoint
 
 from ffcli.errors import Error
 from ffcli.ops.source import Input
-from ffcli.run.pytorch.apply.stages import Stages, Trace
+from ffcli.run.pytorch.apply.stages import ModuleStages, Trace
 from ffcli.run.pytorch.groups import local
-from ffcli.run.pytorch.schedule import Pipeline, run_in_turn
-from ffcli.run.pytorch.sharded.mode import CONTEXT, TENSOR, Sharded, Slicing
+from ffcli.run.pytorch.schedule import PipelineSchedule, accumulate_gradients
+from ffcli.run.pytorch.sharded.mode import CONTEXT, TENSOR, ShardingMode, Slicing
 from ffcli.run.pytorch.sharded.rules import find_rule
-from ffcli.run.pytorch.training import LossFunction, Placing, count_targets, loss_term
+from ffcli.run.pytorch.training import LossFunction, Process, count_targets, loss_term
 from ffcli.step.step import Step
 
 #: A chunked loss holds the logits of this share of the sequence at a time.
@@ -44,22 +44,22 @@ class Root(nn.Module):  # type: ignore[misc]
         return run(*args)
 
 
-class Runner:
+class ModuleRunner:
     """Runs batches through a module whose parameters `apply_plan` has spread over the devices."""
 
-    def __init__(self, module: nn.Module, step: Step, placing: Placing, mesh: DeviceMesh | None) -> None:
-        self.root, self.plan, self.placing = Root(module), step, placing
-        self.lines = {axis: mesh[axis] for axis in mesh.mesh_dim_names} if mesh else {}
-        self.replica = self.lines["data"].get_local_rank() if "data" in self.lines else 0
-        inner = tuple(axis for axis in (CONTEXT, TENSOR) if axis in self.lines)
+    def __init__(self, module: nn.Module, step: Step, process: Process, mesh: DeviceMesh | None) -> None:
+        self.root, self.step, self.process = Root(module), step, process
+        self.submeshes = {axis: mesh[axis] for axis in mesh.mesh_dim_names} if mesh else {}
+        self.replica = self.submeshes["data"].get_local_rank() if "data" in self.submeshes else 0
+        inner = tuple(axis for axis in (CONTEXT, TENSOR) if axis in self.submeshes)
         style = {
             "sequence_parallel": step.choices.sequence_parallel,
             "ulysses": step.choices.context_style == "ulysses",
         }
-        self.sharded = Sharded(mesh[inner], find_rule, **style) if mesh and inner else None
+        self.sharding_mode = ShardingMode(mesh[inner], find_rule, **style) if mesh and inner else None
         #: The loss gets a slice of the sequence as if that were all, so its mode knows only the tensor axis.
-        self._loss_mode = Sharded(self.lines[TENSOR], find_rule) if TENSOR in self.lines else None
-        self.stages: Stages | None = None
+        self._loss_mode = ShardingMode(self.submeshes[TENSOR], find_rule) if TENSOR in self.submeshes else None
+        self.stages: ModuleStages | None = None
         model = step.model
         inputs = [node.outputs[0].name for node in model.graph.nodes if isinstance(node.op, Input)]
         #: The axis of each input that has the samples, in the inputs' order. Others are taken to have them first.
@@ -78,14 +78,14 @@ class Runner:
         self.aliases: Mapping[str, Sequence[str]] = {}
         self.was_meta = False
         self._traces: dict[Any, Trace] = {}
-        self._pipeline: tuple[Any, Pipeline] | None = None
+        self._pipeline: tuple[Any, PipelineSchedule] | None = None
 
     @contextmanager
-    def on_shards(self, sharded: Sharded | None) -> Iterator[None]:
+    def on_shards(self, sharded: ShardingMode | None) -> Iterator[None]:
         """The context in which the module's code runs."""
         with ExitStack() as stack:
             if self.autocast:
-                stack.enter_context(torch.autocast(self.placing.device.type, self.compute_type))
+                stack.enter_context(torch.autocast(self.process.device.type, self.compute_type))
             for mode in (*self.modes, sharded):
                 if mode is not None:
                     stack.enter_context(mode)
@@ -98,34 +98,36 @@ class Runner:
         batch = _Batch(self, args, kwargs, in_microbatches=False)
 
         def whole(x: Tensor) -> Tensor:
-            x = self.sharded.to_local(x) if self.sharded else x
-            if CONTEXT in self.lines and x.requires_grad:  # every device of the axis gets the whole gradient
+            x = self.sharding_mode.to_local(x) if self.sharding_mode else x
+            if CONTEXT in self.submeshes and x.requires_grad:  # every device of the axis gets the whole gradient
                 x = x.view_as(x)
-                x.register_hook(lambda gradient: gradient / self.lines[CONTEXT].size())
-            if "data" not in self.lines:
+                x.register_hook(lambda gradient: gradient / self.submeshes[CONTEXT].size())
+            if "data" not in self.submeshes:
                 return x
             if not x.ndim:
                 cause = "the module returns a single number, which would be of one replica's samples alone"
                 raise Error(cause, hint="leave the labels out, and give them to train_step as its target")
-            return DTensor.from_local(x, self.lines["data"], [Shard(self.output_batch_axis)])
+            return DTensor.from_local(x, self.submeshes["data"], [Shard(self.output_batch_axis)])
 
-        with self.placing.own_random_numbers():
+        with self.process.own_random_numbers():
             self._reseed(0, 0)
             self._sync_gradients(True)
             output = self.root(lambda: tree_map_only(Tensor, whole, self._call(batch, 0)))
         self._reshard()
         return output
 
-    def step(self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_fn: LossFunction, target: Any) -> list[Tensor]:
+    def train_step(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_fn: LossFunction, target: Any
+    ) -> list[Tensor]:
         """Run the microbatches forward and back. Returns this process's terms of the loss."""
         batch = _Batch(self, args, kwargs, in_microbatches=True)
-        loss = _Loss(self, batch, loss_fn, target)
+        loss = _ModuleLoss(self, batch, loss_fn, target)
         module = self.root.module
         summed = [(module.get_parameter(name), group) for name, group in self._summed()]
         earlier = {p: p.grad for p, _ in summed}
         for p in earlier:
             p.grad = None
-        with self.placing.own_random_numbers():
+        with self.process.own_random_numbers():
             terms = self._run_stages(batch, loss) if self.stages else self._run_whole(batch, loss)
         self._reshard()
         if torch.is_grad_enabled():
@@ -141,35 +143,35 @@ class Runner:
 
     def _summed(self) -> Iterator[tuple[str, dist.ProcessGroup]]:
         """The trained parameters whose gradients FSDP does not sum, with the groups to sum them over."""
-        for name, group in (*self.unsharded, *self.placing.tied.items()):
+        for name, group in (*self.unsharded, *self.process.tied.items()):
             if self.root.module.get_parameter(name).requires_grad:
                 yield name, group
 
-    def _run_whole(self, batch: _Batch, loss: _Loss) -> list[Tensor]:
-        countdown = _Countdown(self, batch.microbatches)
+    def _run_whole(self, batch: _Batch, loss: _ModuleLoss) -> list[Tensor]:
+        sync = _SyncOnLastBackward(self, batch.microbatches)
 
         def forward(index: int, received: Sequence[Tensor]) -> Sequence[Tensor]:
             self._reseed(index, 0)
-            return countdown.watch([self.root(loss.of_microbatch, index)])
+            return sync.watch([self.root(loss.of_microbatch, index)])
 
-        return run_in_turn(forward, batch.microbatches)
+        return accumulate_gradients(forward, batch.microbatches)
 
-    def _run_stages(self, batch: _Batch, loss: _Loss) -> list[Tensor]:
+    def _run_stages(self, batch: _Batch, loss: _ModuleLoss) -> list[Tensor]:
         stages = self.stages
         assert stages
         trace = self._trace(batch)
         key = batch.signature, batch.microbatches, self._first_trained_stage()
         if self._pipeline is None or self._pipeline[0] != key:
             signatures = stages.signatures(trace, key[-1])
-            self._pipeline = key, Pipeline(signatures, batch.microbatches, stages.group, self.placing.device)
-        countdown = _Countdown(self, batch.microbatches * len(stages.numbers))
+            self._pipeline = key, PipelineSchedule(signatures, batch.microbatches, stages.group, self.process.device)
+        sync = _SyncOnLastBackward(self, batch.microbatches * len(stages.numbers))
 
         def forward(stage: int, index: int, received: Sequence[Tensor]) -> Sequence[Tensor]:
             is_last = stage + 1 == stages.count
             run = partial(loss.of_microbatch, index) if is_last else partial(self._call, batch, index)
             self._reseed(index, 0)
             result = self.root(stages.run, stage, trace, received, run, partial(self._reseed, index))
-            return countdown.watch([result] if is_last else result)
+            return sync.watch([result] if is_last else result)
 
         return self._pipeline[1].step([partial(forward, stage) for stage in stages.numbers])
 
@@ -187,20 +189,20 @@ class Runner:
         assert self.stages
         holders = self.stages.holders
         trained = (min(holders[name]) for name, p in self.root.module.named_parameters() if p.requires_grad)
-        first = torch.tensor(min(trained, default=self.stages.count), device=self.placing.device)
+        first = torch.tensor(min(trained, default=self.stages.count), device=self.process.device)
         dist.all_reduce(first, dist.ReduceOp.MIN, self.stages.group)
         return int(first)
 
     def _call(self, batch: _Batch, index: int, *observers: TorchFunctionMode) -> Any:
         args, kwargs = batch.microbatch(index)
-        with self.on_shards(self.sharded), ExitStack() as stack:
+        with self.on_shards(self.sharding_mode), ExitStack() as stack:
             for observer in observers:
                 stack.enter_context(observer)
             return nn.Module.__call__(self.root.module, *args, **kwargs)
 
     def _reseed(self, microbatch: int, layer: int) -> None:
         """The devices of a replica draw alike, since they hold copies of the same activations."""
-        torch.manual_seed(self.placing.seeds()(self.replica, microbatch, layer))
+        torch.manual_seed(self.process.seeds()(self.replica, microbatch, layer))
 
     def _sync_gradients(self, now: bool) -> None:
         """With `now` false, FSDP keeps the gathered weights and adds up whole gradients, for a later reduction."""
@@ -225,12 +227,12 @@ def buffers_kept(module: nn.Module) -> Iterator[None]:
             buffer.data.copy_(value)
 
 
-class _Countdown:
+class _SyncOnLastBackward:
     """Where weights are not sharded, gradients are reduced once, in the last of this process's backward passes."""
 
-    def __init__(self, runner: Runner, passes: int) -> None:
+    def __init__(self, runner: ModuleRunner, passes: int) -> None:
         self.runner, self.left = runner, passes
-        runner._sync_gradients(runner.plan.choices.shard_weights)
+        runner._sync_gradients(runner.step.choices.shard_weights)
 
     def watch(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if trained := [x for x in outputs if x.requires_grad]:
@@ -249,9 +251,9 @@ class _Batch:
     """A call's arguments, with the samples cut by replica and by microbatch."""
 
     def __init__(
-        self, runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any], *, in_microbatches: bool
+        self, runner: ModuleRunner, args: Sequence[Any], kwargs: Mapping[str, Any], *, in_microbatches: bool
     ) -> None:
-        self.runner, choices = runner, runner.plan.choices
+        self.runner, choices = runner, runner.step.choices
         names = [*runner.batch_axes, *[""] * len(args)]
         given = [*zip(names, args, strict=False), *kwargs.items()]
         tensors = [(name, x) for name, x in given if isinstance(x, Tensor) and x.ndim]
@@ -280,18 +282,18 @@ class _Batch:
     def share(self, x: Tensor, axis: int, index: int) -> Tensor:
         """Microbatch i is the ith run of each replica's samples."""
         runs = x.tensor_split(self.replicas * self.microbatches, axis)
-        return runs[self.runner.replica * self.microbatches + index].to(self.runner.placing.device)
+        return runs[self.runner.replica * self.microbatches + index].to(self.runner.process.device)
 
     def _input(self, axis: int | None, index: int, x: Tensor) -> Tensor:
         if axis is not None and x.ndim > axis and x.shape[axis] == self.size:
             x = self.share(x, axis, index)
-        return x.to(self.runner.placing.device, self.runner.compute_type if x.is_floating_point() else None)
+        return x.to(self.runner.process.device, self.runner.compute_type if x.is_floating_point() else None)
 
 
-class _Loss:
+class _ModuleLoss:
     """This process's term of the loss for each microbatch."""
 
-    def __init__(self, runner: Runner, batch: _Batch, loss_fn: LossFunction, target: Tensor | None) -> None:
+    def __init__(self, runner: ModuleRunner, batch: _Batch, loss_fn: LossFunction, target: Tensor | None) -> None:
         if target is not None and (not target.ndim or len(target) % batch.size):
             raise Error(f"the target must have the batch's {batch.size} samples first, but is {list(target.shape)}")
         self.runner, self.batch, self.loss_fn, self.target = runner, batch, loss_fn, target
@@ -300,19 +302,19 @@ class _Loss:
     def of_microbatch(self, index: int) -> Tensor:
         runner = self.runner
         target = None if self.target is None else self.batch.share(self.target, 0, index)
-        if runner.plan.workload.loss == "chunked":
+        if runner.step.workload.loss == "chunked":
             term = self._chunked(index, target)
         else:
             output, name = _only_tensor(runner._call(self.batch, index))
             output, target, copies = self._own_tokens(output, target)
             term = self._term(output, target, name) / copies
         # The devices of the tensor axis each have the whole term, and its whole gradient.
-        tensors = runner.plan.choices.tensor
+        tensors = runner.step.choices.tensor
         return term - term.detach() * (1 - 1 / tensors) if tensors > 1 else term
 
     def _own_tokens(self, output: Any, target: Tensor | None) -> tuple[Any, Tensor | None, int]:
         """The output as the loss gets it, the targets for it, and how many devices of the context axis get the same."""
-        mode, loss_mode = self.runner.sharded, self.runner._loss_mode
+        mode, loss_mode = self.runner.sharding_mode, self.runner._loss_mode
         if mode is None:
             return output, target, 1
         contexts = mode.degree(CONTEXT)
@@ -320,7 +322,7 @@ class _Loss:
             return tree_map_only(Tensor, mode.to_local, output), target, contexts
         have = mode.slicing(output)
         by_token = have.context == 1 and target.shape[:2] == output.shape[:2] and output.ndim > 2
-        by_class = have.tensor == output.ndim - 1 and self.runner.plan.choices.loss_parallel
+        by_class = have.tensor == output.ndim - 1 and self.runner.step.choices.loss_parallel
         shard = mode.to_local(output, Slicing(1 if by_token else None, have.tensor if by_class else None))
         if loss_mode and by_class:
             shard = loss_mode.from_local(shard, Slicing(tensor=have.tensor), {output.ndim - 1: output.shape[-1]})
@@ -351,6 +353,7 @@ class _Loss:
             cause = "a chunked loss needs the head's result as the output, and a target for each token"
             raise Error(cause, hint="plan with `--loss cross-entropy`")
         hidden, target, copies = self._own_tokens(hidden, target)
+        assert target is not None
 
         def chunk_term(hidden: Tensor, target: Tensor) -> Tensor:
             with runner.on_shards(mode):

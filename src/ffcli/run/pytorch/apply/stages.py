@@ -29,14 +29,14 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ffcli.errors import Error
-from ffcli.run.pytorch.apply.matching import Use
+from ffcli.run.pytorch.apply.matching import ParameterUse
 from ffcli.run.pytorch.schedule import StageSignature
-from ffcli.run.pytorch.sharded.mode import WHOLE, Sharded, Slicing, writes_first_operand
+from ffcli.run.pytorch.sharded.mode import WHOLE, ShardingMode, Slicing, writes_first_operand
 from ffcli.text import quote
 
 _NO_PIPELINE = "plan with `--pin pipeline=1`"
 #: One tensor that a layer returned: the call's number, and the tensor's place among its results.
-Result = tuple[int, int]
+LayerOutput = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class _TensorSpec:
     slicing: Slicing
 
 
-class _Call(NamedTuple):
+class _LayerCall(NamedTuple):
     """One call of a layer, with what it returned in flattened form."""
 
     layer: str
@@ -59,22 +59,22 @@ class _Call(NamedTuple):
 class Trace(NamedTuple):
     """What a probe found."""
 
-    calls: list[_Call]
+    calls: list[_LayerCall]
     #: For each stage, the results that it receives. It hands on those that later stages need.
-    received: list[list[Result]]
+    received: list[list[LayerOutput]]
 
 
 @dataclass
-class _Pass:
+class _ForwardPass:
     """One stage's forward pass for one microbatch."""
 
     stage: int
-    calls: list[_Call]
+    calls: list[_LayerCall]
     #: The local shards of the results that were received, and of those that are to be sent.
-    shards: dict[Result, Tensor]
-    wanted: frozenset[Result]
+    shards: dict[LayerOutput, Tensor]
+    wanted: frozenset[LayerOutput]
     reseed: Callable[[int], None]
-    taint: _Taint | None = None
+    tracker: _DependencyTracker | None = None
     number: int = 0
     reads: Counter[int] = field(default_factory=Counter)
     in_layer: bool = False
@@ -84,22 +84,22 @@ class _StageFinishedError(Exception):
     """Ends a stage's forward pass at the first layer of a later one."""
 
 
-class Stages:
+class ModuleStages:
     """This process's stages of a module. Making it takes the other stages' parameters out of the module."""
 
     def __init__(
         self,
         module: nn.Module,
-        uses: Mapping[nn.Parameter, Use],
-        line: dist.DeviceMesh,
+        uses: Mapping[nn.Parameter, ParameterUse],
+        submesh: dist.DeviceMesh,
         count: int,
-        mode: Sharded | None,
+        mode: ShardingMode | None,
     ) -> None:
-        self.count, self.group, self._mode = count, line.get_group(), mode
-        self.host, self.hosts = line.get_local_rank(), line.size()
-        self.numbers = range(self.host, count, self.hosts)
-        self._device = torch.device(line.device_type)
-        self._pass: _Pass | None = None
+        self.count, self.group, self._mode = count, submesh.get_group(), mode
+        self.pipeline_rank, self.pipeline_size = submesh.get_local_rank(), submesh.size()
+        self.numbers = range(self.pipeline_rank, count, self.pipeline_size)
+        self._device = torch.device(submesh.device_type)
+        self._pass: _ForwardPass | None = None
         readers = _stages_of_parameters(module, uses)
         layers = dict(_layers(module, readers, ""))
         #: For each parameter's name, the stages that hold it. Every stage holds what is in no layer.
@@ -122,8 +122,8 @@ class Stages:
 
     def probe(self, forward: Callable[[], Any]) -> Trace:
         """Find what the stages must send. Every process of the pipeline calls this, and gets the same trace."""
-        calls: list[_Call] = []
-        needs: list[set[Result]] = []
+        calls: list[_LayerCall] = []
+        needs: list[set[LayerOutput]] = []
         for stage in range(self.count):
             found: list[Any] = [None]
             if stage in self.numbers:
@@ -131,7 +131,7 @@ class Stages:
                     found = [self._probe_stage(stage, calls, forward)]
                 except Error as error:  # the others are waiting, and should stop for the same cause
                     found = [error]
-            dist.broadcast_object_list(found, group=self.group, group_src=stage % self.hosts)
+            dist.broadcast_object_list(found, group=self.group, group_src=stage % self.pipeline_size)
             if isinstance(found[0], Error):
                 raise found[0]
             calls, needed = found[0]
@@ -169,24 +169,24 @@ class Stages:
         """
         shards = dict(zip(trace.received[stage], received, strict=True))
         wanted = trace.received[stage + 1] if stage + 1 < self.count else []
-        with self._passing(_Pass(stage, trace.calls, shards, frozenset(wanted), reseed)):
+        with self._passing(_ForwardPass(stage, trace.calls, shards, frozenset(wanted), reseed)):
             result = forward()
         if stage + 1 == self.count:
             return result
         return [shards[key].view_as(shards[key]) for key in wanted]
 
     def _probe_stage(
-        self, stage: int, calls: list[_Call], forward: Callable[..., Any]
-    ) -> tuple[list[_Call], set[Result]]:
-        taint = _Taint()
-        with torch.no_grad(), self._passing(_Pass(stage, calls, {}, frozenset(), lambda number: None, taint)):
-            result = forward(taint)
+        self, stage: int, calls: list[_LayerCall], forward: Callable[..., Any]
+    ) -> tuple[list[_LayerCall], set[LayerOutput]]:
+        tracker = _DependencyTracker()
+        with torch.no_grad(), self._passing(_ForwardPass(stage, calls, {}, frozenset(), lambda number: None, tracker)):
+            result = forward(tracker)
             if stage + 1 == self.count:
-                taint.need(result)
-        return calls, taint.needed
+                tracker.need(result)
+        return calls, tracker.needed
 
     @contextmanager
-    def _passing(self, current: _Pass) -> Iterator[None]:
+    def _passing(self, current: _ForwardPass) -> Iterator[None]:
         self._pass = current
         try:
             with suppress(_StageFinishedError):
@@ -204,7 +204,7 @@ class Stages:
         current.reads[weight] += 1
         if stage > current.stage:
             raise _StageFinishedError
-        is_new = current.taint is not None and stage == current.stage
+        is_new = current.tracker is not None and stage == current.stage
         if not is_new and (number >= len(current.calls) or current.calls[number].layer != name):
             cause = f"{quote(name)} is not called in the order that the plan's stages have"
             raise Error(f"the module cannot be cut into stages: {cause}", hint=_NO_PIPELINE)
@@ -216,9 +216,9 @@ class Stages:
         current.reseed(number + 1)
         return result
 
-    def _own_result(self, current: _Pass, name: str, number: int, run: Callable[[], Any], operands: Any) -> Any:
-        if current.taint:
-            current.taint.need(operands)
+    def _own_result(self, current: _ForwardPass, name: str, number: int, run: Callable[[], Any], operands: Any) -> Any:
+        if current.tracker:
+            current.tracker.need(operands)
         current.in_layer = True
         try:
             result = run()
@@ -226,15 +226,15 @@ class Stages:
             current.in_layer = False
         leaves, structure = tree_flatten(result)
         with self._paused():
-            if current.taint:
-                current.calls.append(_Call(name, current.stage, list(map(self._spec, leaves)), structure))
+            if current.tracker:
+                current.calls.append(_LayerCall(name, current.stage, list(map(self._spec, leaves)), structure))
             for place, leaf in enumerate(leaves):
                 if (number, place) in current.wanted:
                     # A copy, since the code after the layer may change its result in place.
                     current.shards[number, place] = self._shard(leaf).clone()
         return result
 
-    def _earlier_result(self, current: _Pass, number: int) -> Any:
+    def _earlier_result(self, current: _ForwardPass, number: int) -> Any:
         call, leaves = current.calls[number], []
         with self._paused():
             for place, leaf in enumerate(call.leaves):
@@ -245,8 +245,8 @@ class Stages:
                         leaf = torch.zeros(spec.local_shape, dtype=spec.dtype, device=self._device)
                     if self._mode:
                         leaf = self._mode.from_local(leaf, spec.slicing, dict(enumerate(spec.shape)))
-                    if current.taint:
-                        current.taint.mark(leaf, (number, place))
+                    if current.tracker:
+                        current.tracker.mark(leaf, (number, place))
                 leaves.append(leaf)
         return tree_unflatten(leaves, call.structure)
 
@@ -283,7 +283,9 @@ def _named_state(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(), *module.named_buffers()]
 
 
-def _stages_of_parameters(module: nn.Module, uses: Mapping[nn.Parameter, Use]) -> dict[nn.Parameter, tuple[int, ...]]:
+def _stages_of_parameters(
+    module: nn.Module, uses: Mapping[nn.Parameter, ParameterUse]
+) -> dict[nn.Parameter, tuple[int, ...]]:
     """The stages that read each parameter, for those that the plan reads."""
     return {p: uses[p].stages for p in module.parameters() if p in uses and uses[p].stages}
 
@@ -324,15 +326,15 @@ def _holders(
     return {name: stages[id(x)] for name, x in _named_state(module)}
 
 
-class _Taint(TorchFunctionMode):  # type: ignore[misc]
+class _DependencyTracker(TorchFunctionMode):  # type: ignore[misc]
     """Follows earlier stages' results through the code between layers, to find those whose values are used."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.needed: set[Result] = set()
+        self.needed: set[LayerOutput] = set()
         self._sources: Any = WeakIdKeyDictionary()
 
-    def mark(self, x: Tensor, result: Result) -> None:
+    def mark(self, x: Tensor, result: LayerOutput) -> None:
         self._sources[x] = {result}
 
     def need(self, tensors: Any) -> None:
@@ -351,5 +353,5 @@ class _Taint(TorchFunctionMode):  # type: ignore[misc]
                 self._sources[x] = sources | self._sources.get(x, set())
         return result
 
-    def _sources_of(self, tensors: Any) -> set[Result]:
+    def _sources_of(self, tensors: Any) -> set[LayerOutput]:
         return set().union(*(self._sources.get(x, ()) for x in tree_leaves(tensors) if isinstance(x, Tensor)))

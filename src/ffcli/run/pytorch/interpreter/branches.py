@@ -8,33 +8,35 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ffcli.run.pytorch.interpreter.program import Stage, Value
+from ffcli.run.pytorch.interpreter.program import PlacedTensor, StageProgram
 from ffcli.run.pytorch.interpreter.stage import StageRunner
 from ffcli.run.pytorch.schedule import Forward
 
 
-class Branches:
+class BranchSchedule:
     """Each microbatch goes forward and then back, and a tensor goes straight to the stages that read it.
 
     Every device goes through all the stages in one order, and skips what is not its own. So each send meets its
     receive, and stages that need nothing of each other run side by side.
     """
 
-    def __init__(self, stages: Sequence[Stage], runners: Mapping[int, StageRunner], group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, stages: Sequence[StageProgram], runners: Mapping[int, StageRunner], group: dist.ProcessGroup
+    ) -> None:
         self.stages, self.own, self.group = stages, list(runners), group
         self.runner = runners[self.own[0]]
         self.makers = {value: number for number, stage in enumerate(stages[:-1]) for value in stage.outputs}
 
     def step(self, forwards: Sequence[Forward]) -> list[Tensor]:
-        """As `Pipeline.step`."""
+        """As `PipelineSchedule.step`."""
         losses = []
         for index in range(self.runner.microbatches.count):
             losses += self._microbatch(index, dict(zip(self.own, forwards, strict=True)))
         return losses
 
     def _microbatch(self, index: int, forwards: Mapping[int, Forward]) -> list[Tensor]:
-        made: dict[Value, Tensor] = {}
-        received: dict[tuple[int, Value], Tensor] = {}
+        made: dict[PlacedTensor, Tensor] = {}
+        received: dict[tuple[int, PlacedTensor], Tensor] = {}
         losses: list[Tensor] = []
         for number, stage in enumerate(self.stages):
             for value in stage.inputs:
@@ -58,19 +60,19 @@ class Branches:
                     seeds.setdefault(maker, []).append((made[value], gradient))
         return [loss.detach() for loss in losses]
 
-    def _has_gradient(self, value: Value) -> bool:
+    def _has_gradient(self, value: PlacedTensor) -> bool:
         return torch.is_grad_enabled() and self.runner.program.model.info[value.name].requires_grad
 
-    def _pass(self, value: Value, shard: Tensor | None, source: int, target: int) -> Tensor | None:
+    def _pass(self, value: PlacedTensor, shard: Tensor | None, source: int, target: int) -> Tensor | None:
         """Move a shard or its gradient from one stage to another. Only the target's device gets a result."""
-        host = self.runner.program.host
+        pipeline_rank = self.runner.program.pipeline_rank
         if source in self.own:
             assert shard is not None
             if target in self.own:
                 return shard.detach()
-            dist.send(shard.detach().contiguous(), group=self.group, group_dst=host(target))
+            dist.send(shard.detach().contiguous(), group=self.group, group_dst=pipeline_rank(target))
         elif target in self.own:
-            shard = self.runner.blank(value, self.runner.devices.device)
-            dist.recv(shard, group=self.group, group_src=host(source))
+            shard = self.runner.empty_shard(value, self.runner.devices.device)
+            dist.recv(shard, group=self.group, group_src=pipeline_rank(source))
             return shard
         return None

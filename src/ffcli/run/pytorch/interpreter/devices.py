@@ -16,7 +16,8 @@ from torch.distributed.tensor import DTensor, placement_types
 from ffcli.ir.piece import Region
 from ffcli.ir.tensor import Layout
 from ffcli.parallel.routes import Transition, adjoint, route
-from ffcli.run.pytorch.groups import all_to_all, device_mesh, own_device, require_group
+from ffcli.run.pytorch.all_to_all import all_to_all
+from ffcli.run.pytorch.groups import device_mesh, own_device, require_group
 from ffcli.run.pytorch.interpreter.program import Program, dtensor_placements
 from ffcli.step.mesh import PIPELINE
 
@@ -43,7 +44,7 @@ class Devices:
             for count in range(2, len(self.order) + 1):
                 for axes in itertools.combinations(self.order, count):
                     self.groups[axes] = _group(dist.group.WORLD, tuple(self.sizes.items()), axes)
-        self.host = self.index(program.mesh.of(PIPELINE))
+        self.pipeline_rank = self.index(program.mesh.of(PIPELINE))
 
     def size(self, axes: Sequence[str]) -> int:
         return math.prod(self.sizes[axis] for axis in axes)
@@ -61,19 +62,19 @@ class Devices:
         start = tuple(self.index(axes) * length for axes, length in zip(layout.shard, size, strict=True))
         return Region(shape, start, size, dtype)
 
-    def cut(self, whole: Tensor, layout: Layout) -> Tensor:
+    def local_shard(self, whole: Tensor, layout: Layout) -> Tensor:
         """This device's shard of a tensor that every device has. Of partial sums, the first has the value."""
         for dimension, axes in enumerate(layout.shard):
             if axes:
                 whole = whole.tensor_split(self.size(axes), dimension)[self.index(axes)]
         return torch.zeros_like(whole) if self.index(layout.sum) else whole
 
-    def move(self, shard: Tensor, have: Layout, want: Layout) -> Tensor:
+    def redistribute(self, shard: Tensor, have: Layout, want: Layout) -> Tensor:
         """Redistribute. In the backward pass, the gradient of copies is partial sums."""
         transitions = route(have, want, self.order)
         return _Redistribute.apply(shard, self, transitions) if transitions else shard
 
-    def follow(self, shard: Tensor, transitions: Sequence[Transition]) -> Tensor:
+    def apply_transitions(self, shard: Tensor, transitions: Sequence[Transition]) -> Tensor:
         """Carry out transitions, with no regard for gradients."""
         for axes, before, after, _ in transitions:
             if isinstance(before, int) and isinstance(after, int):
@@ -89,7 +90,7 @@ class Devices:
                 shard = self.all_reduce(shard.clone(memory_format=torch.contiguous_format), axes)
             else:
                 assert after is not None
-                shard = self.cut(shard, Layout.of(shard.ndim, [(axis, after) for axis in axes]))
+                shard = self.local_shard(shard, Layout.of(shard.ndim, [(axis, after) for axis in axes]))
         return shard.contiguous()
 
     def all_gather(self, shard: Tensor, dimension: int, axes: Axes) -> Tensor:
@@ -146,11 +147,11 @@ class _Redistribute(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, shard: Tensor, devices: Devices, transitions: Sequence[Transition]) -> Tensor:
         ctx.devices, ctx.transitions = devices, transitions
-        return devices.follow(shard.detach(), transitions)
+        return devices.apply_transitions(shard.detach(), transitions)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return ctx.devices.follow(gradient, adjoint(ctx.transitions)), None, None
+        return ctx.devices.apply_transitions(gradient, adjoint(ctx.transitions)), None, None
 
 
 @cache

@@ -45,7 +45,7 @@ class Microbatches:
         """The dimension along which a tensor has the samples, if the batch is cut at all."""
         return self._axes.get(name)
 
-    def pools(self, node: Node) -> bool:
+    def reduces_over_batch(self, node: Node) -> bool:
         """Whether a node adds samples up, as a batch norm's mean does. To it, the microbatch is the batch."""
         return node.name in self._splits and "sum" in self._splits[node.name].outputs
 

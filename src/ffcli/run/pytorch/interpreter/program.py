@@ -27,7 +27,7 @@ from ffcli.step.step import Step
 from ffcli.step.workload import Workload
 
 
-class Value(NamedTuple):
+class PlacedTensor(NamedTuple):
     """A tensor in one layout."""
 
     name: str
@@ -40,16 +40,16 @@ class Task(NamedTuple):
     """One node, with what it reads and writes. None stands for an operand that is left out."""
 
     place: int
-    reads: tuple[Value | None, ...]
-    writes: tuple[Value, ...]
+    reads: tuple[PlacedTensor | None, ...]
+    writes: tuple[PlacedTensor, ...]
 
 
-class Segment(NamedTuple):
+class SegmentProgram(NamedTuple):
     """Nodes that gather their weights, share their redistributions and are recomputed together."""
 
     tasks: Sequence[Task]
     #: The model's results that are made here, as the loss reads them.
-    results: Sequence[Value]
+    results: Sequence[PlacedTensor]
     is_recomputed: bool = False
     #: The values that are dropped after the forward pass, and gathered again for the backward pass.
     regathered: frozenset[tuple[str, Layout]] = frozenset()
@@ -57,14 +57,14 @@ class Segment(NamedTuple):
     forward_only: frozenset[str] = frozenset()
 
 
-class Stage(NamedTuple):
-    segments: Sequence[Segment]
+class StageProgram(NamedTuple):
+    segments: Sequence[SegmentProgram]
     #: What it receives and hands on. The last stage hands on the model's results.
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
+    inputs: tuple[PlacedTensor, ...]
+    outputs: tuple[PlacedTensor, ...]
 
 
-class Storage(NamedTuple):
+class ParameterStorage(NamedTuple):
     """How a weight's parameter is spread over the devices of a stage."""
 
     #: The weight's own name. It is read under another if it is padded.
@@ -98,38 +98,38 @@ class Program:
         self.model, self.mesh = self.sharding.model, self.sharding.mesh
         self.microbatch_count = self.step.microbatches if self.step else 1
 
-        hosts = self.choices.pipeline
-        used = self.step.pipeline.stage_count if self.step and hosts > 1 else 1
-        self.is_chain = hosts == 1 or not self.choices.branches
+        degree = self.choices.pipeline
+        used = self.step.pipeline.stage_count if self.step and degree > 1 else 1
+        self.is_chain = degree == 1 or not self.choices.branches
         #: In a chain every place along the pipeline axis runs as many stages, so the last may only hand tensors on.
-        self.stage_count = math.ceil(used / hosts) * hosts if self.is_chain else max(used, hosts)
+        self.stage_count = math.ceil(used / degree) * degree if self.is_chain else max(used, degree)
 
         supplied = [node for node in self.model.graph.nodes if is_supplied(node.op)]
         self.inputs = [node.outputs[0].name for node in supplied if isinstance(node.op, Input)]
         #: Constants whose values are too large for a graph file.
         self.constants = [node.outputs[0].name for node in supplied if not isinstance(node.op, Input | Weight)]
 
-    def host(self, stage: int) -> int:
+    def pipeline_rank(self, stage: int) -> int:
         """The place along the pipeline axis that runs a stage."""
         return stage % self.choices.pipeline
 
-    def filled(self, layout: Layout) -> Layout:
+    def replicated_elsewhere(self, layout: Layout) -> Layout:
         """A role on every axis. DTensor has none for a tensor on an axis's first device alone, so that is copies."""
         roles, order = layout.roles, self.mesh.order
         unused = [axis for axis in roles if axis not in order]
         layout = with_role(layout, unused, None, order)
         return with_role(layout, [axis for axis in order if axis not in roles], "copy", order)
 
-    def made(self, name: str) -> Layout:
+    def produced_layout(self, name: str) -> Layout:
         """How a tensor is made, or a weight is held once gathered. Every device has the whole of another source."""
-        return self.filled(self.sharding.made(name) or Layout.of(len(self.model.info[name].shape)))
+        return self.replicated_elsewhere(self.sharding.made(name) or Layout.of(len(self.model.info[name].shape)))
 
     @cached_property
-    def storage(self) -> dict[str, Storage]:
+    def storage(self) -> dict[str, ParameterStorage]:
         """For each weight that is used, by the name that it is read under."""
         found = {}
         for name, node in self.model.weights.items():
-            layout = self.made(name)
+            layout = self.produced_layout(name)
             groups, dimension = Replication((), layout.copy), None
             if self.step and name in self.model.readers:
                 parameter = self.step.parameter(name)
@@ -138,25 +138,25 @@ class Program:
             if dimension is None:  # a scalar cannot be sharded
                 groups = Replication((), layout.copy)
             if name in self.model.readers or name in self.model.results:
-                found[name] = Storage(node.outputs[0].name, layout, groups, dimension or 0)
+                found[name] = ParameterStorage(node.outputs[0].name, layout, groups, dimension or 0)
         return found
 
     @cached_property
     def microbatches(self) -> Microbatches:
         return Microbatches(self.model, self.microbatch_count, self.choices.data)
 
-    def stages(self, microbatches: Microbatches) -> list[Stage]:
+    def stages(self, microbatches: Microbatches) -> list[StageProgram]:
         """The stages, for a batch that is cut into these microbatches."""
         results = {name: self._result(name, microbatches) for name in self.model.results.values()}
-        by_stage: list[list[Segment]] = [[] for _ in range(self.stage_count)]
+        by_stage: list[list[SegmentProgram]] = [[] for _ in range(self.stage_count)]
         for stage, segment in self._segments(microbatches, results):
             by_stage[stage].append(segment)
         if from_sources := [value for name, value in results.items() if name not in self.model.makers]:
-            by_stage[-1].append(Segment((), from_sources))
+            by_stage[-1].append(SegmentProgram((), from_sources))
 
-        made_in: dict[Value, int] = {}
-        made_as: dict[str, Value] = {}
-        read_in: dict[Value, set[int]] = {}
+        made_in: dict[PlacedTensor, int] = {}
+        made_as: dict[str, PlacedTensor] = {}
+        read_in: dict[PlacedTensor, set[int]] = {}
         for stage, segments in enumerate(by_stage):
             for segment in segments:
                 for task in segment.tasks:
@@ -169,30 +169,32 @@ class Program:
                     made_in[value] = stage
                     read_in.setdefault(value, set()).add(self.stage_count - 1)
 
-        def received(stage: int) -> tuple[Value, ...]:
+        def received(stage: int) -> tuple[PlacedTensor, ...]:
             """A chain hands on all that later stages need. A branch's tensors go straight to their readers."""
             wanted = (
                 v for v, readers in read_in.items() if stage in readers or (self.is_chain and max(readers) > stage)
             )
             return tuple(value for value in wanted if made_in[value] < stage)
 
-        def sent(stage: int) -> tuple[Value, ...]:
+        def sent(stage: int) -> tuple[PlacedTensor, ...]:
             if stage == self.stage_count - 1:
                 return tuple(results[self.model.results[name]] for name in self.graph.outputs)
             if self.is_chain:
                 return received(stage + 1)
             return tuple(value for value, readers in read_in.items() if made_in[value] == stage < max(readers))
 
-        return [Stage(segments, received(stage), sent(stage)) for stage, segments in enumerate(by_stage)]
+        return [StageProgram(segments, received(stage), sent(stage)) for stage, segments in enumerate(by_stage)]
 
-    def _result(self, name: str, microbatches: Microbatches) -> Value:
-        layout = self.filled(self.sharding.results.get(name) or self.made(name))
-        return Value(name, summed(layout, self.mesh.order), microbatches.axis_of(name))
+    def _result(self, name: str, microbatches: Microbatches) -> PlacedTensor:
+        layout = self.replicated_elsewhere(self.sharding.results.get(name) or self.produced_layout(name))
+        return PlacedTensor(name, summed(layout, self.mesh.order), microbatches.axis_of(name))
 
-    def _segments(self, microbatches: Microbatches, results: Mapping[str, Value]) -> Iterator[tuple[int, Segment]]:
-        def segment(places: Sequence[int]) -> Segment:
+    def _segments(
+        self, microbatches: Microbatches, results: Mapping[str, PlacedTensor]
+    ) -> Iterator[tuple[int, SegmentProgram]]:
+        def segment(places: Sequence[int]) -> SegmentProgram:
             tasks = [self._task(place, microbatches) for place in places]
-            return Segment(tasks, [results[x.name] for task in tasks for x in task.writes if x.name in results])
+            return SegmentProgram(tasks, [results[x.name] for task in tasks for x in task.writes if x.name in results])
 
         if self.step is None:
             yield 0, segment(range(len(self.model.nodes)))
@@ -202,7 +204,9 @@ class Program:
             moves = [action for action in block.actions if isinstance(action, Redistribute)]
             described = segment(planned.nodes)._replace(
                 is_recomputed=bool(block.recompute),
-                regathered=frozenset((move.name, self.filled(move.want)) for move in moves if move.regathered),
+                regathered=frozenset(
+                    (move.name, self.replicated_elsewhere(move.want)) for move in moves if move.regathered
+                ),
                 forward_only=frozenset(p.name for p in block.parameters if not p.is_needed_backward),
             )
             yield min(self.step.pipeline.stage_of[number], self.stage_count - 1), described
@@ -213,8 +217,13 @@ class Program:
         writes = zip(node.outputs, layouts.outputs, microbatches.made(node), strict=True)
         return Task(
             place,
-            tuple(Value(name, self.filled(layout), axis) if name else None for name, layout, axis in reads),
-            tuple(Value(tensor.name, self.filled(layout), axis) for tensor, layout, axis in writes),
+            tuple(
+                PlacedTensor(name, self.replicated_elsewhere(layout), axis) if name else None
+                for name, layout, axis in reads
+            ),
+            tuple(
+                PlacedTensor(tensor.name, self.replicated_elsewhere(layout), axis) for tensor, layout, axis in writes
+            ),
         )
 
     @property

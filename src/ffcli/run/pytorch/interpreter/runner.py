@@ -11,14 +11,14 @@ from torch import Tensor
 from ffcli.errors import Error, within
 from ffcli.ir.tensor import spell_shape
 from ffcli.lazy import Array
-from ffcli.run.pytorch.interpreter.branches import Branches
+from ffcli.run.pytorch.interpreter.branches import BranchSchedule
 from ffcli.run.pytorch.interpreter.devices import Devices
 from ffcli.run.pytorch.interpreter.kernels import Kernels, as_tensor
 from ffcli.run.pytorch.interpreter.microbatches import Microbatches
-from ffcli.run.pytorch.interpreter.program import Program, Stage, Value
+from ffcli.run.pytorch.interpreter.program import PlacedTensor, Program, StageProgram
 from ffcli.run.pytorch.interpreter.stage import Feed, StageRunner
 from ffcli.run.pytorch.interpreter.weights import Weights
-from ffcli.run.pytorch.schedule import Pipeline, StageSignature, run_in_turn
+from ffcli.run.pytorch.schedule import PipelineSchedule, StageSignature, accumulate_gradients
 from ffcli.run.pytorch.training import Precision, tied_groups
 from ffcli.step.mesh import PIPELINE
 from ffcli.text import quote
@@ -27,7 +27,7 @@ from ffcli.text import quote
 Objective = Callable[[Sequence[Tensor], int], Tensor]
 
 
-class Runner:
+class GraphRunner:
     """The stages that this process runs. The parameters are the caller's. `dtype` replaces every floating type."""
 
     def __init__(self, program: Program, dtype: torch.dtype | None) -> None:
@@ -38,19 +38,21 @@ class Runner:
         self.stages = program.stages(program.microbatches)
         #: The model's results, as the last stage has them.
         self.results = self.stages[-1].outputs
-        numbers = range(self.devices.host, program.stage_count, program.choices.pipeline)
+        numbers = range(self.devices.pipeline_rank, program.stage_count, program.choices.pipeline)
         self.own = {number: self._stage_runner(self.stages[number], program.microbatches) for number in numbers}
 
-        hosts: dict[str, set[int]] = {name: set() for name in program.storage}
+        ranks: dict[str, set[int]] = {name: set() for name in program.storage}
         for number, stage in enumerate(self.stages):
             for segment in stage.segments:
                 for value in (*segment.results, *(value for task in segment.tasks for value in task.reads)):
-                    if value and value.name in hosts:
-                        hosts[value.name].add(program.host(number))
+                    if value and value.name in ranks:
+                        ranks[value.name].add(program.pipeline_rank(number))
         #: The weights that this process holds, and for those that other stages hold too, the group of holders.
-        self.held = [name for name, holders in hosts.items() if self.devices.host in holders]
+        self.held = [name for name, holders in ranks.items() if self.devices.pipeline_rank in holders]
         width = program.devices // program.choices.pipeline
-        self.tied = tied_groups({name: list(holders) for name, holders in hosts.items()}, self.devices.host, width)
+        self.tied = tied_groups(
+            {name: list(holders) for name, holders in ranks.items()}, self.devices.pipeline_rank, width
+        )
 
     @cached_property
     def undivided(self) -> StageRunner:
@@ -81,7 +83,7 @@ class Runner:
             return [objective(outputs, index)] if number == len(self.stages) - 1 else outputs
 
         if len(self.stages) == 1:
-            terms = run_in_turn(partial(forward, 0), self.program.microbatch_count)
+            terms = accumulate_gradients(partial(forward, 0), self.program.microbatch_count)
         else:
             terms = self._schedule.step([partial(forward, number) for number in self.own])
         if torch.is_grad_enabled():
@@ -89,21 +91,23 @@ class Runner:
         return terms
 
     @cached_property
-    def _schedule(self) -> Pipeline | Branches:
+    def _schedule(self) -> PipelineSchedule | BranchSchedule:
         group = self.devices.groups[self.program.mesh.of(PIPELINE)]
         if not self.program.is_chain:
-            return Branches(self.stages, self.own, group)
+            return BranchSchedule(self.stages, self.own, group)
         signatures = [self._signature(number) for number in self.own]
-        return Pipeline(signatures, self.program.microbatch_count, group, self.devices.device)
+        return PipelineSchedule(signatures, self.program.microbatch_count, group, self.devices.device)
 
     def _signature(self, number: int) -> StageSignature:
-        def examples(values: Sequence[Value]) -> tuple[Tensor, ...]:
+        def examples(values: Sequence[PlacedTensor]) -> tuple[Tensor, ...]:
             info = self.program.model.info
-            return tuple(self.own[number].blank(x, "meta").requires_grad_(info[x.name].requires_grad) for x in values)
+            return tuple(
+                self.own[number].empty_shard(x, "meta").requires_grad_(info[x.name].requires_grad) for x in values
+            )
 
         stage, loss = self.stages[number], torch.empty((), device="meta", requires_grad=True)
         outputs = (loss,) if number == len(self.stages) - 1 else examples(stage.outputs)
         return StageSignature(number, examples(stage.inputs), outputs)
 
-    def _stage_runner(self, stage: Stage, microbatches: Microbatches) -> StageRunner:
+    def _stage_runner(self, stage: StageProgram, microbatches: Microbatches) -> StageRunner:
         return StageRunner(stage, self.program, microbatches, self.devices, self.kernels)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ffcli.ir.piece import Piece
 from ffcli.ir.tensor import Layout
 from ffcli.ops.norm import BatchNorm
 from ffcli.parallel.routes import route
@@ -22,7 +23,7 @@ from ffcli.run.pytorch.interpreter.program import Program, Task
 DEFAULT_MOMENTUM = 0.1
 
 
-class Norm(NamedTuple):
+class TrackedNorm(NamedTuple):
     """One batch norm. Its buffers are named after it, as PyTorch's are."""
 
     name: str
@@ -30,16 +31,17 @@ class Norm(NamedTuple):
     #: None asks for the plain mean of all batches' statistics.
     momentum: float | None
     #: How many numbers a microbatch has in each channel.
-    count: int
+    per_channel: int
     #: The places of the nodes that take the mean and the variance. They are one where it is not in parts.
     mean: int
     variance: int
 
 
-def find_norms(program: Program) -> list[Norm]:
+def find_norms(program: Program) -> list[TrackedNorm]:
     """The batch norms that use the batch's statistics."""
     model, norms = program.model, []
-    momenta = (program.graph.plan or {}).get("batch_norm_momentum", {})
+    record: Mapping[str, Any] = program.graph.plan or {}
+    momenta = record.get("batch_norm_momentum", {})
     means: dict[str, int] = {}
     for place, (node, kind) in enumerate(zip(model.nodes, model.kinds, strict=True)):
         shape = kind.operands[0].shape
@@ -53,20 +55,20 @@ def find_norms(program: Program) -> list[Norm]:
         else:
             continue
         count = math.prod(shape) // max(shape[1], 1) // program.microbatch_count
-        norms.append(Norm(name, shape[1], momentum, count, mean, place))
+        norms.append(TrackedNorm(name, shape[1], momentum, count, mean, place))
     return norms
 
 
-class Statistics:
+class RunningStatistics:
     """The norms of one step. `buffers` has each one's running mean, running variance and number of batches, whole."""
 
-    def __init__(self, buffers: Mapping[Norm, Sequence[Tensor]], devices: Devices, *, training: bool) -> None:
+    def __init__(self, buffers: Mapping[TrackedNorm, Sequence[Tensor]], devices: Devices, *, training: bool) -> None:
         self.buffers, self.devices, self.training = buffers, devices, training
         self._norms = {place: norm for norm in buffers for place in (norm.mean, norm.variance)}
         #: For each norm, microbatch and statistic, this device's shard and its layout.
-        self._seen: dict[tuple[Norm, int, int], tuple[Tensor, Layout]] = {}
+        self._seen: dict[tuple[TrackedNorm, int, int], tuple[Tensor, Layout]] = {}
 
-    def evaluate(self, task: Task, op: object, operands: Sequence[Tensor]) -> Tensor | None:
+    def evaluate(self, task: Task, op: object, at: Piece, operands: Sequence[Tensor]) -> Tensor | None:
         """In evaluation, a node's result by the running statistics. None for a node that runs as always."""
         if self.training or task.place not in self._norms:
             return None
@@ -74,10 +76,10 @@ class Statistics:
         mean, variance, _ = self.buffers[norm]
         if isinstance(op, BatchNorm):
             channels = Layout((layout.shard[1],))
-            running = (self.devices.cut(x, channels).to(operands[0].dtype) for x in (mean, variance))
-            return op.model_copy(update={"statistics": "running"}).pytorch(None, *operands, *running)
+            running = (self.devices.local_shard(x, channels).to(operands[0].dtype) for x in (mean, variance))
+            return op.model_copy(update={"statistics": "running"}).pytorch(at, *operands, *running)
         whole = (mean if task.place == norm.mean else variance).view(1, -1, *[1] * (len(layout.shard) - 2))
-        return self.devices.cut(whole, layout).to(operands[0].dtype)
+        return self.devices.local_shard(whole, layout).to(operands[0].dtype)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def observe(self, task: Task, microbatch: int, operand: Tensor, result: Tensor) -> None:
@@ -100,8 +102,10 @@ class Statistics:
         order = self.devices.order
         for (norm, _, which), (shard, layout) in sorted(self._seen.items(), key=lambda item: item[0][1:]):
             running, batches = self.buffers[norm][which], self.buffers[norm][2]
-            whole = self.devices.follow(shard, route(layout, Layout(((),), copy=order), order)).to(running.dtype)
-            count = norm.count * samples_scale
+            whole = self.devices.apply_transitions(shard, route(layout, Layout(((),), copy=order), order)).to(
+                running.dtype
+            )
+            count = norm.per_channel * samples_scale
             if which == 0:
                 batches += 1
             elif count > 1:

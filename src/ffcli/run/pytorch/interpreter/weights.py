@@ -36,11 +36,13 @@ class Weights:
         stored, trainable = self.program.storage[name], self.program.model.info[name].requires_grad
         layout = summed(stored.layout, self.devices.order)
         layout = with_role(layout, stored.groups.shard_axes, stored.shard_dimension, self.devices.order)
-        shard = whole.detach()[self.box(name)].to(self.devices.device, self._master_type(name, trainable), copy=True)
+        shard = whole.detach()[self.shard_slices(name)].to(
+            self.devices.device, self._master_type(name, trainable), copy=True
+        )
         dtensor = self.devices.dtensor(shard.contiguous(), layout, whole.shape, self._merged_axes(name))
         return torch.nn.Parameter(dtensor, trainable)
 
-    def box(self, name: str) -> tuple[slice, ...]:
+    def shard_slices(self, name: str) -> tuple[slice, ...]:
         """Where this device's parameter lies in the whole weight."""
         stored = self.program.storage[name]
         spans = self._slice_spans(name)
@@ -80,7 +82,7 @@ class Weights:
     def finish(self, name: str, scattered: Tensor) -> Tensor:
         """The parameter's gradient: the sum over the devices that have copies of it, without its padding."""
         total = self.devices.all_reduce(scattered.contiguous(), self.program.storage[name].groups.copy_axes)
-        return total[tuple(slice(span.stop - span.start) for span in self.box(name))]
+        return total[tuple(slice(span.stop - span.start) for span in self.shard_slices(name))]
 
     def padded_shape(self, name: str) -> tuple[int, ...]:
         """The shape of the weight, which is the same on every device."""
@@ -143,7 +145,7 @@ class StepWeights:
 
     def use(self, name: str) -> Tensor:
         """A weight for one segment to compute with."""
-        return _Use.apply(local(self.parameters[name]), self, name)
+        return _GatheredWeight.apply(local(self.parameters[name]), self, name)
 
     def take_gradient(self, name: str, gradient: Tensor) -> Tensor | None:
         """Receive the gradient of one use. Returns what autograd should give the parameter."""
@@ -175,7 +177,7 @@ class StepWeights:
         return local(self.parameters[name]).new_zeros(shape)
 
 
-class _Use(torch.autograd.Function):  # type: ignore[misc]
+class _GatheredWeight(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, shard: Tensor, weights: StepWeights, name: str) -> Tensor:
         ctx.weights, ctx.name = weights, name

@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
-from ffcli.run.pytorch.groups import all_to_all, exchange_rows
-from ffcli.run.pytorch.sharded.mode import CONTEXT, TENSOR, Sharded, Slicing
+from ffcli.run.pytorch.all_to_all import all_to_all, exchange_rows
+from ffcli.run.pytorch.sharded.mode import CONTEXT, TENSOR, ShardingMode, Slicing
 
 HEADS, SEQUENCE = 1, 2
 
 
 def attention(
-    mode: Sharded,
+    mode: ShardingMode,
     func: Any,
     query: Tensor,
     key: Tensor,
@@ -63,7 +63,7 @@ def attention(
     attend = partial(func, dropout_p=dropout_p, **options)
     with mode.own_random_numbers(slicing, q.device) if dropout_p else nullcontext():
         if ulysses:
-            group = mode.lines[CONTEXT].get_group()
+            group = mode.submeshes[CONTEXT].get_group()
             if mask is not None and mask.shape[HEADS] > 1:
                 mask = mask.chunk(contexts, HEADS)[mode.rank(CONTEXT)]
             q, k, v = (all_to_all(x, SEQUENCE, HEADS, group) for x in (q, k, v))
@@ -75,11 +75,11 @@ def attention(
     return mode.from_local(y, slicing)
 
 
-def _repeat_heads(mode: Sharded, x: Tensor, copies: int, context: int | None) -> Tensor:
+def _repeat_heads(mode: ShardingMode, x: Tensor, copies: int, context: int | None) -> Tensor:
     return mode.from_local(mode.to_local(x, Slicing(context)).repeat_interleave(copies, HEADS), Slicing(context))
 
 
-def _balanced_causal(mode: Sharded, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _balanced_causal(mode: ShardingMode, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention for this device's queries, with equal work on every device.
 
     Later queries see more keys. So device i of n swaps the second half of its queries with device n - 1 - i.
@@ -92,7 +92,7 @@ def _balanced_causal(mode: Sharded, attend: Callable[..., Tensor], q: Tensor, k:
 
     def swap(x: Tensor) -> Tensor:
         rows = [int(other == mirror) for other in range(count)]
-        return exchange_rows(x[None], rows, rows, mode.lines[CONTEXT].get_group())[0]
+        return exchange_rows(x[None], rows, rows, mode.submeshes[CONTEXT].get_group())[0]
 
     if length == 1:
         return attend_up_to(q, rank + 1)

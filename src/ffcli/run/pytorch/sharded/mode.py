@@ -1,7 +1,7 @@
 """Tensor, sequence and context parallelism for code that was written for one device.
 
 The module's own code runs unchanged, and sees every tensor with its whole shape. Tensors that are sliced over the
-context axis or the tensor axis are DTensors, and all others are plain. `Sharded` is a torch function mode, which
+context axis or the tensor axis are DTensors, and all others are plain. `ShardingMode` is a torch function mode, which
 sees each call that the code makes. A call with a rule (see `rules.py`) runs on the local shards. Any other gets its
 operands gathered first, so a function that nobody foresaw costs traffic, but never changes the result.
 
@@ -43,7 +43,7 @@ WHOLE = Slicing()
 Rule = Callable[..., Any]
 
 
-class Sharded(TorchFunctionMode):  # type: ignore[misc]
+class ShardingMode(TorchFunctionMode):  # type: ignore[misc]
     """Runs each PyTorch function on shards by its rule, on a mesh with a context axis, a tensor axis or both."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Sharded(TorchFunctionMode):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.mesh, self._find_rule = mesh, find_rule
-        self.lines = {axis: mesh[axis] for axis in mesh.mesh_dim_names}
+        self.submeshes = {axis: mesh[axis] for axis in mesh.mesh_dim_names}
         self.sequence_parallel, self.ulysses = sequence_parallel, ulysses
         self._paused = False
         self._last_input: tuple[Tensor, Any, Tensor] | None = None
@@ -85,15 +85,15 @@ class Sharded(TorchFunctionMode):  # type: ignore[misc]
             self._paused = before
 
     def degree(self, axis: str) -> int:
-        return self.lines[axis].size() if axis in self.lines else 1
+        return self.submeshes[axis].size() if axis in self.submeshes else 1
 
     def rank(self, axis: str) -> int:
         """This device's place along an axis."""
-        return self.lines[axis].get_local_rank() if axis in self.lines else 0
+        return self.submeshes[axis].get_local_rank() if axis in self.submeshes else 0
 
     def is_sharded(self, x: Any) -> bool:
         """Whether `x` is a DTensor on these axes. FSDP's shards, which its hooks handle meanwhile, are not."""
-        return isinstance(x, DTensor) and all(axis in self.lines for axis in x.device_mesh.mesh_dim_names)
+        return isinstance(x, DTensor) and all(axis in self.submeshes for axis in x.device_mesh.mesh_dim_names)
 
     def slicing(self, x: Any) -> Slicing:
         if not self.is_sharded(x):
@@ -118,7 +118,7 @@ class Sharded(TorchFunctionMode):  # type: ignore[misc]
         """
         if not isinstance(x, Tensor):
             return x
-        partial_gradient = partial_gradient and want.tensor is None and TENSOR in self.lines
+        partial_gradient = partial_gradient and want.tensor is None and TENSOR in self.submeshes
         if self.is_sharded(x) and want.context is not None and CONTEXT not in x.device_mesh.mesh_dim_names:
             x = self.to_local(x)
         if not self.is_sharded(x):
@@ -126,7 +126,7 @@ class Sharded(TorchFunctionMode):  # type: ignore[misc]
                 x = x.chunk(self.degree(CONTEXT), want.context)[self.rank(CONTEXT)]
             if want.tensor is None and not (partial_gradient and x.requires_grad):
                 return x
-            x = DTensor.from_local(x, self.lines[TENSOR], [Replicate()])
+            x = DTensor.from_local(x, self.submeshes[TENSOR], [Replicate()])
         placements = _placements(x.device_mesh, want)
         if tuple(x.placements) != placements:
             x = x.redistribute(placements=placements)
@@ -162,7 +162,7 @@ class Sharded(TorchFunctionMode):  # type: ignore[misc]
         """The sum over the tensor axis: an all-reduce, or with sequence parallelism a reduce-scatter."""
         self._last_input = None
         scatter = self.sequence_parallel and term.ndim == 3 and term.shape[1] % self.degree(TENSOR) == 0
-        total = DTensor.from_local(term, self.lines[TENSOR], [Partial()], grad_placements=[Replicate()])
+        total = DTensor.from_local(term, self.submeshes[TENSOR], [Partial()], grad_placements=[Replicate()])
         shard = _waited(total.redistribute(placements=[Shard(1) if scatter else Replicate()]).to_local())
         return self.from_local(shard, Slicing(context, 1 if scatter else None))
 

@@ -1,4 +1,4 @@
-"""How each PyTorch function runs on shards, for `Sharded`.
+"""How each PyTorch function runs on shards, for `ShardingMode`.
 
 A rule says how its operands must be sliced, calls the function on the local shards, and says how the result is
 sliced. The products are Megatron-LM's: a weight that is sliced by output features is column-parallel, and one that
@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ffcli.errors import Notice
 from ffcli.run.pytorch.sharded.attention import attention
-from ffcli.run.pytorch.sharded.mode import TENSOR, WHOLE, Rule, Sharded, Slicing, writes_first_operand
+from ffcli.run.pytorch.sharded.mode import TENSOR, WHOLE, Rule, ShardingMode, Slicing, writes_first_operand
 from ffcli.run.pytorch.sharded.vocabulary import sliced_cross_entropy
 
 #: Gathering a tensor with fewer elements than this is not worth a warning.
@@ -36,14 +36,14 @@ def find_rule(name: str, any_sharded: bool) -> Rule | None:
     return _RULES.get(name) or _RULES.get(name.strip("_")) or _gather
 
 
-def _gather(mode: Sharded, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _gather(mode: ShardingMode, func: Any, *args: Any, **kwargs: Any) -> Any:
     if any(mode.is_sharded(x) and x.numel() >= _LARGE for x in tree_leaves((args, kwargs))):
         cause = f"{func.__name__} does not run on shards, so its operands are gathered, which the plan does not price"
         warnings.warn(cause, Notice, 1)
     return NotImplemented
 
 
-def _linear(mode: Sharded, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def _linear(mode: ShardingMode, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if weight.ndim != 2:
         return NotImplemented
     last = input.ndim - 1
@@ -64,7 +64,7 @@ def _linear(mode: Sharded, func: Any, input: Tensor, weight: Tensor, bias: Tenso
 
 
 def _embedding(
-    mode: Sharded, func: Any, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+    mode: ShardingMode, func: Any, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
 ) -> Any:
     if options.get("max_norm") or options.get("scale_grad_by_freq") or options.get("sparse"):
         return NotImplemented
@@ -84,7 +84,7 @@ def _embedding(
 
 
 def _convolution(
-    mode: Sharded, func: Any, x: Tensor, weight: Tensor, bias: Any = None, *rest: Any, **named: Any
+    mode: ShardingMode, func: Any, x: Tensor, weight: Tensor, bias: Any = None, *rest: Any, **named: Any
 ) -> Any:
     groups = rest[3] if len(rest) > 3 else named.get("groups", 1)
     sliced = mode.slicing(weight).tensor
@@ -100,7 +100,7 @@ def _convolution(
     return _pointwise(mode, torch.add, y, mode.to_local(bias).to(y.dtype).reshape(-1, *[1] * (y.ndim - 2)))
 
 
-def _matmul(mode: Sharded, func: Any, a: Tensor, b: Tensor) -> Any:
+def _matmul(mode: ShardingMode, func: Any, a: Tensor, b: Tensor) -> Any:
     """Batch dimensions and the first operand's rows stay sliced."""
     if b.ndim == 2:
         return _linear(mode, torch.nn.functional.linear, a, b.t())
@@ -113,7 +113,7 @@ def _matmul(mode: Sharded, func: Any, a: Tensor, b: Tensor) -> Any:
     return mode.from_local(y, result, {dim: a.shape[dim] for dim in result if dim is not None})
 
 
-def _cross_entropy(mode: Sharded, func: Any, input: Tensor, target: Tensor, **options: Any) -> Any:
+def _cross_entropy(mode: ShardingMode, func: Any, input: Tensor, target: Tensor, **options: Any) -> Any:
     unusual = options.get("weight") is not None or options.get("label_smoothing") or target.is_floating_point()
     if unusual or options.get("size_average") is not None or options.get("reduce") is not None:
         return NotImplemented
@@ -122,18 +122,18 @@ def _cross_entropy(mode: Sharded, func: Any, input: Tensor, target: Tensor, **op
     logits, target = mode.to_local(input, Slicing(tensor=1)), mode.to_local(target)
     counts = target != options.get("ignore_index", -100)
     torch._assert_async((~counts | ((target >= 0) & (target < input.shape[1]))).all(), "a target is out of range")
-    start, group = _shard_start(mode, input.shape[1]), mode.lines[TENSOR].get_group()
+    start, group = _shard_start(mode, input.shape[1]), mode.submeshes[TENSOR].get_group()
     losses = sliced_cross_entropy(logits, target, start, group).where(counts, 0)
     reduction = options.get("reduction", "mean")
     return losses if reduction == "none" else losses.sum() / (counts.sum() if reduction == "mean" else 1)
 
 
-def _shard_start(mode: Sharded, size: int) -> int:
+def _shard_start(mode: ShardingMode, size: int) -> int:
     """Where this device's slice of a dimension starts, as DTensor cuts it over the tensor axis."""
     return math.ceil(size / mode.degree(TENSOR)) * mode.rank(TENSOR)
 
 
-def _pointwise(mode: Sharded, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _pointwise(mode: ShardingMode, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Operands broadcast against each other, and the largest sharded one says how all are sliced."""
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     in_place = writes_first_operand(func, kwargs)
@@ -156,7 +156,7 @@ def _pointwise(mode: Sharded, func: Any, *args: Any, **kwargs: Any) -> Any:
     return mode.assign(args[0], y) if in_place else y
 
 
-def _where(mode: Sharded, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _where(mode: ShardingMode, func: Any, *args: Any, **kwargs: Any) -> Any:
     return _pointwise(mode, func, *args, **kwargs) if len(args) + len(kwargs) == 3 else NotImplemented
 
 
@@ -169,7 +169,7 @@ def _aligned(slicing: Slicing, shape: Sequence[int], other: Sequence[int]) -> Sl
     return Slicing(*dims)
 
 
-def _cast(mode: Sharded, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _cast(mode: ShardingMode, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Only the type and device of any other operand matter."""
     args, kwargs = tree_map_only(
         DTensor, lambda like: torch.empty(0, dtype=like.dtype, device=like.device), (args, kwargs)
@@ -177,7 +177,7 @@ def _cast(mode: Sharded, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any
     return func(x, *args, **kwargs)
 
 
-def _reshape(mode: Sharded, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _reshape(mode: ShardingMode, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A sliced dimension stays sliced if a dimension of the result starts where it does, and is cut at the same places.
 
     So features that are sliced become sliced heads, as long as the degree divides the heads.
@@ -201,7 +201,7 @@ def _reshape(mode: Sharded, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> 
     return mode.from_local(shard.reshape(local_shape), Slicing(*map(moved.get, have)), dict(enumerate(shape)))
 
 
-def _by_dtensor(mode: Sharded, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _by_dtensor(mode: ShardingMode, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """For functions of one tensor that DTensor runs itself. Its result is plain if nothing of it is sliced."""
     if not mode.is_sharded(x) or any(isinstance(y, Tensor | list) for y in _flat((*args, *kwargs.values()))):
         return NotImplemented
@@ -223,11 +223,11 @@ def _flat(operands: Sequence[Any]) -> list[Any]:
     return flat
 
 
-def _index(mode: Sharded, func: Any, x: Tensor, index: Any) -> Any:
+def _index(mode: ShardingMode, func: Any, x: Tensor, index: Any) -> Any:
     return NotImplemented if isinstance(index, list) else _by_dtensor(mode, func, x, index)
 
 
-def _along(mode: Sharded, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _along(mode: ShardingMode, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """For softmax, a reduction that keeps its dimensions, or a concatenation: only that dimension must be whole."""
     operands = list(x) if isinstance(x, list | tuple) else [x]
     dims = args[0] if args else kwargs.get("dim", 0 if func.__name__ == "cat" else None)
@@ -243,7 +243,9 @@ def _along(mode: Sharded, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     return mode.from_local(y, result, {dim: leader.shape[dim] for dim in result if dim is not None})
 
 
-def _normalize(mode: Sharded, func: Any, x: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+def _normalize(
+    mode: ShardingMode, func: Any, x: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any
+) -> Any:
     result = mode.slicing(x).without(*range(x.ndim - len(normalized_shape), x.ndim))
     args, kwargs = tree_map_only(
         Tensor, lambda weight: mode.to_local(weight, partial_gradient=result.tensor is not None), (args, kwargs)
@@ -252,7 +254,7 @@ def _normalize(mode: Sharded, func: Any, x: Tensor, normalized_shape: Sequence[i
     return mode.from_local(y, result, dict(enumerate(x.shape)))
 
 
-def _pool(mode: Sharded, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _pool(mode: ShardingMode, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if x.ndim != 4 or kwargs.get("return_indices"):
         return NotImplemented
     result = mode.slicing(x).without(2, 3)

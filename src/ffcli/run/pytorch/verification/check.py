@@ -20,14 +20,13 @@ from ffcli.run.compare import RESIDUE, Comparison, compare, worst
 from ffcli.run.pytorch.groups import join_group, local
 from ffcli.run.pytorch.interpreter.devices import Devices
 from ffcli.run.pytorch.interpreter.kernels import Kernels
-from ffcli.run.pytorch.interpreter.program import Program, Value
-from ffcli.run.pytorch.interpreter.runner import Runner
+from ffcli.run.pytorch.interpreter.program import PlacedTensor, Program
+from ffcli.run.pytorch.interpreter.runner import GraphRunner
 from ffcli.run.pytorch.interpreter.stage import Feed
-from ffcli.run.pytorch.interpreter.statistics import Statistics
+from ffcli.run.pytorch.interpreter.statistics import RunningStatistics
 from ffcli.run.pytorch.interpreter.weights import StepWeights
 from ffcli.run.pytorch.sharded.vocabulary import sliced_cross_entropy
-from ffcli.run.pytorch.traffic import Call, compare_traffic
-from ffcli.run.pytorch.verdict import TOLERANCE, TorchVerdict
+from ffcli.run.pytorch.verification.verdict import TOLERANCE, CollectiveCall, TorchVerdict, compare_traffic
 from ffcli.run.supply import Supply
 from ffcli.run.values import SeededValues, generator
 from ffcli.step.mesh import PIPELINE
@@ -47,10 +46,10 @@ def check(graph: Graph, seed: int) -> TorchVerdict | None:
 
 
 def check_program(program: Program, seed: int) -> TorchVerdict | None:
-    trial = _Trial(program, seed)
+    step = _CheckedStep(program, seed)
     reports = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    dist.gather_object(trial.run(), reports)
-    return reports and trial.judge(reports)  # type: ignore[arg-type, return-value]
+    dist.gather_object(step.run(), reports)
+    return reports and step.verdict(reports)  # type: ignore[arg-type, return-value]
 
 
 def check_under_torchrun(graph: Graph, seed: int) -> TorchVerdict | None:
@@ -61,7 +60,7 @@ def check_under_torchrun(graph: Graph, seed: int) -> TorchVerdict | None:
         dist.destroy_process_group()
 
 
-class _Found(NamedTuple):
+class _Shard(NamedTuple):
     """One device's shard of an output in one microbatch, or of a gradient."""
 
     name: str
@@ -71,12 +70,12 @@ class _Found(NamedTuple):
 
 
 class _Report(NamedTuple):
-    outputs: list[_Found]
-    gradients: list[_Found]
-    calls: list[Call]
+    outputs: list[_Shard]
+    gradients: list[_Shard]
+    calls: list[CollectiveCall]
 
 
-class _Trial:
+class _CheckedStep:
     """The loss is the outputs' dot product with seeded numbers, so that every element has its own gradient.
 
     Logits that are sliced by vocabulary add their cross-entropy with seeded targets, whose collectives are priced.
@@ -84,10 +83,10 @@ class _Trial:
 
     def __init__(self, program: Program, seed: int) -> None:
         self.program, self.model, self.seed = program, program.model, seed
-        self.runner = Runner(program, torch.float64)
+        self.runner = GraphRunner(program, torch.float64)
         self.values = Supply(self.model.graph, None, SeededValues(self.model.graph, seed=seed))
         self.sources = self._drawn((*program.inputs, *program.constants))
-        self.outputs: list[_Found] = []
+        self.outputs: list[_Shard] = []
 
     def run(self) -> _Report:
         runner, storage = self.runner, self.program.storage
@@ -98,16 +97,17 @@ class _Trial:
             self.outputs.clear()
             for parameter in parameters.values():
                 parameter.grad = None
-            statistics = Statistics({}, runner.devices, training=True)
+            statistics = RunningStatistics({}, runner.devices, training=True)
             with _Recorder(runner.devices, self.program.mesh.expert_axes) as recorder:
                 runner.step(Feed(self.sources, StepWeights(runner.weights, parameters), statistics), self._objective)
         trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         gradients = [
-            _Found(storage[name].name, 0, runner.weights.box(name), _gradient(p)) for name, p in trained.items()
+            _Shard(storage[name].name, 0, runner.weights.shard_slices(name), _gradient(p))
+            for name, p in trained.items()
         ]
         return _Report(self.outputs, gradients, recorder.calls)
 
-    def judge(self, reports: Sequence[_Report]) -> TorchVerdict:
+    def verdict(self, reports: Sequence[_Report]) -> TorchVerdict:
         outputs, gradients = self._reference()
         # A gradient that is zero on paper, as a key's bias has, is the residue of terms as large as the others.
         scale = max((np.abs(array[np.isfinite(array)]).max(initial=1) for array in gradients.values()), default=1)
@@ -126,13 +126,13 @@ class _Trial:
         last_stage = self.runner.own[len(self.runner.stages) - 1]
         for shard, value, output in zip(shards, self.runner.results, self.program.graph.outputs, strict=True):
             region = last_stage.region(value)
-            self.outputs.append(_Found(output, index, region.box, shard.numpy(force=True).copy()))
+            self.outputs.append(_Shard(output, index, region.box, shard.numpy(force=True).copy()))
             # The gradient of copies is partial sums, of which the first device takes the whole.
             weight = float(devices.index(value.layout.copy) == 0)
-            loss = loss + weight * _dot(shard, devices.cut(self._cotangent(value, index), value.layout))
+            loss = loss + weight * _dot(shard, devices.local_shard(self._cotangent(value, index), value.layout))
             if self._has_sliced_classes(value):
                 classes, start = self.model.info[output].shape[-1], region.start[-1]
-                target = devices.cut(self._target(value, output, index), Layout(value.layout.shard[:-1]))
+                target = devices.local_shard(self._target(value, output, index), Layout(value.layout.shard[:-1]))
                 logits = shard.reshape(-1, shard.shape[-1])[:, : max(0, classes - start)]
                 losses = sliced_cross_entropy(logits, target.flatten(), start, devices.groups[value.layout.shard[-1]])
                 loss = loss + weight * losses.sum()
@@ -156,20 +156,20 @@ class _Trial:
             loss.backward()
         return outputs, {(name, 0): _gradient(weight) for name, weight in trained.items()}
 
-    def _has_sliced_classes(self, value: Value) -> bool:
+    def _has_sliced_classes(self, value: PlacedTensor) -> bool:
         return value.name == self.model.logits and bool(value.layout.shard[-1])
 
     def _drawn(self, names: Iterable[str]) -> dict[str, Tensor]:
         return {name: self.runner.source(name, self.values[name]) for name in names}
 
-    def _shape(self, value: Value) -> tuple[int, ...]:
+    def _shape(self, value: PlacedTensor) -> tuple[int, ...]:
         return self.program.microbatches.shape(self.model.info[value.name].shape, value.axis)
 
-    def _cotangent(self, value: Value, index: int) -> Tensor:
+    def _cotangent(self, value: PlacedTensor, index: int) -> Tensor:
         numbers = generator(self.seed, f"gradient {index} {value.name}").standard_normal(self._shape(value))
         return self.runner.kernels.tensor(numbers, "float64")
 
-    def _target(self, value: Value, output: str, index: int) -> Tensor:
+    def _target(self, value: PlacedTensor, output: str, index: int) -> Tensor:
         classes = self.model.info[output].shape[-1]
         numbers = generator(self.seed, f"target {index} {output}").integers(classes, size=self._shape(value)[:-1])
         return self.runner.kernels.tensor(numbers, "int64")
@@ -191,7 +191,7 @@ class _Reference:
         self._each: dict[str, tuple[tuple[Tensor, ...], int | None]] = {}
         for node in self.model.graph.nodes:
             names = [tensor.name for tensor in node.outputs]
-            if self.microbatches.pools(node) or any(name in self._each for name in node.operands):
+            if self.microbatches.reduces_over_batch(node) or any(name in self._each for name in node.operands):
                 read, made = self.microbatches.read(node), self.microbatches.made(node)
                 runs = [self._run(node, read, made, index) for index in range(self.microbatches.count)]
                 self._each.update(zip(names, zip(zip(*runs, strict=True), made, strict=True), strict=True))
@@ -223,7 +223,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, devices: Devices, expert_axes: tuple[str, ...]) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[CollectiveCall] = []
         self._axes = {group.group_name: axes for axes, group in devices.groups.items()}
         self._expert_axes = expert_axes
 
@@ -242,7 +242,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         axes = self._axes.get(dist.ProcessGroup.unbox(boxed).group_name, (PIPELINE.name,))
         is_count_of_tokens = kind == "all_to_all" and axes == self._expert_axes and not sent.is_floating_point()
         if not is_count_of_tokens:
-            self.calls.append(Call(kind, axes, sent.numel(), sent.nbytes))
+            self.calls.append(CollectiveCall(kind, axes, sent.numel(), sent.nbytes))
 
 
 def _dot(output: Tensor, cotangent: Tensor) -> Tensor | int:
@@ -255,7 +255,7 @@ def _gradient(parameter: Tensor) -> Array:
 
 
 def _compared(
-    by_rank: Sequence[Sequence[_Found]], expected: Mapping[tuple[str, int], Array], slack: float
+    by_rank: Sequence[Sequence[_Shard]], expected: Mapping[tuple[str, int], Array], slack: float
 ) -> tuple[Comparison, ...]:
     """For each tensor, the comparison of its worst shard. Every copy of a shard is compared."""
     comparisons: dict[str, list[Comparison]] = {name: [] for name, _ in expected}

@@ -29,12 +29,12 @@ from ffcli.parallel.routes import with_role
 from ffcli.run.pytorch import checkpoints
 from ffcli.run.pytorch.groups import device_mesh, local
 from ffcli.run.pytorch.interpreter.kernels import as_tensor
-from ffcli.run.pytorch.interpreter.program import Program, Value
-from ffcli.run.pytorch.interpreter.runner import Runner
+from ffcli.run.pytorch.interpreter.program import PlacedTensor, Program
+from ffcli.run.pytorch.interpreter.runner import GraphRunner
 from ffcli.run.pytorch.interpreter.stage import Feed
-from ffcli.run.pytorch.interpreter.statistics import Norm, Statistics, find_norms
+from ffcli.run.pytorch.interpreter.statistics import RunningStatistics, TrackedNorm, find_norms
 from ffcli.run.pytorch.interpreter.weights import StepWeights
-from ffcli.run.pytorch.training import LossFunction, ParallelModule, Placing, count_targets, loss_term
+from ffcli.run.pytorch.training import LossFunction, ParallelModule, Process, count_targets, loss_term
 from ffcli.run.values import generator
 from ffcli.step.mesh import CONTEXT, PARALLELISMS, TENSOR
 from ffcli.text import listing, quote
@@ -58,7 +58,7 @@ class PlanModule(ParallelModule):
         if program.lacks_adapters:
             hint = "wrap your module with peft and call ffcli.apply_plan, or plan without --lora"
             raise Error("the plan trains LoRA's adapters, which its graph does not have", hint=hint)
-        self._runner = runner = Runner(program, dtype)
+        self._runner = runner = GraphRunner(program, dtype)
         self.drawn: list[str] = []
         norms = find_norms(program)
         if not isinstance(values, Values):  # a file's values may have names that a rewrite dropped
@@ -70,12 +70,12 @@ class PlanModule(ParallelModule):
         #: Constants, and the inputs that have a default.
         self._constants = {n: runner.source(n, given[n]) for n in (*program.constants, *program.inputs) if n in given}
         self._paths: dict[str, str] = {}
-        self._norms: dict[Norm, list[str]] = {}
+        self._norms: dict[TrackedNorm, list[str]] = {}
         self._add_parameters(given, seed)
         self._add_statistics(norms, given)
         tied = {self._paths[name]: group for name, group in runner.tied.items()}
         width = program.devices // program.choices.pipeline
-        self._place(Placing(runner.devices.device, program.devices, width, tied, seed))
+        self._set_process(Process(runner.devices.device, program.devices, width, tied, seed))
 
     def forward(self, /, *inputs: Tensor, **named: Tensor) -> Any:
         """The outputs for a whole batch, as DTensors: one, or a tuple. Every process gives the whole inputs."""
@@ -85,7 +85,7 @@ class PlanModule(ParallelModule):
         if len(inputs) > len(program.inputs):
             raise Error(f"{len(inputs)} inputs are given, but the model has {listing(map(quote, program.inputs))}")
         feed = self._feed(dict(zip(program.inputs, inputs, strict=False)) | named, at_once=True)
-        with self._placing.own_random_numbers():
+        with self._process.own_random_numbers():
             shards = runner.undivided.forward(feed, 0, ())
         feed.statistics.update(program.microbatch_count)
         return _one_or_all(list(map(self._as_dtensor, shards, runner.undivided.stage.outputs, program.graph.outputs)))
@@ -96,9 +96,9 @@ class PlanModule(ParallelModule):
         `loss_fn(output, target)` is called on shares of the batch, and returns the mean over the targets that are
         not -100. Under `no_grad` there is only the loss.
         """
-        feed, loss = self._feed(inputs, at_once=False), _Loss(self._runner, loss_fn, target)
+        feed, loss = self._feed(inputs, at_once=False), _GraphLoss(self._runner, loss_fn, target)
         self._equalize_tied()
-        with self._placing.own_random_numbers():
+        with self._process.own_random_numbers():
             terms = self._runner.step(feed, loss.term)
         feed.statistics.update()
         return self._total_loss(terms)
@@ -114,7 +114,7 @@ class PlanModule(ParallelModule):
         for name, path in self._paths.items():
             own = program.storage[name].name
             whole = runner.whole(own, places[own].read(lambda key: checkpoints.require_floats(key, stored[key])[...]))
-            local(self.get_parameter(path)).copy_(whole[runner.weights.box(name)])
+            local(self.get_parameter(path)).copy_(whole[runner.weights.shard_slices(name)])
         for norm, paths in self._norms.items():
             prefix = (
                 places[f"{norm.name}.weight"].name.removesuffix("weight") if f"{norm.name}.weight" in places else ""
@@ -140,7 +140,7 @@ class PlanModule(ParallelModule):
             )
             self._paths[name] = _register(self, own, runner.weights.parameter(name, runner.whole(own, whole)))
 
-    def _add_statistics(self, norms: Sequence[Norm], given: Mapping[str, Array]) -> None:
+    def _add_statistics(self, norms: Sequence[TrackedNorm], given: Mapping[str, Array]) -> None:
         runner = self._runner
         places = {task.place for stage in runner.own.values() for part in stage.stage.segments for task in part.tasks}
         dtype = torch.promote_types(runner.kernels.dtype("float32"), torch.float32)
@@ -167,16 +167,16 @@ class PlanModule(ParallelModule):
         return Feed(
             sources,
             StepWeights(runner.weights, parameters, at_once=at_once),
-            Statistics(buffers, runner.devices, training=self.training),
-            self._placing.seeds() if self.training else None,
+            RunningStatistics(buffers, runner.devices, training=self.training),
+            self._process.seeds() if self.training else None,
         )
 
-    def _as_dtensor(self, shard: Tensor, value: Value, output: str) -> Tensor:
+    def _as_dtensor(self, shard: Tensor, value: PlacedTensor, output: str) -> Tensor:
         devices, info = self._runner.devices, self._runner.program.model.info
         layout, shape = value.layout, info[output].shape
         if shape != info[value.name].shape:  # the vocabulary's padding is cut off
             layout = with_role(layout, layout.shard[-1], "copy", devices.order)
-            shard = devices.move(shard, value.layout, layout)[..., : shape[-1]]
+            shard = devices.redistribute(shard, value.layout, layout)[..., : shape[-1]]
         if shard.requires_grad and layout.copy:
             # DTensor gives each copy the whole gradient, where the plan's backward pass expects partial sums.
             shard = shard.view_as(shard)
@@ -184,22 +184,22 @@ class PlanModule(ParallelModule):
         return devices.dtensor(shard.contiguous(), layout, shape)
 
 
-class _Loss:
+class _GraphLoss:
     """This device's term of the loss for each microbatch.
 
     `loss_fn` gets one replica's samples. The sequence stays sliced where there is a target for each token, and the
     vocabulary where the plan has it so. All else is gathered.
     """
 
-    def __init__(self, runner: Runner, loss_fn: LossFunction, target: Tensor | None) -> None:
+    def __init__(self, runner: GraphRunner, loss_fn: LossFunction, target: Tensor | None) -> None:
         self.runner, self.loss_fn = runner, loss_fn
         program, devices = runner.program, runner.devices
         model, first = program.model, runner.results[0]
         self.target = None if target is None else target.to(devices.device)
         self.has_samples = first.name in model.batch.axes
         if target is not None and self.has_samples and (not target.ndim or len(target) % model.batch.size):
-            shape = spell_shape(tuple(target.shape))
-            raise Error(f"the target must have the batch's {model.batch.size} samples first, but is {shape}")
+            found = spell_shape(tuple(target.shape))
+            raise Error(f"the target must have the batch's {model.batch.size} samples first, but is {found}")
 
         self.token_axes: tuple[str, ...] = ()
         self.class_axes: tuple[str, ...] = ()
@@ -214,7 +214,7 @@ class _Loss:
                 self.class_axes = program.mesh.of(TENSOR)
         if self.class_axes:
             degrees = zip(PARALLELISMS, program.choices.degrees, strict=True)
-            self.line = device_mesh({kind.name: degree for kind, degree in degrees if degree > 1})[TENSOR.name]
+            self.submesh = device_mesh({kind.name: degree for kind, degree in degrees if degree > 1})[TENSOR.name]
 
         shares = program.microbatch_count * program.choices.data if self.has_samples else 1
         self.total = shares if target is None else count_targets(target)
@@ -228,22 +228,24 @@ class _Loss:
         if target is not None and self.has_samples:
             target = runner.program.microbatches.share(target, 0, index)
             slicing = (runner.program.data_axes, self.token_axes, *[()] * target.ndim)
-            target = runner.devices.cut(target, Layout(slicing[: target.ndim])).contiguous()
+            target = runner.devices.local_shard(target, Layout(slicing[: target.ndim])).contiguous()
         term = loss_term(self.loss_fn, _one_or_all(outputs), target, self.total) / self.repeats
         # The devices that share a vocabulary each have the whole term, and give their logits its whole gradient.
         return term - term.detach() * (1 - 1 / runner.devices.size(self.class_axes))
 
-    def _output(self, shard: Tensor, value: Value, output: str) -> Tensor:
+    def _output(self, shard: Tensor, value: PlacedTensor, output: str) -> Tensor:
         program, devices = self.runner.program, self.runner.devices
         shape, axis = program.model.info[output].shape, program.model.batch.axes.get(value.name)
         roles = [(name, axis) for name in program.data_axes if axis is not None]
         roles += [(name, 1) for name in self.token_axes] + [(name, len(shape) - 1) for name in self.class_axes]
-        shard = devices.move(shard, value.layout, program.filled(Layout.of(len(shape), roles)))
+        shard = devices.redistribute(shard, value.layout, program.replicated_elsewhere(Layout.of(len(shape), roles)))
         if not self.class_axes:
             return shard[..., : shape[-1]] if value.name != output else shard
         shard = shard[..., : max(0, shape[-1] - devices.index(self.class_axes) * shard.shape[-1])]
         whole = torch.empty(*shard.shape[:-1], shape[-1], device="meta")
-        return DTensor.from_local(shard, self.line, [Shard(shard.ndim - 1)], shape=whole.shape, stride=whole.stride())
+        return DTensor.from_local(
+            shard, self.submesh, [Shard(shard.ndim - 1)], shape=whole.shape, stride=whole.stride()
+        )
 
 
 def _one_or_all(tensors: Sequence[Tensor]) -> Any:

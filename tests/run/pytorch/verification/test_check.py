@@ -7,7 +7,7 @@ from hypothesis import Phase, given, settings
 
 import ffcli
 from ffcli.ir.dtype import is_float
-from ffcli.run.pytorch.launch import launch
+from ffcli.run.pytorch.verification.launch import launch
 from tests import strategies
 
 pytest.importorskip("torch", reason="PyTorch is not installed")
@@ -38,7 +38,7 @@ def with_gradients(graph, path):
 
 
 def failures(trained):
-    from ffcli.run.pytorch.check import check
+    from ffcli.run.pytorch.verification.check import check
 
     verdicts = [(name, check(graph, 0)) for name, graph in trained]
     return [(name, verdict.failure) for name, verdict in verdicts if verdict and not verdict.ok]

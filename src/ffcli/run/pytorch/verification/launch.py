@@ -21,7 +21,7 @@ from ffcli.errors import CannotRun, Error
 from ffcli.text import listing
 
 #: Imported once, by the server that the processes are forked from.
-_PRELOADED = ["ffcli.run.pytorch.check", "torch._dynamo"]
+_PRELOADED = ["ffcli.run.pytorch.verification.check", "torch._dynamo"]
 #: A process that is killed breaks its peers' connections, and they may report that before its end is seen.
 _GRACE_SECONDS = 0.5
 

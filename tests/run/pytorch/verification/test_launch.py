@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from ffcli.errors import CannotRun
-from ffcli.run.pytorch.launch import launch
+from ffcli.run.pytorch.verification.launch import launch
 
 dist = pytest.importorskip("torch.distributed", reason="PyTorch is not installed")
 

@@ -8,14 +8,14 @@ import pytest
 import ffcli
 from ffcli.errors import Error, Notice
 from ffcli.formats.placements import to_placements
-from ffcli.run.pytorch.launch import launch
+from ffcli.run.pytorch.verification.launch import launch
 from ffcli.run.values import SeededValues
 from tests.run.evaluation import evaluate
 from tests.run.pytorch.plans import MODELS, TEXT, model, plan
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
-from ffcli.run.pytorch.module import PlanModule  # noqa: E402
+from ffcli.run.pytorch.interpreter.module import PlanModule  # noqa: E402
 
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 
@@ -178,7 +178,7 @@ def test_a_16_bit_model_has_master_weights_under_mixed_precision():
 
 
 def test_a_files_own_weights_are_used_and_those_that_are_drawn_are_named(tmp_path):
-    from tests.run.pytorch.test_verify import onnx_model
+    from tests.run.pytorch.verification.test_verify import onnx_model
 
     graph = onnx_model(tmp_path / "m.onnx", "Tanh")
     module = PlanModule(plan(graph, 1))

@@ -13,8 +13,8 @@ from ffcli.ir.graph import Graph, mesh_size
 from ffcli.run.budget import check_budget, elements, memory_bytes
 from ffcli.run.pytorch import require_torch
 from ffcli.run.pytorch.interpreter.program import Program
-from ffcli.run.pytorch.launch import explained, launch
-from ffcli.run.pytorch.verdict import TorchVerdict
+from ffcli.run.pytorch.verification.launch import explained, launch
+from ffcli.run.pytorch.verification.verdict import TorchVerdict
 from ffcli.run.sizing import bind_all
 from ffcli.text import listing, quote
 from ffcli.units import spell_bytes
@@ -42,7 +42,7 @@ def verify_on_torch(graph: Graph, *, seed: int = 0, timeout: float = math.inf) -
     if in_torchrun:
         verdict = _under_torchrun(graph, seed)
     else:
-        verdict = launch(program.devices, "ffcli.run.pytorch.check:check", (graph, seed), timeout)[0]
+        verdict = launch(program.devices, "ffcli.run.pytorch.verification.check:check", (graph, seed), timeout)[0]
     if verdict is None:
         return None
     if verdict.blank:
@@ -62,7 +62,7 @@ def _program(graph: Graph) -> Program:
 
 
 def _under_torchrun(graph: Graph, seed: int) -> TorchVerdict | None:
-    from ffcli.run.pytorch.check import check_under_torchrun
+    from ffcli.run.pytorch.verification.check import check_under_torchrun
 
     if (started := int(os.environ["WORLD_SIZE"])) != mesh_size(graph.mesh):
         raise Error(f"the plan is for {mesh_size(graph.mesh)} devices, but torchrun started {started} processes")

@@ -7,9 +7,9 @@ import pytest
 import ffcli
 from ffcli.errors import CannotRun, Error
 from ffcli.parallel.routes import adjoint, route
-from ffcli.run.pytorch import verify
-from ffcli.run.pytorch.launch import launch
-from ffcli.run.pytorch.verify import verify_on_torch
+from ffcli.run.pytorch.verification import verify
+from ffcli.run.pytorch.verification.launch import launch
+from ffcli.run.pytorch.verification.verify import verify_on_torch
 from tests.run.pytorch.plans import model, on_mesh, plan
 
 pytest.importorskip("torch", reason="PyTorch is not installed")
@@ -147,8 +147,8 @@ def test_a_graph_with_a_mesh_and_no_plan_runs_with_a_true_all_to_all(tmp_path):
 
 
 def check_with_no_all_reduce(graph, forward):
-    from ffcli.run.pytorch import check
     from ffcli.run.pytorch.interpreter import devices
+    from ffcli.run.pytorch.verification import check
 
     def without(function):
         return lambda *arguments: [step for step in function(*arguments) if step.kind != "all_reduce"]
