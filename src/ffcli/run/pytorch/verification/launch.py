@@ -21,7 +21,7 @@ from ffcli.errors import CannotRun, Error
 from ffcli.text import listing
 
 #: Imported once, by the server that the processes are forked from.
-_PRELOADED = ["ffcli.run.pytorch.verification.check", "torch._dynamo"]
+PRELOADED = ["ffcli.run.pytorch.verification.check", "torch._dynamo"]
 #: A process that is killed breaks its peers' connections, and they may report that before its end is seen.
 _GRACE_SECONDS = 0.5
 
@@ -68,7 +68,7 @@ def launch(processes: int, job: str, arguments: Sequence[Any], timeout: float) -
 def _context() -> Any:
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
-    forkserver.set_forkserver_preload(_PRELOADED)
+    forkserver.set_forkserver_preload(PRELOADED)
     # Ctrl-C goes to every process of the terminal. The others inherit this, and leave it to this one.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
