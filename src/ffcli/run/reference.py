@@ -6,8 +6,8 @@ So outputs that differ get a second look, in two ways:
 
 - The tolerance is raised to a multiple of what the models' own types cost them. That is measured, by running each
   again with every tensor rounded to its type.
-- Where an operator that decides something has operands that differ by no more than the tolerance, the model takes
-  the reference's decision, and is compared again.
+- Where an operator that decides something has operands that differ by no more than the tolerance, it is given the
+  reference's, so that both decide alike, and the outputs are compared again.
 
 The error that is reported is always the first, untouched one.
 """
@@ -24,7 +24,6 @@ import numpy as np
 from ffcli.errors import CannotRun, Error, Notice
 from ffcli.ir.dtype import is_float
 from ffcli.ir.graph import Graph
-from ffcli.ir.op import Op
 from ffcli.ir.tensor import spell_shape
 from ffcli.lazy import Array
 from ffcli.run.compare import Comparison, compare, tolerance, tolerances
@@ -82,8 +81,8 @@ def compare_outputs(model: Side, found: Mapping[str, Array], reference: Side, ex
         outputs = compared(found)
         if not decides or not any(c.difference for c in outputs):
             return Outcome(outputs)
-        ties = _Ties(decides, decisions[1], max(*allowed.values(), *(max(each.values()) for each in both)))
-        settled = compared(model.run(ties).outputs())
+        ties = _Ties(model, decides, decisions[1], max(*allowed.values(), *(max(each.values()) for each in both)))
+        settled = compared(ties.run.outputs())
     except CannotRun:  # such as a size that depends on data, and has come out otherwise
         return Outcome(compared(found))
     if ties.first is None or any(c.difference for c in settled):
@@ -122,31 +121,47 @@ def _stored(step: Step) -> list[Array]:
 
 
 class _Ties:
-    """Gives a node the results that the same operator had in the reference, if their operands agree."""
+    """A run of the model in which each node that decides reads the reference's numbers, where they agree with its own.
 
-    def __init__(self, deciding: Collection[str], decisions: Mapping[str, Step], allowed: float) -> None:
-        self._deciding, self._allowed = deciding, allowed
-        self._theirs: defaultdict[Op, list[Step]] = defaultdict(list)
-        for step in decisions.values():
-            self._theirs[step.node.op].append(step)
+    Numbers are matched by value, so it does not matter what either model calls them, or whether the deciding
+    operator is fused into another. Other nodes keep the model's own numbers, so errors still add up.
+    """
+
+    def __init__(self, model: Side, deciding: Collection[str], theirs: Mapping[str, Step], allowed: float) -> None:
+        self.run, self._deciding, self._allowed = model.run(self._adjust), deciding, allowed
+        self._theirs: defaultdict[tuple[int, ...], list[Array]] = defaultdict(list)
+        for array in filter(_is_real, (array for step in theirs.values() for array in step.operands)):
+            self._theirs[array.shape].append(array)
         #: The first node whose results that changed.
         self.first: str | None = None
 
-    def __call__(self, step: Step) -> Sequence[Array]:
-        for other in self._theirs.get(step.node.op, ()) if step.node.name in self._deciding else ():
-            if len(step.operands) == len(other.operands) and all(map(self._agree, step.operands, other.operands)):
-                if self.first is None and not all(map(self._agree, _stored(step), _stored(other))):
-                    self.first = step.node.name
-                return other.results
-        return step.results
+    def _adjust(self, step: Step) -> Sequence[Array]:
+        if step.node.name not in self._deciding:
+            return step.results
+        operands = [self._counterpart(array) if _is_real(array) else array for array in step.operands]
+        settled = step._replace(results=self.run.results(step.node, operands))
+        if self.first is None and any(map(self._error, _stored(step), _stored(settled))):
+            self.first = step.node.name
+        return settled.results
 
-    def _agree(self, ours: Array, theirs: Array) -> bool:
-        if not isinstance(ours, np.ndarray) or not isinstance(theirs, np.ndarray):
-            return ours is theirs
-        if ours.shape != theirs.shape:
-            return False
-        glance = compare("", ours.flat[:64], theirs.flat[:64], min(1.0, 1000 * self._allowed))
-        return not glance.difference and not compare("", ours, theirs, self._allowed).difference
+    def _counterpart(self, ours: Array) -> Array:
+        """The reference's nearest array, if one is within the tolerance."""
+        alike = [
+            theirs for theirs in self._theirs[ours.shape] if not self._error(ours.flat[:64], theirs.flat[:64], 1000)
+        ]
+        found = [
+            (c.error or 0.0, theirs)
+            for theirs in alike
+            if not (c := compare("", ours, theirs, self._allowed)).difference
+        ]
+        return min(found, key=lambda pair: pair[0])[1] if found else ours
+
+    def _error(self, ours: Array, theirs: Array, factor: float = 1) -> str | None:
+        return compare("", ours, theirs, min(1.0, factor * self._allowed)).difference
+
+
+def _is_real(array: Array) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind == "f"
 
 
 def first_difference(model: Side, reference: Side, outputs: Sequence[Comparison]) -> Comparison:

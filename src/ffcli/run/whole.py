@@ -81,7 +81,7 @@ class Run:
             node = replace(node, op=node.op.substitute(self._sizes))
         operands = [self.arrays[name] if name else None for name in node.operands]
         try:
-            step = Step(node, operands, self._results(node, operands), self._random.get(node.name))
+            step = Step(node, operands, self.results(node, operands), self._random.get(node.name))
             for tensor, array in zip(node.outputs, self._adjust(step) if self._adjust else step.results, strict=True):
                 self._check_shape(tensor, array)
                 self.arrays[tensor.name] = self._as_stored(node, tensor.type.dtype, array)
@@ -101,7 +101,8 @@ class Run:
             return array
         return np.where(np.abs(array) > largest, rounded(array, dtype), array)
 
-    def _results(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+    def results(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        """What a node makes of these operands, at this point of the run."""
         first = node.outputs[0]
         if is_supplied(node.op):
             return [widened(self.values[first.name], first.type.dtype)]
