@@ -11,6 +11,7 @@ from ffcli.ir.dtype import is_float, is_integer
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import TensorType, integer_shape
 from ffcli.ops.attention import MultiHeadAttention
+from ffcli.ops.foreign import Onnx
 from ffcli.ops.indexing import Lookup
 from ffcli.ops.source import Full
 
@@ -74,14 +75,6 @@ _OF_OPERANDS = {
     **dict.fromkeys(("sqrt", "rsqrt", "log"), (Kind.POSITIVE,)),
     **dict.fromkeys(("nan_to_num", "isnan", "isinf"), (Kind.EXTREME,)),
 }
-#: ONNX's operators that take any integers: as all their operands, and as their first.
-_ON_NUMBERS = ("Mod", "Sum", "Max", "Min", "Bitwise", "Einsum", "Gemm", "PRelu")
-_ON_DATA = (
-    *("Arg", "BitShift", "Clip", "Compress", "Cum", "Expand", "NonZero", "Pad", "Reduce", "Reshape", "Reverse"),
-    *("Scatter", "Shrink", "Slice", "Split", "Tile", "TopK", "Trilu", "Unique"),
-)
-#: The places of the scales among the operands of ONNX's quantized operators.
-_STEPS = {"QuantizeLinear": (1,), "DequantizeLinear": (1,), "QLinearConv": (1, 4, 6), "QLinearMatMul": (1, 4, 6)}
 
 
 def uses(graph: Graph) -> dict[str, Use]:
@@ -184,13 +177,8 @@ def _makes_a_mask(graph: Graph, node: Node, later: list[Use], scored: bool) -> b
 def _own_use(node: Node, types: list[TensorType], place: int, halved: bool) -> Use:
     op = node.op
     role = op.operand_name(place)
-    if op.family == "foreign":
-        if place in _STEPS.get(op.title, ()):
-            return Use(Kind.STEP)
-        if op.title == "Mod" and place == 1:
-            return Use(Kind.DIVISOR)
-        is_data = op.title.startswith(_ON_NUMBERS) or (place == 0 and op.title.startswith(_ON_DATA))
-        return Use(Kind.OPAQUE if is_integer(types[place].dtype) and not is_data else Kind.PLAIN)
+    if isinstance(op, Onnx):
+        return Use(_onnx_use(op, types[place], place))
     if role == "lengths" and (steps := integer_shape(types[0].shape)):
         return Use(Kind.LENGTH, steps[bool(vars(op).get("batch_first"))])
     if op.name == "experts" and place == 1:
@@ -204,6 +192,19 @@ def _own_use(node: Node, types: list[TensorType], place: int, halved: bool) -> U
     if op.name in ("pow", "scalar_pow"):
         return Use(Kind.POSITIVE if _needs_positive(node, types, place) else Kind.PLAIN)
     return Use(_OF_OPERANDS[op.name][place]) if op.name in _OF_OPERANDS else Use()
+
+
+def _onnx_use(op: Onnx, tensor: TensorType, place: int) -> Kind:
+    """By the operand's declared name. An integer that is not declared to be data may be a size or a position."""
+    from ffcli.ops.onnx.operands import SETTING, uses_of
+
+    name, declared = op.operand_name(place), uses_of(op.kind)
+    if name.endswith("_scale"):
+        return Kind.STEP
+    if name == "divisor":
+        return Kind.DIVISOR
+    is_data = place < len(declared) and not declared[place] & SETTING
+    return Kind.OPAQUE if is_integer(tensor.dtype) and not is_data else Kind.PLAIN
 
 
 def _needs_positive(node: Node, types: list[TensorType], place: int) -> bool:

@@ -20,9 +20,10 @@ def as_array(value):
 
 def verdict(case):
     proto, (inputs, outputs) = case.model, case.data_sets[0]
-    for value, array in zip(proto.graph.input, map(as_array, inputs), strict=False):
+    for value, array in zip(list(proto.graph.input), map(as_array, inputs), strict=False):
         if isinstance(array, np.ndarray) and array.size <= SMALL and value.type.HasField("tensor_type"):
             proto.graph.initializer.append(numpy_helper.from_array(array, value.name))
+            proto.graph.input.remove(value)  # or the initializer would be only its default
     for value in proto.graph.output:
         value.ClearField("type")
     graph, found = import_model(proto), "exact"

@@ -9,9 +9,19 @@ from ffcli.ir import dim
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors
 from ffcli.ir.op import Op
+from ffcli.ir.piece import Piece
 from ffcli.ir.tensor import Shape, TensorType
+from ffcli.lazy import Array, torch
 from ffcli.ops.attention import Attention
-from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, mac_rule, shape_rule
+from ffcli.ops.onnx.call import (
+    Call,
+    along_batch,
+    equivalent,
+    factor_rule,
+    mac_rule,
+    shape_rule,
+    torch_kernel,
+)
 from ffcli.ops.onnx.operands import declare_operands
 
 declare_operands("Attention", "query key value mask past_key past_value lengths")
@@ -176,3 +186,15 @@ def rotary(n: Call) -> TensorType:
 def rotary_factors(n: Call) -> Factors:
     batched = (0, 1) if n.domain else (0, 3) if n.has(3) else (0, 1, 2)
     return along_batch(n, dict.fromkeys(batched, 0), [(n.rank(), 0)])
+
+
+@torch_kernel("RotaryEmbedding")
+def rotary_pytorch(n: Call, at: Piece, x: Array, cos: Array, sin: Array, positions: Array = None) -> Array:
+    heads = x.transpose(1, 2) if x.ndim == 4 else x.unflatten(-1, (n["num_heads"], -1))
+    width = n.get("rotary_embedding_dim") or heads.shape[-1]
+    cos, sin = ((wave if positions is None else wave[positions])[:, :, None, : width // 2] for wave in (cos, sin))
+    pairs, axis = ((-1, 2), -1) if n.get("interleaved") else ((2, -1), -2)
+    a, b = heads[..., :width].unflatten(-1, pairs).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+    y = torch.cat([turned, heads[..., width:]], -1)
+    return y.transpose(1, 2) if x.ndim == 4 else y.flatten(-2)

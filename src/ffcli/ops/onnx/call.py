@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from ffcli.errors import Error
@@ -12,8 +12,10 @@ from ffcli.ir.dtype import CONTAINERS
 from ffcli.ir.factors import Factors
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.op import Op
+from ffcli.ir.piece import Piece
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import MAX_RANK, OMITTED, Element, Shape, TensorType, axis_index
+from ffcli.lazy import Array
 from ffcli.text import quote
 
 T = TypeVar("T")
@@ -69,6 +71,10 @@ class Call:
     def get(self, name: str, default: Any = None) -> Any:
         value = self.attributes.get(name, default)
         return float(value["float"]) if type(value) is FrozenMap and "float" in value else value
+
+    def changed(self, **attributes: Any) -> Call:
+        """The same call with other values for some attributes."""
+        return replace(self, attributes={**self.attributes, **attributes})
 
     def has(self, index: int) -> bool:
         return index < len(self.operands) and self.operands[index] is not OMITTED
@@ -180,6 +186,14 @@ factor_rule: Rules[Callable[[Call], Factors | None]] = Rules()
 mac_rule: Rules[Callable[[Call, Shape], Dim]] = Rules()
 #: How many numbers its weight holds, given the node's attributes and the shape and type that the weight is packed in.
 packing_rule: Rules[Callable[[Mapping[str, Any], Shape, str], Dim]] = Rules()
+#: Its outputs in NumPy, where the onnx package's reference is wrong or missing in some opset. onnxruntime comes first.
+kernel: Rules[Callable[[Call, Sequence[Array]], Sequence[Array]]] = Rules()
+#: The same, ahead of any library, for what needs the run itself: subgraphs, random numbers, the sizes of a shard.
+runner: Rules[Callable[[Call, Piece, Sequence[Array]], Sequence[Array]]] = Rules()
+#: Its first output in PyTorch, from the call, the piece and the operands, for where a gradient must flow through it.
+torch_kernel: Rules[Callable[..., Array]] = Rules()
+#: Whether onnxruntime departs from the specification for this node.
+wrong_in_onnxruntime: Rules[Callable[[Call], bool]] = Rules()
 
 
 def along_batch(n: Call, operands: Mapping[int, int], outputs: Sequence[tuple[int, int | None]]) -> Factors:

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from ffcli.errors import Error
+from ffcli.errors import CannotRun, Error
 from ffcli.ir.dim import Dim, Expr
+from ffcli.ir.dtype import numpy_dtype
+from ffcli.ir.piece import Piece
 from ffcli.ir.tensor import OMITTED, Contents, Element, TensorType, axis_index
+from ffcli.lazy import Array, np
 from ffcli.ops.on_sizes import choose
-from ffcli.ops.onnx.call import Call, shape_rule
+from ffcli.ops.onnx import rules
+from ffcli.ops.onnx.call import Call, runner, shape_rule
 from ffcli.ops.onnx.operands import declare_operands
+from ffcli.ops.onnx.running import run
 from ffcli.ops.onnx.sequences import listed, merged, sequence
+from ffcli.ops.onnx.standard import inner_call
 from ffcli.ops.onnx.subgraphs import Body
+from ffcli.text import quote
+
+#: A Loop that has not ended by then is taken never to.
+MAX_ITERATIONS = 100_000
 
 declare_operands("If", "condition")
 declare_operands("Loop", "count condition")
@@ -190,3 +202,89 @@ def sequence_map(n: Call) -> list[TensorType]:
     length = (n.operand(0).contents or Contents(None, None)).length
     n.inner_macs = _times(length, macs)
     return [sequence(body.exported_contents(listed([y])._replace(length=length, items=None))) for y in outputs]
+
+
+def _subgraph(n: Call, attribute: str, at: Piece, arrays: Sequence[Array]) -> Callable[..., list[Array]]:
+    """One of a node's subgraphs, as a function from its inputs to its outputs."""
+    graph: Mapping[str, Any] = n[attribute]["graph"]
+    outer = dict(zip(n.captures, arrays[len(arrays) - len(n.captures) :], strict=True))
+
+    def call(*arguments: Array) -> list[Array]:
+        known = {"": None, **outer, **dict(zip(graph["inputs"], arguments, strict=True))}
+        for node in graph["nodes"]:
+            operands = [known[name] for name in (*node["inputs"], *node.get("captures", ()))]
+            try:
+                results = run(inner_call(node, (), n), operands, Piece((), (), at.random))
+            except Error as error:
+                raise error.within(f"{attribute}: node {quote(node['name'])}") from None
+            known.update(zip(filter(None, node["outputs"]), results, strict=True))
+        return [known[name] for name in graph["outputs"]]
+
+    return call
+
+
+def _uncaptured(n: Call, arrays: Sequence[Array]) -> list[Array]:
+    return list(arrays[: len(arrays) - len(n.captures)])
+
+
+@runner("If")
+def run_branch(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+    return _subgraph(n, "then_branch" if arrays[0].item() else "else_branch", at, arrays)()
+
+
+@runner("Loop")
+def run_loop(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+    body = _subgraph(n, "body", at, arrays)
+    limit, condition, *carried = [*_uncaptured(n, arrays), None, None][: max(2, len(arrays) - len(n.captures))]
+    going = np.array(True) if condition is None else condition
+    scanned = []
+    for count in itertools.count() if limit is None else range(limit.item()):
+        if not going.item():
+            break
+        if count == MAX_ITERATIONS:
+            raise CannotRun(f"the loop has not ended after {MAX_ITERATIONS:,} iterations")
+        going, *results = body(np.array(count, np.int64), going, *carried)
+        carried, rest = results[: len(carried)], results[len(carried) :]
+        scanned.append(rest)
+    if scanned:
+        return [*carried, *map(np.stack, zip(*scanned, strict=True))]
+    # With no iteration to show them, the shapes of what is stacked come from inference.
+    types = rules.infer(replace(n, outputs=tuple(range(len(n["body"]["graph"]["outputs"]) - 1))))[len(carried) :]
+    shapes = [[size if isinstance(size, int) else 0 for size in tensor.shape or (0,)] for tensor in types]
+    return [*carried, *(np.zeros(s, numpy_dtype(t.dtype or "float32")) for s, t in zip(shapes, types, strict=True))]
+
+
+@runner("Scan")
+def run_scan(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+    body, operands = _subgraph(n, "body", at, arrays), _uncaptured(n, arrays)
+    if n.opset >= 9:
+        return _scan_sample(n, body, operands)
+    if operands[0] is not None and (operands[0] != operands[-1].shape[1]).any():
+        raise CannotRun("a Scan of opset 8 cannot be run on sequences of several lengths")
+    samples = [_scan_sample(n, body, [np.asarray(x) for x in sample]) for sample in zip(*operands[1:], strict=True)]
+    return list(map(np.stack, zip(*samples, strict=True)))
+
+
+def _scan_sample(n: Call, body: Callable[..., list[Array]], operands: Sequence[Array]) -> list[Array]:
+    count = len(operands) - n["num_scan_inputs"]
+    carried, sequences = list(operands[:count]), []
+    axes, backwards = n.get("scan_input_axes"), n.get("scan_input_directions") or n.get("directions")
+    for index, x in enumerate(operands[count:]):
+        x = np.moveaxis(x, axes[index] if axes else 0, 0)
+        sequences.append(x[::-1] if backwards and backwards[index] else x)
+    steps = []
+    for items in zip(*sequences, strict=True):
+        results = body(*carried, *map(np.asarray, items))
+        carried = results[:count]
+        steps.append(results[count:])
+    axes, backwards = n.get("scan_output_axes"), n.get("scan_output_directions")
+    for index, items in enumerate(zip(*steps, strict=True)):
+        carried.append(np.stack(items[::-1] if backwards and backwards[index] else items, axes[index] if axes else 0))
+    return carried
+
+
+@runner("SequenceMap")
+def run_sequence_map(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+    body, operands = _subgraph(n, "body", at, arrays), _uncaptured(n, arrays)
+    rows = [body(*(x[i] if isinstance(x, list) else x for x in operands)) for i in range(len(operands[0]))]
+    return [[row[place] for row in rows] for place in range(len(n["body"]["graph"]["outputs"]))]

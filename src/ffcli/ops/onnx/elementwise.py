@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op, make_op
+from ffcli.ir.piece import Piece, Region
 from ffcli.ir.tensor import TensorType, axis_index, with_size
 from ffcli.ir.values import fold
-from ffcli.ops.onnx.call import Call, dtype_of, equivalent, factor_rule, known, shape_rule
+from ffcli.lazy import Array
+from ffcli.ops.onnx.call import (
+    Call,
+    dtype_of,
+    equivalent,
+    factor_rule,
+    kernel,
+    known,
+    runner,
+    shape_rule,
+)
 from ffcli.ops.onnx.operands import declare_operands, place_of
+from ffcli.ops.onnx.running import by_reference
 from ffcli.ops.unary import Cast, Clip, Dropout, Gelu
 
 _VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
@@ -25,6 +39,10 @@ _BROADCASTING = (
 )
 
 declare_operands("Add Mul", "left_term right_term")
+declare_operands("Sum Max Min BitwiseAnd BitwiseOr BitwiseXor", "left right")
+declare_operands("Mod", "x divisor")
+declare_operands("BitShift", "x count")
+declare_operands("BitwiseNot Shrink", "x")
 declare_operands("Where Not", "condition")
 declare_operands("And Or Xor", "left_condition right_condition")
 declare_operands("Clip", "x lower_bound upper_bound")
@@ -159,3 +177,17 @@ def quantization_factors(n: Call) -> Factors:
 @shape_rule("DynamicQuantizeLinear")
 def quantize_dynamically(n: Call) -> list[TensorType]:
     return [TensorType(n.operand(0).shape, "uint8"), TensorType((), "float32"), TensorType((), "uint8")]
+
+
+@kernel("QuantizeLinear DequantizeLinear")
+def quantization_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    return by_reference(replace(n, opset=max(n.opset, 19)), arrays)  # the reference starts at 19, which only added
+
+
+@runner("Dropout")
+def run_dropout(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+    x, (ratio, training) = arrays[0], [*arrays[1:], None, None][:2]
+    rate = 0.0 if training is None or not training.item() else 0.5 if ratio is None else float(ratio.item())
+    region = at.output if at.outputs and at.output.size == x.shape else Region.whole(x.shape, "")
+    mask = at.kept(rate, region)
+    return [at.dropout(x, rate, region).astype(x.dtype), mask if n.opset >= 10 else mask.astype(x.dtype)]

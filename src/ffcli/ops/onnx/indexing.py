@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ffcli.ir.dim import Dim, product
@@ -10,10 +11,19 @@ from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
 from ffcli.ir.tensor import Shape, TensorType, axis_index, with_size
 from ffcli.ir.values import is_symbolic, to_array
-from ffcli.lazy import np
+from ffcli.lazy import Array, np
 from ffcli.ops.indexing import GatherNd, Take
-from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, packing_rule, shape_rule
+from ffcli.ops.onnx.call import (
+    Call,
+    Unknown,
+    equivalent,
+    factor_rule,
+    kernel,
+    packing_rule,
+    shape_rule,
+)
 from ffcli.ops.onnx.operands import declare_operands
+from ffcli.ops.onnx.running import by_reference
 from ffcli.ops.scatter import Combination, Scatter, ScatterNd
 
 _REDUCTIONS: dict[str, Combination | None] = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -24,7 +34,7 @@ declare_operands("Scatter ScatterElements ScatterND", "x indices updates")
 declare_operands("Compress", "x condition")
 declare_operands("ReverseSequence", "x lengths")
 declare_operands("NonZero", "condition")
-declare_operands("Unique", "values")
+declare_operands("Unique", "x")
 declare_operands("OneHot", "indices depth values")
 declare_operands("NonMaxSuppression", "box_region score_values count overlap_threshold score_threshold")
 declare_operands("ms.GatherBlockQuantized", "weight indices weight_scale weight_zero")
@@ -138,3 +148,8 @@ def one_hot_factors(n: Call) -> Factors:
 @shape_rule("NonMaxSuppression")
 def suppress(n: Call) -> TensorType:
     return TensorType((n.sizes.fresh(), 3), "int64")
+
+
+@kernel("Scatter")
+def scatter_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    return by_reference(replace(n, type="ScatterElements", opset=11), arrays)

@@ -7,11 +7,20 @@ from ffcli.ir import dim
 from ffcli.ir.dim import Dim, Expr, product
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
+from ffcli.ir.piece import Piece
 from ffcli.ir.tensor import Element, Shape, TensorType, axis_indices, with_size
 from ffcli.ir.values import is_small, to_array
-from ffcli.lazy import np
+from ffcli.lazy import Array, np
 from ffcli.ops.movement import Broadcast, Concat, Pad, Slice, Split, Tril, Triu, slice_length
-from ffcli.ops.onnx.call import Call, Unknown, equivalent, factor_rule, known, shape_rule
+from ffcli.ops.onnx.call import (
+    Call,
+    Unknown,
+    equivalent,
+    factor_rule,
+    known,
+    shape_rule,
+    torch_kernel,
+)
 from ffcli.ops.onnx.operands import declare_operands
 from ffcli.ops.reshaping import Flatten, Reshape, Squeeze, Unsqueeze
 
@@ -201,6 +210,11 @@ def tile(n: Call) -> TensorType:
 def tile_factors(n: Call) -> Factors:
     x = words(n.rank(), [axis for axis, times in enumerate(n.elements(1)) if times != 1])
     return Factors(spec([x, ["_"]], [x]), linear=[[0]])
+
+
+@torch_kernel("Tile")
+def tile_pytorch(n: Call, at: Piece, x: Array, repeats: Array) -> Array:
+    return x.repeat(repeats.tolist())
 
 
 @equivalent("Trilu")

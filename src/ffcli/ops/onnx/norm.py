@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
 from ffcli.ir import dim
 from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.op import Op, make_op
+from ffcli.ir.piece import Piece
 from ffcli.ir.tensor import Shape, TensorType, spell_shape
+from ffcli.lazy import Array, F, np
 from ffcli.ops.norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm
-from ffcli.ops.onnx.call import Call, along_batch, dtype_of, equivalent, factor_rule, shape_rule
+from ffcli.ops.onnx.call import (
+    Call,
+    along_batch,
+    dtype_of,
+    equivalent,
+    factor_rule,
+    kernel,
+    shape_rule,
+    torch_kernel,
+)
+from ffcli.ops.onnx.onnxruntime import Unsupported
 from ffcli.ops.onnx.operands import declare_operands
+from ffcli.ops.onnx.running import by_operator, by_reference
 
 _ACROSS_AXES = "LayerNormalization RMSNormalization SimplifiedLayerNormalization"
 _SKIPPING = "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization"
@@ -128,3 +145,55 @@ def embed_and_norm(n: Call) -> list[TensorType]:
 @factor_rule("ms.EmbedLayerNormalization")
 def embed_factors(n: Call) -> Factors:
     return along_batch(n, {0: 0, 1: 0, 7: 0, 8: 0}, [(3, 0), (1, 0), (3, 0)])
+
+
+@kernel("Softmax LogSoftmax Hardmax")
+def softmax_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    """Before opset 13 these act on all the dimensions from `axis` on, and the default is 1."""
+    if n.opset >= 13:
+        return by_reference(n, arrays)
+    x, axis = arrays[0], n.axis(1)
+    rows = x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+    return [by_reference(replace(n.changed(axis=-1), opset=13), [rows])[0].reshape(x.shape)]
+
+
+@torch_kernel("Softmax LogSoftmax Hardmax")
+def softmax_pytorch(n: Call, at: Piece, x: Array) -> Array:
+    """Softmax, LogSoftmax and Hardmax. Before opset 13 they run over all the dimensions from `axis` on."""
+    if n.opset < 13:
+        rows, axis = x.flatten(n.get("axis", 1)), -1
+    else:
+        rows, axis = x, n.get("axis", -1)
+    if n.kind == "Hardmax":
+        y = (0 * rows.sign()).scatter(axis, rows.argmax(axis, keepdim=True), 1)  # its gradient is zero
+    else:
+        y = rows.softmax(axis) if n.kind == "Softmax" else rows.log_softmax(axis)
+    return y.reshape(x.shape)
+
+
+@kernel("GroupNormalization")
+def group_norm_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    """Before opset 21, the scale and the bias have an element for each group."""
+    x, scale, bias = arrays
+    repeats = x.shape[1] // len(scale)
+    op = make_op("group_norm", {"num_groups": n["num_groups"], "eps": n.get("epsilon", 1e-5)})
+    return by_operator(op, [x, np.repeat(scale, repeats).astype(x.dtype), np.repeat(bias, repeats).astype(x.dtype)])
+
+
+@kernel("BatchNormalization")
+def batch_norm_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    """Before opset 14, a node trains if it has more than one output. With `spatial` 0, weights vary by position."""
+    if n.opset >= 14:
+        return by_reference(n, arrays)
+    if n.outputs != (0,):
+        raise Unsupported(f"the onnx package cannot run BatchNormalization in training mode in opset {n.opset}")
+    x = arrays[0]
+    scale, bias, mean, variance = (w.reshape(*w.shape, *[1] * (x.ndim - 1 - w.ndim)) for w in arrays[1:])
+    return [((x - mean) / np.sqrt(variance + n.get("epsilon", 1e-5)) * scale + bias).astype(x.dtype)]
+
+
+@torch_kernel("LRN")
+def lrn_pytorch(n: Call, at: Piece, x: Array) -> Array:
+    """An even window reaches further ahead in ONNX, and further back in PyTorch."""
+    constants = n.get("alpha", 1e-4), n.get("beta", 0.75), n.get("bias", 1.0)
+    return F.local_response_norm(x.flip(1), n["size"], *constants).flip(1)

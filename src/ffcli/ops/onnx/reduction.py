@@ -14,6 +14,7 @@ _OTHERS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare"
 
 declare_operands(f"{_OURS} {_OTHERS}", "x axes")
 declare_operands("CumSum CumProd", "x axis")
+declare_operands("ArgMax ArgMin", "x")
 declare_operands("TopK", "x k")
 
 

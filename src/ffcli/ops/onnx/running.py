@@ -4,34 +4,31 @@ No one library does that. onnxruntime is not in the base install, and lacks some
 package's reference gives old opsets the newest meaning, and ignores some attributes. So a node goes to the
 first of these that takes it:
 
-1. this module, for subgraphs and random numbers;
+1. its `runner`, for subgraphs and random numbers;
 2. the operator of ours that means the same, now that every size and setting is known;
 3. onnxruntime, if it is installed;
-4. `ffcli.ops.onnx.kernels`, for the operators that the reference gets wrong;
+4. its `kernel`, if it is one of those that the reference gets wrong;
 5. the reference.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ffcli.errors import CannotRun, Error
-from ffcli.ir.dtype import numpy_dtype
-from ffcli.ir.piece import Piece, Region
+from ffcli.errors import CannotRun
+from ffcli.ir.dtype import is_float, numpy_dtype
+from ffcli.ir.op import Op
+from ffcli.ir.piece import LEFT_OUT, Piece, Region
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import OMITTED, UNKNOWN, TensorType
 from ffcli.ir.values import is_small, to_array, to_value
 from ffcli.lazy import Array, np
 from ffcli.ops.onnx import onnxruntime, rules
-from ffcli.ops.onnx.call import Call, Rules, dtype_of
-from ffcli.ops.onnx.standard import inner_call
-from ffcli.text import quote
-
-#: A Loop that has not ended by then is taken never to.
-MAX_ITERATIONS = 100_000
+from ffcli.ops.onnx.call import Call, kernel, runner, torch_kernel, wrong_in_onnxruntime
+from ffcli.ops.onnx.onnxruntime import Unsupported
+from ffcli.ops.onnx.standard import node_of, schema_of
 
 #: The operators whose outputs' sizes depend on the values that they select from.
 _SELECTING = ("NonZero", "Compress", "Unique", "NonMaxSuppression", "StringSplit", "StringNormalizer")
@@ -40,8 +37,6 @@ _PLAIN = frozenset(
     "Cast CastLike Constant ConstantOfShape DequantizeLinear Expand GatherND Identity Max Min Mod NonZero Range "  # noqa: SIM905
     "ScatterND Size Sum Tile Xor".split()
 )
-
-_own: Rules[Callable[[Call, Piece, Sequence[Array]], Sequence[Array]]] = Rules()
 
 
 def settled(n: Call, outputs: Sequence[TensorType]) -> Sequence[TensorType]:
@@ -59,16 +54,19 @@ def settled(n: Call, outputs: Sequence[TensorType]) -> Sequence[TensorType]:
 def run(n: Call, arrays: Sequence[Array], at: Piece | None = None) -> tuple[Array, ...]:
     """The node's outputs. Operands and results are in their own types, and a sequence is a list."""
     n = replace(n, operands=list(map(_type_of, arrays)), sizes=Sizes())
-    at = at or Piece((), ())
-    arrays = _for_a_piece(n, at, arrays)
     try:
-        if n.kind in _own.by_kind:
-            results = _own.by_kind[n.kind](n, at, arrays)
+        if n.kind in runner.by_kind:
+            results = runner.by_kind[n.kind](n, at or Piece((), ()), arrays)
         else:
-            results = _by_equivalent(n, arrays) or _by_library(n, arrays)
+            results = by_libraries(n, arrays)
         return tuple(results[place] for place in n.outputs)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise CannotRun(f"{n.kind} cannot be computed: {error}") from None
+
+
+def by_libraries(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    """All of an operator's outputs up to the node's last, from the first of steps 2 to 5 that takes it."""
+    return _by_equivalent(n, arrays) or _by_onnxruntime_or_numpy(n, arrays)
 
 
 def _type_of(array: Array) -> TensorType:
@@ -80,35 +78,18 @@ def _type_of(array: Array) -> TensorType:
     return tensor._replace(value=to_value(array, tensor.dtype)) if is_small(tensor) else tensor
 
 
-def _for_a_piece(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
-    """A Resize is given the sizes of its whole output, but a task makes only a piece of that."""
-    by_sizes = n.kind == "Resize" and n.has(3) and np.size(arrays[3])
-    if not by_sizes or not at.outputs or at.output.size == at.output.logical:
-        return arrays
-    return [*arrays[:3], np.take(at.output.size, n.get("axes", range(len(at.output.size))))]
-
-
 def _by_equivalent(n: Call, arrays: Sequence[Array]) -> Sequence[Array] | None:
     if n.type == "Constant" or not all(x is None or (isinstance(x, np.ndarray) and x.size) for x in arrays):
         return None
     if (op := rules.equivalent_of(n)) is None:
         return None
-    from ffcli.ops.onnx.kernels import by_operator
-
     return by_operator(op, op.operands_among(arrays))
 
 
-def _suits_onnxruntime(n: Call) -> bool:
-    """It pads a dilated pool as if there were no dilation, against the specification and ONNX's own tests."""
-    pads_to_fit = n.type.endswith("Pool") and n.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
-    return n.kind not in _PLAIN and not (pads_to_fit and max(n.get("dilations") or [1]) > 1)
-
-
-def _by_library(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
-    from ffcli.ops.onnx.kernels import by_reference, kernel
-
+def _by_onnxruntime_or_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    is_wrong = n.kind in wrong_in_onnxruntime.by_kind and wrong_in_onnxruntime.by_kind[n.kind](n)
     refusal = None
-    if _suits_onnxruntime(n) and onnxruntime.is_installed():
+    if n.kind not in _PLAIN and not is_wrong and onnxruntime.is_installed():
         try:
             return onnxruntime.run(n, arrays)
         except CannotRun as error:
@@ -124,114 +105,58 @@ def _by_library(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     return onnxruntime.run(n, arrays)
 
 
-def _subgraph(n: Call, attribute: str, at: Piece, arrays: Sequence[Array]) -> Callable[..., list[Array]]:
-    """One of a node's subgraphs, as a function from its inputs to its outputs."""
-    graph: Mapping[str, Any] = n[attribute]["graph"]
-    outer = dict(zip(n.captures, arrays[len(arrays) - len(n.captures) :], strict=True))
-
-    def call(*arguments: Array) -> list[Array]:
-        known = {"": None, **outer, **dict(zip(graph["inputs"], arguments, strict=True))}
-        for node in graph["nodes"]:
-            operands = [known[name] for name in (*node["inputs"], *node.get("captures", ()))]
-            try:
-                results = run(inner_call(node, (), n), operands, Piece((), (), at.random))
-            except Error as error:
-                raise error.within(f"{attribute}: node {quote(node['name'])}") from None
-            known.update(zip(filter(None, node["outputs"]), results, strict=True))
-        return [known[name] for name in graph["outputs"]]
-
-    return call
+def by_operator(op: Op, arrays: Sequence[Array]) -> list[Array]:
+    """The outputs of an operator of ours, in their own types."""
+    types = [OMITTED if x is None else TensorType(x.shape, x.dtype.name.replace("object", "string")) for x in arrays]
+    outputs = op.infer(Sizes(), types)
+    at = Piece([LEFT_OUT if t is OMITTED else Region.of(t) for t in types], list(map(Region.of, outputs)))
+    wide = [x.astype(float) if is_float(t.dtype) else x for x, t in zip(arrays, types, strict=True)]
+    result = op.numpy(at, *wide)
+    results = result if isinstance(result, tuple) else (result,)
+    return [np.asarray(y).astype(numpy_dtype(t.dtype)) for y, t in zip(results, outputs, strict=True)]
 
 
-def _uncaptured(n: Call, arrays: Sequence[Array]) -> list[Array]:
-    return list(arrays[: len(arrays) - len(n.captures)])
+def by_reference(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    """All of an operator's outputs up to the node's last, from the onnx package."""
+    from onnx import helper
+    from onnx.reference import ReferenceEvaluator
+
+    feeds = {f"x{index}": array for index, array in enumerate(arrays) if array is not None}
+    try:
+        # The reference takes a missing attribute's default from the newest opset.
+        node = node_of(replace(n, attributes={**_defaults(n), **n.attributes}))
+        inputs, outputs = (list(map(helper.make_empty_tensor_value_info, side)) for side in (feeds, node.output))
+        graph = helper.make_graph([node], "node", inputs, outputs)
+        return list(ReferenceEvaluator(graph, opsets={n.domain: n.opset}).run(None, feeds))
+    except NotImplementedError:
+        raise Unsupported(f"the onnx package has no reference for {n.kind} as it is used here") from None
+    except Exception as error:  # the reference has no exception of its own
+        cause = str(error).strip().split("\n")[0][:200]
+        raise CannotRun(f"the onnx package cannot run {n.kind}: {cause}") from None
 
 
-@_own("If")
-def _branch(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
-    return _subgraph(n, "then_branch" if arrays[0].item() else "else_branch", at, arrays)()
+def _defaults(n: Call) -> dict[str, Any]:
+    from onnx import AttributeProto, helper
+
+    found = {}
+    for name, attribute in getattr(schema_of(n.domain, n.type, n.opset), "attributes", {}).items():
+        if attribute.default_value.type in (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING):
+            found[name] = helper.get_attribute_value(attribute.default_value)
+    return found
 
 
-@_own("Loop")
-def _loop(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
-    body = _subgraph(n, "body", at, arrays)
-    limit, condition, *carried = [*_uncaptured(n, arrays), None, None][: max(2, len(arrays) - len(n.captures))]
-    going = np.array(True) if condition is None else condition
-    scanned = []
-    for count in itertools.count() if limit is None else range(limit.item()):
-        if not going.item():
-            break
-        if count == MAX_ITERATIONS:
-            raise CannotRun(f"the loop has not ended after {MAX_ITERATIONS:,} iterations")
-        going, *results = body(np.array(count, np.int64), going, *carried)
-        carried, rest = results[: len(carried)], results[len(carried) :]
-        scanned.append(rest)
-    if scanned:
-        return [*carried, *map(np.stack, zip(*scanned, strict=True))]
-    # With no iteration to show them, the shapes of what is stacked come from inference.
-    types = rules.infer(replace(n, outputs=tuple(range(len(n["body"]["graph"]["outputs"]) - 1))))[len(carried) :]
-    shapes = [[size if isinstance(size, int) else 0 for size in tensor.shape or (0,)] for tensor in types]
-    return [*carried, *(np.zeros(s, numpy_dtype(t.dtype or "float32")) for s, t in zip(shapes, types, strict=True))]
+def optional(arrays: Sequence[Array], index: int) -> Array:
+    """An operand, or None if it is left out or empty."""
+    return arrays[index] if index < len(arrays) and arrays[index] is not None and arrays[index].size else None
 
 
-@_own("Scan")
-def _scan(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
-    body, operands = _subgraph(n, "body", at, arrays), _uncaptured(n, arrays)
-    if n.opset >= 9:
-        return _scan_sample(n, body, operands)
-    if operands[0] is not None and (operands[0] != operands[-1].shape[1]).any():
-        raise CannotRun("a Scan of opset 8 cannot be run on sequences of several lengths")
-    samples = [_scan_sample(n, body, [np.asarray(x) for x in sample]) for sample in zip(*operands[1:], strict=True)]
-    return list(map(np.stack, zip(*samples, strict=True)))
+def output_shape(n: Call) -> tuple[int, ...]:
+    """The shape of the first output, on the arrays that the node is being run on."""
+    return Region.of(rules.infer(replace(n, outputs=(0,)))[0]).size
 
 
-def _scan_sample(n: Call, body: Callable[..., list[Array]], operands: Sequence[Array]) -> list[Array]:
-    count = len(operands) - n["num_scan_inputs"]
-    carried, sequences = list(operands[:count]), []
-    axes, backwards = n.get("scan_input_axes"), n.get("scan_input_directions") or n.get("directions")
-    for index, x in enumerate(operands[count:]):
-        x = np.moveaxis(x, axes[index] if axes else 0, 0)
-        sequences.append(x[::-1] if backwards and backwards[index] else x)
-    steps = []
-    for items in zip(*sequences, strict=True):
-        results = body(*carried, *map(np.asarray, items))
-        carried = results[:count]
-        steps.append(results[count:])
-    axes, backwards = n.get("scan_output_axes"), n.get("scan_output_directions")
-    for index, items in enumerate(zip(*steps, strict=True)):
-        carried.append(np.stack(items[::-1] if backwards and backwards[index] else items, axes[index] if axes else 0))
-    return carried
-
-
-@_own("SequenceMap")
-def _sequence_map(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
-    body, operands = _subgraph(n, "body", at, arrays), _uncaptured(n, arrays)
-    rows = [body(*(x[i] if isinstance(x, list) else x for x in operands)) for i in range(len(operands[0]))]
-    return [[row[place] for row in rows] for place in range(len(n["body"]["graph"]["outputs"]))]
-
-
-@_own("Dropout")
-def _dropout(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
-    x, (ratio, training) = arrays[0], [*arrays[1:], None, None][:2]
-    rate = 0.0 if training is None or not training.item() else 0.5 if ratio is None else float(ratio.item())
-    region = at.output if at.outputs and at.output.size == x.shape else Region.whole(x.shape, "")
-    mask = at.kept(rate, region)
-    return [at.dropout(x, rate, region).astype(x.dtype), mask if n.opset >= 10 else mask.astype(x.dtype)]
-
-
-@_own("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
-def _random(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
-    """The numbers come from the run's generator, so that two models can be given the same."""
-    random = at.random() if at.random else np.random.default_rng(0)
-    shape = arrays[0].shape if arrays else n["shape"]
-    usual = "int32" if n.type == "Multinomial" else n.dtype() if arrays else "float32"
-    if n.type == "Multinomial":  # by the Gumbel-max trick
-        noise = random.gumbel(size=(shape[0], n.get("sample_size", 1), shape[1]))
-        drawn = np.argmax(arrays[0][:, None] + noise, -1)
-    elif n.type == "Bernoulli":
-        drawn = random.random(shape) < arrays[0]
-    elif "Normal" in n.type:
-        drawn = n.get("mean", 0.0) + n.get("scale", 1.0) * random.standard_normal(shape)
-    else:
-        drawn = n.get("low", 0.0) + (n.get("high", 1.0) - n.get("low", 0.0)) * random.random(shape)
-    return [np.asarray(drawn).astype(numpy_dtype(dtype_of(n["dtype"]) if n.get("dtype") else usual))]
+def differentiable(n: Call, at: Piece, *operands: Array) -> Array:
+    """The node's first output as a PyTorch tensor, through which a gradient flows."""
+    if n.kind not in torch_kernel.by_kind:
+        raise CannotRun(f"the ONNX operator {n.kind} has no gradient here", hint="use --backend numpy")
+    return torch_kernel.by_kind[n.kind](n, at, *operands)

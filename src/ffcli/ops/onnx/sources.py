@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ffcli.ir import ratio
 from ffcli.ir.dim import Expr, ceil_divide, product
-from ffcli.ir.dtype import is_float, to_dtype
+from ffcli.ir.dtype import is_float, numpy_dtype, to_dtype
 from ffcli.ir.op import Op
+from ffcli.ir.piece import Piece
 from ffcli.ir.tensor import TensorType
 from ffcli.ir.values import MAX_ELEMENTS, is_symbolic
-from ffcli.lazy import np
+from ffcli.lazy import Array, np
 from ffcli.ops.constant import Constant
-from ffcli.ops.onnx.call import Call, dtype_of, equivalent, known, shape_rule
+from ffcli.ops.onnx.call import (
+    Call,
+    dtype_of,
+    equivalent,
+    known,
+    runner,
+    shape_rule,
+)
 from ffcli.ops.onnx.operands import declare_operands
 from ffcli.ops.source import Arange, Full
 
@@ -94,3 +103,21 @@ def like(n: Call) -> TensorType:
 @shape_rule("HannWindow HammingWindow BlackmanWindow")
 def window(n: Call) -> TensorType:
     return TensorType(n.sizes_in(0), dtype_of(n.get("output_datatype", 1)))
+
+
+@runner("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
+def run_random(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+    """The numbers come from the run's generator, so that two models can be given the same."""
+    random = at.random() if at.random else np.random.default_rng(0)
+    shape = arrays[0].shape if arrays else n["shape"]
+    usual = "int32" if n.type == "Multinomial" else n.dtype() if arrays else "float32"
+    if n.type == "Multinomial":  # by the Gumbel-max trick
+        noise = random.gumbel(size=(shape[0], n.get("sample_size", 1), shape[1]))
+        drawn = np.argmax(arrays[0][:, None] + noise, -1)
+    elif n.type == "Bernoulli":
+        drawn = random.random(shape) < arrays[0]
+    elif "Normal" in n.type:
+        drawn = n.get("mean", 0.0) + n.get("scale", 1.0) * random.standard_normal(shape)
+    else:
+        drawn = n.get("low", 0.0) + (n.get("high", 1.0) - n.get("low", 0.0)) * random.random(shape)
+    return [np.asarray(drawn).astype(numpy_dtype(dtype_of(n["dtype"]) if n.get("dtype") else usual))]

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from ffcli.errors import Error
 from ffcli.ir.dim import Dim, ceil_divide, product
 from ffcli.ir.factors import Factors
-from ffcli.ir.op import Op, need_rank
+from ffcli.ir.op import Op, make_op, need_rank
 from ffcli.ir.tensor import Shape, TensorType
+from ffcli.lazy import Array, np
 from ffcli.ops.convolution import Conv, ConvTranspose
-from ffcli.ops.onnx.call import Call, along_batch, equivalent, factor_rule, integers, mac_rule, shape_rule
+from ffcli.ops.onnx.call import (
+    Call,
+    along_batch,
+    equivalent,
+    factor_rule,
+    integers,
+    kernel,
+    mac_rule,
+    shape_rule,
+    wrong_in_onnxruntime,
+)
 from ffcli.ops.onnx.operands import declare_operands, place_of
+from ffcli.ops.onnx.running import by_operator, optional, output_shape
 from ffcli.ops.pooling import AvgPool, MaxPool
 from ffcli.ops.reduction import ReduceMax, ReduceMean
 from ffcli.ops.window import Sweep
@@ -182,3 +197,100 @@ def window_factors(n: Call) -> Factors:
     """MaxPool's indices count through the whole batch, so with them it does not split."""
     batched = {"DeformConv": (0, 2, 4), "FusedConv": (0, 3)}.get(n.type, (0,))
     return along_batch(n, dict.fromkeys(batched, 0), [(n.rank(), 0)])
+
+
+@kernel("GlobalLpPool")
+def global_lp_pool_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    x, p = arrays[0], n.get("p", 2)
+    return [((np.abs(x) ** p).sum(tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)).astype(x.dtype)]
+
+
+def _steps(n: Call, sizes: Sequence[int]) -> list[tuple[int, int, int]]:
+    """For each spatial dimension of a kernel of these sizes: the stride, the dilation and the kernel's reach."""
+    strides, dilations = (n.get(name) or (1,) * len(sizes) for name in ("strides", "dilations"))
+    return [(s, d, d * (k - 1) + 1) for k, s, d in zip(sizes, strides, dilations, strict=True)]
+
+
+def _pads(n: Call, totals: Sequence[int]) -> list[tuple[int, int]]:
+    """The padding before and after each spatial dimension. `totals` are what `auto_pad` would share out."""
+    auto = n.get("auto_pad", "NOTSET")
+    if auto == "SAME_UPPER":
+        return [(total // 2, total - total // 2) for total in totals]
+    if auto == "SAME_LOWER" or n.get("output_shape"):
+        return [(total - total // 2, total // 2) for total in totals]
+    pads = (auto != "VALID" and n.get("pads")) or (0,) * 2 * len(totals)
+    return list(zip(pads[: len(totals)], pads[len(totals) :], strict=True))
+
+
+def _sliding_pads(n: Call, space: Sequence[int], sizes: Sequence[int]) -> list[tuple[int, int]]:
+    totals = []
+    for size, (stride, _, reach) in zip(space, _steps(n, sizes), strict=True):
+        totals.append(max(0, (math.ceil(size / stride) - 1) * stride + reach - size))
+    return _pads(n, totals)
+
+
+def _padded(x: Array, pads: Sequence[tuple[int, int]], fill: float = 0) -> Array:
+    """Negative padding crops."""
+    x = np.pad(x, [(0, 0), (0, 0), *((max(a, 0), max(b, 0)) for a, b in pads)], constant_values=fill)
+    return x[(..., *(slice(max(-a, 0), min(b, 0) or None) for a, b in pads))]
+
+
+@kernel("Conv")
+def conv_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    x, weight, bias = arrays[0], arrays[1], optional(arrays, 2)
+    stride, dilation, _ = zip(*_steps(n, weight.shape[2:]), strict=True)
+    window = {"kernel": weight.shape[2:], "stride": stride, "dilation": dilation, "use_bias": bias is not None}
+    op = make_op("conv", {"out_channels": len(weight), "groups": n.get("group", 1), **window})
+    x = _padded(x, _sliding_pads(n, x.shape[2:], weight.shape[2:]))
+    return by_operator(op, [x, weight] if bias is None else [x, weight, bias])
+
+
+@kernel("ConvTranspose")
+def conv_transpose_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    """The whole result, with no padding, is cropped or extended to the output's shape."""
+    x, weight, bias = arrays[0], arrays[1], optional(arrays, 2)
+    stride, dilation, _ = zip(*_steps(n, weight.shape[2:]), strict=True)
+    groups = n.get("group", 1)
+    window = {"kernel": weight.shape[2:], "stride": stride, "dilation": dilation, "use_bias": False}
+    op = make_op("conv_transpose", {"out_channels": weight.shape[1] * groups, "groups": groups, **window})
+    (y,) = by_operator(op, [x, weight])
+    wanted, extras = output_shape(n)[2:], n.get("output_padding") or (0,) * len(stride)
+    totals = [max(0, whole + extra - size) for whole, extra, size in zip(y.shape[2:], extras, wanted, strict=True)]
+    starts = [before for before, _ in _pads(n, totals)]
+    y = _padded(y, [(-a, size + a - whole) for a, size, whole in zip(starts, wanted, y.shape[2:], strict=True)])
+    return [y if bias is None else y + bias.reshape(-1, *[1] * len(stride))]
+
+
+@kernel("MaxPool AveragePool LpPool")
+def pool_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    x, sizes, space = arrays[0], n["kernel_shape"], output_shape(n)[2:]
+    windows, pads = _steps(n, sizes), _sliding_pads(n, x.shape[2:], sizes)
+    beyond = []  # how far a last window runs past the padding
+    for size, steps, (stride, _, reach), pad in zip(x.shape[2:], space, windows, pads, strict=True):
+        beyond.append((0, max(0, (steps - 1) * stride + reach - size - sum(pad))))
+
+    def seen(array: Array, fill: float, past: float) -> Array:
+        """What each point of the kernel sees, stacked."""
+        array, taps = _padded(_padded(array, pads, fill), beyond, past), []
+        for point in itertools.product(*map(range, sizes)):
+            moves = zip(point, windows, space, strict=True)
+            taps.append(array[(..., *(slice(k * d, k * d + s * (m - 1) + 1, s) for k, (s, d, _), m in moves))])
+        return np.stack(taps)
+
+    wide = x.astype(float)
+    if n.type == "LpPool":
+        return [((seen(np.abs(wide), 0, 0) ** n.get("p", 2)).sum(0) ** (1 / n.get("p", 2))).astype(x.dtype)]
+    if n.type == "AveragePool":
+        counts = seen(np.ones_like(wide[:1, :1]), n.get("count_include_pad", 0), 0).sum(0)
+        return [(seen(wide, 0, 0).sum(0) / counts).astype(x.dtype)]
+    places = np.arange(x.size).reshape(x.shape)
+    if n.get("storage_order"):  # the spatial dimensions count in column-major order
+        places = places.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *range(x.ndim - 1, 1, -1))
+    taps = seen(wide, -math.inf, -math.inf)
+    return [taps.max(0).astype(x.dtype), np.take_along_axis(seen(places, -1, -1), taps.argmax(0)[None], 0)[0]]
+
+
+@wrong_in_onnxruntime("MaxPool AveragePool LpPool")
+def is_dilated_and_padded_to_fit(n: Call) -> bool:
+    """onnxruntime pads such a pool as if there were no dilation, against the specification and ONNX's own tests."""
+    return _same(n) and max(n.get("dilations") or [1]) > 1

@@ -18,7 +18,7 @@ from ffcli.ir.tensor import OMITTED, TensorType
 from ffcli.ir.values import is_small, to_array, to_value
 from ffcli.lazy import Array
 from ffcli.ops.foreign import Onnx
-from ffcli.run.pytorch.interpreter.onnx_kernels import differentiable
+from ffcli.ops.onnx.running import differentiable
 from ffcli.run.pytorch.training import Precision
 from ffcli.run.whole import compute, widened
 

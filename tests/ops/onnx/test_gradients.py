@@ -1,3 +1,5 @@
+"""ONNX operators in a PlanModule: onnxruntime's numbers, with a gradient."""
+
 import json
 
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 from onnx import helper, numpy_helper, save
 
 import ffcli
+from ffcli.errors import CannotRun
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
@@ -33,6 +36,12 @@ CASES = [
     resize("linear", "align_corners"),
     resize("linear", "pytorch_half_pixel"),
     resize("cubic", "half_pixel"),
+    ("Resize", [reals(2, 3, 4, 10), NONE, np.array([1, 1, 1.3, 0.7], np.float32)], {}),
+    (
+        "Resize",
+        [reals(1, 1, 4, 5), np.array([0, 0, 0.2, -0.3, 1, 1, 0.9, 1.2], np.float32), NONE, np.array([1, 1, 3, 6])],
+        {"mode": "linear", "coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 7.0},
+    ),
     ("RotaryEmbedding", [reals(2, 3, 5, 8), reals(2, 5, 4), reals(2, 5, 4)], {}),
     (
         "RotaryEmbedding",
@@ -92,7 +101,7 @@ def test_an_operator_has_the_meaning_of_its_opset(tmp_path, kind, arrays, attrib
 
 
 def test_an_onnx_node_that_an_older_release_saved_runs_as_the_operator_of_ours(tmp_path):
-    einsum = {"op_type": "Einsum", "opset": 17, "attributes": {"equation": "ij,kj->ik"}}
+    einsum = {"type": "Einsum", "opset": 17, "attributes": {"equation": "ij,kj->ik"}}
     nodes = [
         {"name": "x", "op": "input", "attrs": {"shape": [2, 3]}},
         {"name": "y", "op": "onnx", "inputs": ["x", "x"], "attrs": einsum},
@@ -102,3 +111,8 @@ def test_an_onnx_node_that_an_older_release_saved_runs_as_the_operator_of_ours(t
     found = PlanModule(ffcli.load(path))(x)
     assert found.requires_grad
     torch.testing.assert_close(found, x @ x.T)
+
+
+def test_an_operator_with_no_gradient_is_refused(tmp_path):
+    with pytest.raises(CannotRun, match="Det has no gradient"):
+        run(tmp_path / "m.onnx", "Det", [reals(2, 3, 3)], {})
