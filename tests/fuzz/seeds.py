@@ -40,6 +40,43 @@ _ONNX = [
     <domain: "custom", opset_import: ["" : 20]> Twice (v) => (r) { r = Add(v, v) }""",
 ]
 
+_EXPERTS = cases.LLAMA | {"num_experts_per_tok": 2}
+_DEEPSEEK = _EXPERTS | {"moe_intermediate_size": 8, "n_routed_experts": 4, "n_group": 2, "topk_group": 1}
+_DEEPSEEK |= {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 4}
+_DEEPSEEK |= {"first_k_dense_replace": 1, "num_key_value_heads": 4, "n_shared_experts": 1}
+_GEMMA = cases.LLAMA | {"head_dim": 8, "sliding_window": 3, "query_pre_attn_scalar": 5}
+#: The keys that make each built-in small.
+_CONFIGS = {name: settings for name, (settings, _) in cases.SMALL.items()} | {
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    "gemma3": _GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 100.0},
+    "gpt_oss": _EXPERTS | {"num_local_experts": 4, "head_dim": 8, "swiglu_limit": 7.0},
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "phi3": cases.LLAMA | {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 16},
+    "qwen3_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 8, "mlp_only_layers": [0]},
+}
+_MORE_KEYS = {
+    "llama": {
+        "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        "original_max_position_embeddings": 64,
+    },
+    "deepseek_v3": {"rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1.0, "beta_fast": 32}},
+    "phi3": {"rope_scaling": {"type": "longrope", "short_factor": [1, 1.5], "long_factor": [2, 5]}},
+    "qwen3": {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]},
+    "vit": {"id2label": {"0": "cat", "1": "dog"}},
+}
+_COMPRESSED = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 8}
+_QUANTIZATIONS = [
+    {"quant_method": "awq", "bits": 4, "group_size": 8, "modules_to_not_convert": ["gate"]},
+    {"quant_method": "fp8", "weight_block_size": [8, 8], "ignored_layers": ["lm_head"]},
+    {"quant_method": "gptq", "lm_head": True, "modules_in_block_to_quantize": [["mlp.up_proj"]]},
+    {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_use_double_quant": True},
+    {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+    {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]},
+    {"quant_method": "compressed-tensors", "config_groups": {"a": {"targets": ["re:.*proj"], "weights": _COMPRESSED}}},
+]
+
 
 def _encoded(documents):
     return list(dict.fromkeys(json.dumps(document).encode() for document in documents))
@@ -94,6 +131,17 @@ def dimensions(wide):
     return [text.encode() for text in (*sizes, "n == 2*m", "n % 4 == 0", "n + m <= 1024", "n*k >= m//2")]
 
 
+def constraints(wide):
+    texts = [
+        "n == m or n == 1 or m == 1",
+        "n % 4 == 0 or n <= 2",
+        "n == min(n, 5) or n == 1",
+        "n == 2*(n//2) or n//2 == 0",
+        "max(n, 3) == m + 1 or n*m >= 12 or (n + 1) % 3 == 2",
+    ]
+    return [text.encode() for text in texts]
+
+
 def graphs(wide):
     """Each complete, and with its outputs left out, which lets a changed attribute through to the shape rule."""
     made = list(_graphs(wide))
@@ -145,8 +193,8 @@ def rules(wide):
 def machines(wide):
     partial = {"preset": "gb200", "devices": 8, "link_domain": 4, "inter_node": {"bandwidth": 1e9}}
     calibrated = {"preset": "h100:8", "curves": preset_machine("l40s:1").resolved_curves.model_dump()}
-    presets = (preset_machine(f"{name}:8").model_dump() for name in PRESETS)
-    return _encoded([_example("machine.json"), partial, calibrated, *presets])
+    presets = ({"preset": f"8x{name}", "flops": 1e14, "intra_node": {"latency": 1e-6}} for name in PRESETS)
+    return _encoded([_example("machine.json"), preset_machine("a100:8").model_dump(), partial, calibrated, *presets])
 
 
 @cache
@@ -171,20 +219,63 @@ def _with_constants(case):
     for value, array in list(zip(case.model.graph.input, case.data_sets[0][0], strict=False))[1:]:
         if isinstance(array, np.ndarray) and array.size <= 8:
             case.model.graph.initializer.append(numpy_helper.from_array(array, value.name))
+            case.model.graph.input.remove(value)
     return case.model
 
 
 def configs(wide):
-    rope = {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}}
-    extras = {"llama": rope | {"original_max_position_embeddings": 64}, "vit": {"id2label": {"0": "cat", "1": "dog"}}}
-    extras["qwen3"] = {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}
-    return _encoded(
+    """A small model of each family, and some of them under each method of quantization."""
+    plain = [
         {"model_type": kind, "architectures": [next(iter(family.classes))], "torch_dtype": "float16"}
         | family.defaults
-        | cases.SMALL[family.model][0]
-        | extras.get(kind, {})
+        | _CONFIGS[family.model]
+        | _MORE_KEYS.get(kind, {})
         for kind, family in hugging_face_families().items()
-    )
+    ]
+    quantized = [
+        config | {"quantization_config": method} for config, method in zip(plain, _QUANTIZATIONS, strict=False)
+    ]
+    return _encoded([*plain, *quantized])
+
+
+def safetensors_files(wide):
+    import ml_dtypes
+    import numpy as np
+    from safetensors.numpy import save
+
+    types = (np.float32, np.float16, ml_dtypes.bfloat16)
+    weights = [node.outputs[0] for node in safetensors_subject().nodes if node.op.name == "weight"]
+    return [save({t.name: np.ones(t.shape, dtype) for t in weights}, {"format": "pt"}) for dtype in types]
+
+
+@cache
+def safetensors_subject():
+    """The model that the safetensors files have values for."""
+    return graph_of(lambda b, x: b.linear(b.linear(x, 3, name="up"), 2, name="down"), x=[1, 2])
+
+
+def models_with_weights(wide):
+    """ONNX files with a tensor in each place that can hold one, large enough that a graph would not keep it."""
+    import numpy as np
+    import onnx
+    from onnx import helper, numpy_helper
+
+    def tensor(name):
+        return numpy_helper.from_array(np.ones((33, 32), np.int8), name)
+
+    def constant(name):
+        return helper.make_node("Constant", [], [name], value=tensor(name))
+
+    made = [onnx.ModelProto.FromString(data) for data in models(False)]
+    made[0].graph.initializer.extend([tensor("stored"), tensor("elsewhere")])
+    onnx.external_data_helper.set_external_data(made[0].graph.initializer[-1], "input", 0, 33 * 32)
+    made[0].graph.initializer[-1].ClearField("raw_data")
+    made[1].graph.node.insert(0, constant("constant"))
+    values, places = numpy_helper.from_array(np.ones(2, "f"), "sparse"), numpy_helper.from_array(np.array([1, 7]))
+    made[1].graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [40, 40]))
+    made[2].graph.node[0].attribute[0].g.initializer.append(tensor("inner"))
+    made[2].functions[0].node.insert(0, constant("local"))
+    return [model.SerializeToString() for model in made]
 
 
 def dags(wide):

@@ -3,11 +3,13 @@
 import ast
 import json
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import NamedTuple
+from unittest import mock
 
 import ffcli
+from ffcli.builder.binding import bind
 from ffcli.formats.graph_file import read_graph
 from ffcli.formats.json_text import parse_json
 from ffcli.formats.machine_file import load_machine
@@ -15,8 +17,12 @@ from ffcli.formats.rules_file import load_rules
 from ffcli.formats.source import Source
 from ffcli.formats.sp_result import write_sp_result
 from ffcli.formats.structure import load_structure
+from ffcli.formats.summary_file import summary
+from ffcli.formats.weights import read_weights, with_weights
+from ffcli.ir.constraints import simplest
 from ffcli.ir.dim_syntax import to_constraint, to_dim
 from ffcli.ir.sizes import Sizes
+from ffcli.ir.solutions import restated
 from ffcli.rewrite.rule import lines_of
 from ffcli.rewrite.substitute import apply_rules
 from tests.formats.pytorch import archives
@@ -60,8 +66,42 @@ def check_dimension(path):
         assert again == value, "reads back as another size"
 
 
+def check_constraint(path):
+    """Python itself says which sizes meet a constraint. `--dim`, and its simpler forms, must say the same."""
+    text = path.read_bytes().decode(errors="surrogatepass")
+    source = {"name": "x", "op": "input", "attrs": {"shape": ["n", "m", "k"]}}
+    graph = read_graph({"nodes": [source], "constraints": [text]})
+    _reads_back(graph)
+    condition = to_constraint(text)
+    if not condition.symbols <= {"n", "m", "k"}:
+        return
+    forms = [[simplest(condition)], *([restated([condition])] if len(condition.symbols) == 1 else [])]
+    for sizes in ({"n": n, "m": m, "k": k} for n, m, k in [(1, 1, 1), (2, 5, 3), (4, 4, 1), (7, 1, 2), (12, 3, 9)]):
+        with suppress(ZeroDivisionError, NameError, TypeError):  # Python evaluates what ffcli has cancelled
+            expected = bool(eval(text.strip(), {"__builtins__": {"min": min, "max": max}}, dict(sizes)))
+            assert _binds(graph, sizes) == expected, f"--dim differs at {sizes}"
+            for form in forms:
+                assert all(part.substitute(sizes).holds for part in form) == expected, f"{form} differs at {sizes}"
+
+
+def _binds(graph, sizes):
+    try:
+        bind(graph, sizes)
+    except ffcli.Error:
+        return False
+    return True
+
+
 def check_model(path):
     _reads_back(ffcli.load(path))
+
+
+def check_config(path):
+    """As without transformers, which would spend seconds on each mutant that no built-in covers."""
+    with mock.patch("ffcli.formats.hugging_face.reader.find_spec", lambda name: None):
+        graph = ffcli.load(path)
+    _reads_back(graph)
+    summary(graph)
 
 
 def check_plan(path):
@@ -84,6 +124,24 @@ def check_onnx(path):
     path.write_bytes(with_shapes(path.read_bytes(), graph))
     with _own_output():
         ffcli.load(path)
+
+
+def check_wire(path):
+    """A small file is searched for weights to skip, as only large ones usually are, and then they are read."""
+    from ffcli.formats.onnx import wire
+
+    with mock.patch.multiple(wire, _SMALL_FILE=0, _SMALL_MESSAGE=256):
+        graph = ffcli.load(path)
+        found = {name: array.shape for name, array in graph.values.items()}
+    _reads_back(graph)
+    with _own_output():
+        assert found == {name: array.shape for name, array in read_weights(path).items()}, "skipping changes the model"
+
+
+def check_safetensors(path):
+    graph = with_weights(seeds.safetensors_subject(), path)
+    dict(graph.values)
+    ffcli.to_onnx(graph)
 
 
 def archive_seeds(thorough):
@@ -151,19 +209,51 @@ def _onnx_mutator(_):
     return mutate_onnx
 
 
+def _wire_mutator(files):
+    mutate_fields = _onnx_mutator(files)
+    return lambda data, random: random.choice([mutate_bytes, mutate_fields])(data, random)
+
+
+def _safetensors_mutator(files):
+    """The file is the length of a header, the header in JSON, and the data."""
+
+    def parts(data):
+        end = 8 + int.from_bytes(data[:8], "little")
+        return data[8:end], data[end:]
+
+    mutate_header = JsonMutator([parts(file)[0] for file in files], text=_another_type)
+
+    def mutate(data, random):
+        if random.random() < 0.2:
+            return mutate_bytes(data, random)
+        header, rest = parts(data if random.random() < 0.5 else random.choice(files))
+        with suppress(ValueError):
+            header = mutate_header(header, random)
+        return len(header).to_bytes(8, "little") + header + rest
+
+    return mutate
+
+
+def _another_type(text, random):
+    return random.choice(["BOOL", "U8", "F4", "F6_E2M3", "F8_E4M3", "F8_E8M0", "I16", "BF16", "I32", "F64", "C64", ""])
+
+
 _ARCHIVE_DOCUMENTS = (archives.PROGRAM, archives.WEIGHTS, archives.CONSTANTS)
 _LINES = ("match", "where", "replace", "match[]", "where[]", "replace[]")
 
 TARGETS = {
     "dimension": Target(seeds.dimensions, check_dimension, _formula_mutator),
+    "constraint": Target(seeds.constraints, check_constraint, _formula_mutator),
     "graph": Target(seeds.graphs, check_model),
     "plan": Target(seeds.plans, check_plan),
     "v1": Target(seeds.v1_files, check_v1),
     "rules": Target(seeds.rules, check_rules, _rules_mutator),
     "machine": Target(seeds.machines, check_machine),
     "onnx": Target(seeds.models, check_onnx, _onnx_mutator),
+    "wire": Target(seeds.models_with_weights, check_wire, _wire_mutator),
+    "safetensors": Target(seeds.safetensors_files, check_safetensors, _safetensors_mutator),
     "pt2": Target(archive_seeds, check_archive),
     "zip": Target(lambda thorough: [archives.SAMPLE.read_bytes()], check_zip, lambda _: mutate_bytes),
-    "config": Target(seeds.configs, check_model),
+    "config": Target(seeds.configs, check_config),
     "dag": Target(seeds.dags, check_dag),
 }
