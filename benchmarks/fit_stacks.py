@@ -86,7 +86,7 @@ def read_runs(folder):
             graph = prepared(bind(read_config(record["config"], {}), record["dim"]), splits_batch=True)
             search = make_search(graph, machine, Workload().changed(flags))
             choices = search.run(Pins.of(record["pin"])).best.choices
-            yield Run(file, record, machine, search.pricer(choices).step(choices))
+            yield Run(file, record, machine, search.step(choices))
 
 
 def fit(runs):

@@ -52,7 +52,8 @@ def calibrate(
             for done, experiment in enumerate(experiments):
                 progress(done, len(experiments))
                 timings.append(experiment(share))
-            float32 = bench.product("float32", *[bench.side // 2] * 3, share)
+            half = bench.side // 2
+            float32 = bench.product("float32", half, half, half, share)
             link = bench.link(share) if preset is None and bench.count > 1 else None
     except RuntimeError as error:  # PyTorch's class for a device that is full, busy or broken
         cause = str(error).strip().partition("\n")[0]
@@ -149,7 +150,9 @@ class _Bench:
     def experiments(self) -> list[Callable[[float], KernelTiming]]:
         """Functions that each time one kernel for a given number of seconds."""
         # Double the size until a product takes milliseconds, while its operands leave most of the memory free.
-        while 256 * self.side**2 < self.memory and self.product(self.dtype, *[self.side] * 3, 0).seconds < 2e-3:
+        while 256 * self.side**2 < self.memory:
+            if self.product(self.dtype, self.side, self.side, self.side, 0).seconds >= 2e-3:
+                break
             self.side *= 2
         side = self.side
         draw = random.Random(0)

@@ -143,7 +143,7 @@ class Schedule:
                 block, state = self.blocks[kind], self.states[kind]
                 segments += count
                 forward += count * block.forward
-                backward += count * (block.backward + state.accumulating)
+                backward += count * (block.backward + (state.accumulating if self.microbatches > 1 else state.casting))
                 recompute += count * block.recompute
                 loss += count * block.loss
                 collectives += count * (block.forward_collectives + block.backward_collectives)

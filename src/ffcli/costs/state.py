@@ -23,9 +23,11 @@ class StateCost(NamedTuple):
     #: Under FSDP: the bytes of the weights while they are gathered, and of their gradients while those are reduced.
     gathered: float
     reducing: float
-    # Seconds for each microbatch: FSDP's traffic, and adding gradients to their buffers.
+    # Seconds for each microbatch: FSDP's traffic, and moving its gradients to their buffers. That is a cast to the
+    # buffer's type in a step with one microbatch, and an addition in a step with several.
     forward_traffic: float
     backward_traffic: float
+    casting: float
     accumulating: float
     # Seconds once a step: reducing gradients, updating, and gathering the new weights.
     reduction: float
@@ -34,11 +36,11 @@ class StateCost(NamedTuple):
 
 
 def price_state(
-    parameters: Iterable[Parameter], workload: Workload, choices: Choices, hardware: Hardware, *, accumulates: bool
+    parameters: Iterable[Parameter], workload: Workload, choices: Choices, hardware: Hardware
 ) -> StateCost:
-    """The cost of one segment's parameters. `accumulates` says that a step has several microbatches."""
+    """The cost of one segment's parameters."""
     mesh = choices.mesh
-    weights = gradients = optimizer = gathered = reducing = accumulated = updated = 0.0
+    weights = gradients = optimizer = gathered = reducing = cast = accumulated = updated = 0.0
     messages: dict[tuple[str, str, tuple[str, ...]], float] = {}
     for parameter in parameters:
         groups = replication(parameter, choices, mesh)
@@ -51,8 +53,10 @@ def price_state(
             gathered += elements * kept.weight
             reducing += elements * kept.gradient
         width = element_bytes(parameter.dtype)
-        if parameter.trainable and not parameter.is_accumulated_in_place and (accumulates or kept.gradient > width):
-            accumulated += elements * (width + kept.gradient) + (stored.gradients if accumulates else 0)
+        if parameter.trainable and not parameter.is_accumulated_in_place:
+            accumulated += elements * (width + kept.gradient) + stored.gradients
+            if kept.gradient > width:
+                cast += elements * (width + kept.gradient)
         if parameter.is_owned:
             weights += stored.weights
             gradients += stored.gradients
@@ -80,6 +84,7 @@ def price_state(
         reducing=reducing,
         forward_traffic=seconds["forward"],
         backward_traffic=seconds["backward"],
+        casting=hardware.kernels.memory(cast) if cast else 0.0,
         accumulating=hardware.kernels.memory(accumulated) if accumulated else 0.0,
         reduction=seconds["update"],
         update=hardware.kernels.memory(updated) if updated else 0.0,

@@ -20,7 +20,7 @@ def price_step(step: Step, hardware: Hardware) -> Schedule:
     for block in step.examples:
         blocks.append(price_block(block, hardware, step.mesh))
         states.append(
-            price_state(block.parameters, step.workload, step.choices, hardware, accumulates=step.microbatches > 1)
+            price_state(block.parameters, step.workload, step.choices, hardware)
         )
         parameters.append(block.parameters)
     tied = price_tied_weights(step.pipeline, parameters, step.choices, hardware)
@@ -35,5 +35,5 @@ def price_tied_weights(
     for host, _ in pipeline.distinct_hosts if pipeline.tied_weights else ():
         for kind, place, _ in pipeline.hosts[host].tied:
             copy = parameters[kind][place]._replace(is_owned=True)
-            costs[kind, place] = price_state([copy], workload, choices, hardware, accumulates=False)
+            costs[kind, place] = price_state([copy], workload, choices, hardware)
     return costs

@@ -64,10 +64,7 @@ def route(have: Layout, want: Layout, order: tuple[str, ...]) -> tuple[Transitio
     transitions = []
     while have != want:
         possible = list(_possible_transitions(have, want, order))
-        if possible:
-            transition = min(possible, key=_urgency)
-        else:
-            transition = _way_out(have, want)
+        transition = min(possible, key=_urgency) if possible else _way_out(have, want)
         transitions.append(transition)
         have = _after(have, transition, order)
     return tuple(transitions)

@@ -16,7 +16,7 @@ from ffcli.ops.attention import Attending
 from ffcli.parallel.routes import is_padded_weight
 from ffcli.render.terminal import Columns, Facts, paragraph
 from ffcli.search.adaptation import REPEATED
-from ffcli.search.search import Candidate
+from ffcli.search.candidates import Candidate
 from ffcli.step.choices import Choices
 from ffcli.step.mesh import TENSOR
 from ffcli.step.workload import Workload

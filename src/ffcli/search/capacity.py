@@ -19,7 +19,8 @@ from ffcli.costs.machine import MAX_DEVICES, Machine
 from ffcli.errors import Error
 from ffcli.ir.graph import Graph
 from ffcli.search.adaptation import prepared
-from ffcli.search.search import Candidate, Search
+from ffcli.search.candidates import Candidate
+from ffcli.search.search import Search
 from ffcli.step.choices import Pins
 from ffcli.step.model import Model
 from ffcli.step.stacks import STACKS

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -97,10 +97,10 @@ _Term: TypeAlias = _NodeTerm | _WeightTerm | _SharedTerm | _EdgeTerm
 
 
 class _Repeated(NamedTuple):
-    """A term that the model has `count` times. `axes` says which distinct variable indexes each axis of its table."""
+    """A term that the model has so many `times`. `axes` says which distinct variable indexes each axis of its table."""
 
     term: _Term
-    count: int
+    times: int
     axes: tuple[int, ...]
 
 
@@ -125,7 +125,8 @@ class LayoutProblem:
         """The best splits on one mesh."""
         shared = self.model.shared_weights
         if choices.tensor == 1:
-            return Solution(tuple(kind.splits.allowed[COPY] for kind in self.kinds), ("copy",) * len(shared))
+            copied: Role = "copy"
+            return Solution(tuple(kind.splits.allowed[COPY] for kind in self.kinds), (copied,) * len(shared))
         self._eliminator = self._eliminator or self._make_eliminator()
         tables = CostTables(self.model, choices, hardware)
         values = self._eliminator.minimize(tables.table)
@@ -138,7 +139,8 @@ class LayoutProblem:
     def sharding(self, solution: Solution, choices: Choices) -> Sharding:
         """The layouts that a solution gives on a mesh. A node whose split does not divide there makes copies."""
         model, mesh = self.model, choices.mesh
-        by_variable = [_layouts(kind, choices, split) for kind, split in zip(self.kinds, solution.splits, strict=True)]
+        layouts_of = cache(partial(_layouts, choices))
+        by_variable = [layouts_of(kind, split) for kind, split in zip(self.kinds, solution.splits, strict=True)]
         nodes = [by_variable[variable] for variable in self.variables]
         weights = {}
         for name, role in zip(model.shared_weights, solution.weights, strict=True):
@@ -213,7 +215,7 @@ class CostTables:
 
     def table(self, repeated: _Repeated) -> Array:
         """The table of a term, with one axis for each of its distinct variables."""
-        table = repeated.count * self._term_table(repeated.term)
+        table = repeated.times * self._term_table(repeated.term)
         if len(set(repeated.axes)) == len(repeated.axes):
             return table
         return np.einsum(table, list(repeated.axes), sorted(set(repeated.axes)))
@@ -322,10 +324,10 @@ class CostTables:
         """The time that a weight's gradient and update take, spread over the microbatches."""
         tensor = LocalTensor("", layout.local_shape(info.shape, self.mesh.sizes), info.dtype, info.requires_grad)
         parameter = describe_parameter(tensor, layout, self.choices, is_expert=False)
-        cost = price_state([parameter], self.model.workload, self.choices, self.hardware, accumulates=False)
+        cost = price_state([parameter], self.model.workload, self.choices, self.hardware)
         # Gradients travel together, so one weight adds its bytes to a collective but not a latency.
         empty = parameter._replace(shape=(0,))
-        latency = price_state([empty], self.model.workload, self.choices, self.hardware, accumulates=False).reduction
+        latency = price_state([empty], self.model.workload, self.choices, self.hardware).reduction
         return (cost.reduction - latency + cost.update) / self.microbatches + self._byte_seconds * cost.weights
 
     def _price_move(self, info: TensorInfo, have: Layout, want: Layout) -> float:
@@ -360,7 +362,7 @@ def is_norm(kind: NodeKind) -> bool:
     return kind.op.family == "norm" and kind.op.saves == "operands"
 
 
-def _layouts(kind: NodeKind, choices: Choices, split: Split) -> NodeLayouts:
+def _layouts(choices: Choices, kind: NodeKind, split: Split) -> NodeLayouts:
     if isinstance(kind.op, Experts) and split.name == COPY and (choices.expert > 1 or not choices.mixed):
         return expert_layouts(kind, choices)
     layouts = node_layouts(kind, choices, split) or node_layouts(kind, choices, kind.splits.allowed[COPY])

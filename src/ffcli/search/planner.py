@@ -16,7 +16,9 @@ from ffcli.ops.norm import BatchNorm
 from ffcli.search.adaptation import prepared, restored, rewritten
 from ffcli.search.capacity import smallest_changes
 from ffcli.search.record import plan_record
-from ffcli.search.search import RUNNERS_UP, Candidate, Progress, Result, Search
+from ffcli.search.branch_and_bound import Progress
+from ffcli.search.candidates import Candidate
+from ffcli.search.search import Search, SearchResult
 from ffcli.search.space import divisors
 from ffcli.search.trainers import refusal
 from ffcli.search.writing import parallel_graph
@@ -30,6 +32,8 @@ from ffcli.units import spell_bytes
 
 #: A rewrite makes the plan harder to match with the model's own code, so it must save this share of the step.
 _WORTH_A_REWRITE = 0.02
+#: So many other meshes are sought, to show beside the plan.
+_RUNNERS_UP = 3
 
 
 class Outcome(NamedTuple):
@@ -70,14 +74,14 @@ def parallelize(
     require_bound(model, "planning")
     graph = prepared(model, splits_batch=machine.devices > 1 or pins.microbatch is not None)
     search = make_search(graph, machine, workload, headroom)
-    result = search.run(pins, progress, runners_up=RUNNERS_UP)
+    result = search.run(pins, progress, runners_up=_RUNNERS_UP)
     if result is None:
         raise search.space(pins).obstacle()
     search, best, rewrites = _with_rewrites(search, result, budget)
     if not (best.fits or ignore_memory):
         raise _too_large(best, search.hardware, smallest_changes(model, machine, workload, pins, headroom))
 
-    step = search.pricer(best.choices).step(best.choices)
+    step = search.step(best.choices)
     record = plan_record(step, search.hardware, baselines(search, best.choices)) | _batch_norm_momenta(model)
     plan = replace(parallel_graph(step), plan=FrozenMap(record), values=model.values)
     return Outcome(plan, [] if rewrites else result.runners_up, rewrites)
@@ -124,7 +128,7 @@ def baselines(search: Search, choices: Choices) -> dict[str, Candidate | None]:
     def divides_everything(tensor: int) -> bool:
         family = Choices(tensor=tensor, sequence_parallel=True, loss_parallel=True)
         if model.is_transformer:
-            return refusal(model, family) is None and not search.copies_heads(family)
+            return refusal(model, family) is None and not search.evaluator.copies_heads(tensor)
         return all(search.space(shared).slices_layers(tensor) or [False])
 
     degrees = [degree for degree in divisors(machine.devices)[:0:-1] if degree <= min(8, machine.domain_size)]
@@ -160,7 +164,7 @@ def _hardware(machine: Machine, workload: Workload, headroom: object) -> Hardwar
     return Hardware(machine, STACKS[workload.stack], to_headroom(headroom))
 
 
-def _with_rewrites(search: Search, result: Result, budget: int) -> tuple[Search, Candidate, list[str]]:
+def _with_rewrites(search: Search, result: SearchResult, budget: int) -> tuple[Search, Candidate, list[str]]:
     """Best first: try each rule on the best graph so far, with the choices held, and keep those that pay.
 
     Where the plan is for a trainer to launch on its own code, no rewrite of the graph could be carried out.

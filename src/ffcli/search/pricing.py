@@ -28,7 +28,7 @@ from ffcli.step.choices import Choices
 from ffcli.step.lowering import lower
 from ffcli.step.model import Model
 from ffcli.step.parameters import Parameter
-from ffcli.step.segments import Partition, Pipeline
+from ffcli.step.segments import Partition, Pipeline, Segment
 from ffcli.step.sharding import Sharding, head_splits
 from ffcli.step.step import Step
 
@@ -101,7 +101,7 @@ class Pricer:
     def replica(self, choices: Choices, partition: Partition | None = None) -> Replica:
         """The cost of each kind of segment under a strategy. By default the segments are the model's blocks."""
         partition = partition or self.problem.blocks
-        alone = self._fewest_replicas(choices)
+        alone = self._one_replica(choices)
         if (partition, alone) not in self._replicas:
             priced = [self._block(partition, kind, alone) for kind in range(len(partition.examples))]
             blocks, parameters = [block for block, _ in priced], [held for _, held in priced]
@@ -115,19 +115,15 @@ class Pricer:
 
     def states(self, replica: Replica, choices: Choices) -> list[StateCost]:
         """The cost of each kind of segment's parameters."""
-        accumulates = choices.microbatches(self.model.batch.size) > 1
         stored = Choices(choices.data, choices.context, choices.tensor, 1, choices.expert, choices.shard_group)
         if self._weights_ignore_context:  # replicas of either kind are then alike
             stored = stored._replace(data=choices.replicas, context=1)
         stored = stored._replace(shard_optimizer=choices.shard_optimizer, shard_weights=choices.shard_weights)
-        known = self._states.setdefault((stored, accumulates), {})
+        known = self._states.setdefault(stored, {})
         found = []
         for parameters in replica.parameters:
             if id(parameters) not in known:
-                workload = self.model.workload
-                known[id(parameters)] = price_state(
-                    parameters, workload, stored, self.hardware, accumulates=accumulates
-                )
+                known[id(parameters)] = price_state(parameters, self.model.workload, stored, self.hardware)
             found.append(known[id(parameters)])
         return found
 
@@ -163,10 +159,9 @@ class Pricer:
 
     def _block(self, partition: Partition, kind: int, alone: Choices) -> tuple[BlockCost, tuple[Parameter, ...]]:
         """One kind of segment, lowered and priced, with its parameters. Equal lists of those are one object."""
-        segment, model = partition.examples[kind], self.model
-        if alone.expert > 1 and not any(isinstance(model.kinds[place].op, Experts) for place in segment.nodes):
-            if not any(model.info[name].holds_experts for name in segment.weights):
-                alone = self._fewest_replicas(alone._replace(expert=1))
+        segment = partition.examples[kind]
+        if alone.expert > 1 and not self._has_experts(segment):
+            alone = self._one_replica(alone._replace(expert=1))
         sharding = self.sharding(alone)
         key = partition, partition.structures[kind], alone, *map(sharding.made, segment.inputs)
         if key not in self._blocks:
@@ -175,6 +170,11 @@ class Pricer:
             parameters = self._parameter_lists.setdefault(nameless, nameless)
             self._blocks[key] = price_block(block, self.hardware, sharding.mesh), parameters
         return self._blocks[key]
+
+    def _has_experts(self, segment: Segment) -> bool:
+        model = self.model
+        runs_experts = any(isinstance(model.kinds[place].op, Experts) for place in segment.nodes)
+        return runs_experts or any(model.info[name].holds_experts for name in segment.weights)
 
     @cached_property
     def _weights_ignore_context(self) -> bool:
@@ -186,11 +186,11 @@ class Pricer:
                     return False
         return True
 
-    def _fewest_replicas(self, choices: Choices) -> Choices:
+    def _one_replica(self, choices: Choices) -> Choices:
         """The choices that bear on one replica's blocks, on the smallest mesh where those cost the same."""
         data = choices.data
         if self.model.replicas_are_independent:
-            data = max(1, choices.expert // (choices.tensor * choices.context))
+            data = choices.fewest_replicas
         return choices._replace(
             data=data,
             pipeline=1,

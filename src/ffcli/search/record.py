@@ -13,7 +13,7 @@ from ffcli.errors import Error
 from ffcli.ir.dtype import is_integer
 from ffcli.ops.attention import Attending
 from ffcli.ops.source import Input
-from ffcli.search.search import Candidate
+from ffcli.search.candidates import Candidate
 from ffcli.search.trainers import refusal
 from ffcli.step.model import Model
 from ffcli.step.step import Step
@@ -50,7 +50,7 @@ def plan_record(step: Step, hardware: Hardware, baselines: Mapping[str, Candidat
     }
     for name, found in baselines.items():
         figures = found and _figures(found.seconds, found.peak_bytes, hardware) | {"choices": found.choices._asdict()}
-        record["baselines"][name] = figures  # type: ignore[index]
+        record["baselines"][name] = figures
     return record
 
 

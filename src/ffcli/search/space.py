@@ -108,7 +108,7 @@ class Space:
             found.update({blocks // (width * size), len(self.model.layers) // (width * size)} - {0})
         return _pinned(self.pins.interleave, sorted(found))
 
-    def shardings(self, mesh: Choices) -> list[Choices]:
+    def storages(self, mesh: Choices) -> list[Choices]:
         """The ways to store weights and state, ending with the one that needs least memory."""
         pins, replicas = self.pins, mesh.replicas
         ways: list[tuple[bool, bool, int | None]] = [(False, False, None), (True, False, pins.shard_group or replicas)]

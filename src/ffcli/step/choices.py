@@ -65,6 +65,11 @@ class Choices(NamedTuple):
         return self.data * self.context
 
     @property
+    def fewest_replicas(self) -> int:
+        """The least data degree that holds one whole group of experts."""
+        return max(1, self.expert // (self.tensor * self.context))
+
+    @property
     def is_hybrid(self) -> bool:
         """Whether state is sharded within groups, with copies between them (HSDP)."""
         return self.shard_group is not None and self.shard_group < self.replicas

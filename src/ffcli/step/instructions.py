@@ -58,13 +58,13 @@ class LocalTensor:
 
 
 class Matmul(NamedTuple):
-    """`count` products of `[rows, inner]` by `[inner, columns]`."""
+    """A `batch` of products of `[rows, inner]` by `[inner, columns]`."""
 
     rows: float
     columns: float
     inner: float
     dtype: str
-    count: float = 1
+    batch: float = 1
 
 
 class FlashAttention(NamedTuple):

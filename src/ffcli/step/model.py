@@ -215,11 +215,10 @@ class Model:
             if kind.batch is None:
                 if any(tensor.batched for tensor in (*kind.operands, *kind.outputs)):
                     return False
-            elif "sum" in kind.batch.outputs:
-                return False
-            elif any(
-                x.from_weights and role != "copy" for x, role in zip(kind.operands, kind.batch.inputs, strict=True)
-            ):
+                continue
+            read_as = zip(kind.operands, kind.batch.inputs, strict=True)
+            slices_a_weight = any(operand.from_weights and role != "copy" for operand, role in read_as)
+            if slices_a_weight or "sum" in kind.batch.outputs:
                 return False
         return True
 

@@ -299,7 +299,7 @@ class OperatorLowering:
     ) -> None:
         """Attention proper. `heads` counts those of every sample."""
         tape = self.tape
-        query, key, value = operands[:3]
+        query, value = operands[0], operands[2]
         if not self.choices.flash_attention:
             self._attend_in_full(kind, operands, output, (heads, queries, keys))
             return

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ffcli.ir.tensor import Layout
+from ffcli.ir.tensor import Layout, Role
 from ffcli.ops.attention import Attending
 from ffcli.parallel.routes import summed, with_role
 from ffcli.parallel.splits import COPY, Split
@@ -77,9 +77,10 @@ def node_layouts(kind: NodeKind, choices: Choices, along_tensor: Split) -> NodeL
     factors = list(kind.splits.allowed)
     nested = sorted(along, key=lambda axis: (factors.index(along[axis].name), axis in inner))
 
-    def layout(rank: int, roles: Mapping[str, int | str]) -> Layout:
-        sliced = [(axis, role) for axis in nested if isinstance(role := roles[axis], int)]
-        return Layout.of(rank, [*sliced, *((axis, role) for axis, role in roles.items() if isinstance(role, str))])  # type: ignore[misc]
+    def layout(rank: int, roles: Mapping[str, Role]) -> Layout:
+        sliced = [(axis, roles[axis]) for axis in nested if isinstance(roles[axis], int)]
+        others = [(axis, role) for axis, role in roles.items() if not isinstance(role, int)]
+        return Layout.of(rank, sliced + others)
 
     inputs = [
         layout(len(operand.shape), {axis: split.inputs[index] for axis, split in along.items()})
