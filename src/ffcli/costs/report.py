@@ -15,7 +15,7 @@ from ffcli.ir.names import common_prefix
 from ffcli.ops.experts import Experts
 from ffcli.parallel.routes import Redistribution, redistributions
 from ffcli.step.instructions import Kernel, element_bytes
-from ffcli.step.lowering import Block
+from ffcli.step.lowering import LoweredSegment
 from ffcli.step.parameters import footprint, replication
 from ffcli.step.reading import origins
 from ffcli.step.step import Step
@@ -65,10 +65,10 @@ class Report:
         """The seconds of each node's kernels on one device in a whole step: forward, recomputed and backward."""
         seconds: dict[str, float] = defaultdict(float)
         for number, block in self._blocks():
-            twins = self.step.pipeline.partition.twins(number)
+            counterparts = self.step.pipeline.partition.counterparts(number)
             for instruction in (*block.forward, *block.recompute, *block.backward):
                 if isinstance(instruction, Kernel) and instruction.node is not None:
-                    seconds[twins[instruction.node]] += self.step.microbatches * self.hardware.kernel_seconds(
+                    seconds[counterparts[instruction.node]] += self.step.microbatches * self.hardware.kernel_seconds(
                         instruction
                     )
         return dict(seconds)
@@ -84,17 +84,17 @@ class Report:
                 shards = step.mesh.size(replication(parameter, step.choices, step.mesh).shard_axes)
                 held[node.name] = sum(footprint(parameter, step.workload, step.choices, shards))
         for number, block in self._blocks():
-            twins, stage = step.pipeline.partition.twins(number), step.pipeline.stage_of[number]
-            in_flight = self.schedule.in_flight(stage % step.pipeline.width)[stage // step.pipeline.width]
+            counterparts, stage = step.pipeline.partition.counterparts(number), step.pipeline.stage_of[number]
+            in_flight = self.schedule.in_flight(stage % step.pipeline.degree)[stage // step.pipeline.degree]
             written: set[object] = set()
             for instruction in (*block.recompute, *block.backward):
                 for tensor in instruction.reads:
                     owner = tensor.base or tensor
                     if owner not in written and owner.use == "activations":
                         written.add(owner)
-                        held[twins.get(owner.name, twins[instruction.node or next(iter(twins))])] += (
-                            in_flight * owner.resident
-                        )
+                        held[
+                            counterparts.get(owner.name, counterparts[instruction.node or next(iter(counterparts))])
+                        ] += in_flight * owner.resident
                 written.update(instruction.writes)
         return dict(held)
 
@@ -113,27 +113,27 @@ class Report:
         peak, time = schedule.peak(), schedule.time()
         first, spans, clock = step.pipeline.stage_of.index(peak.stage), [], 0.0
         for moment, memory in schedule.walk(peak.stage):
-            block = schedule.blocks[step.pipeline.partition.kinds[first + moment.segment]]
+            block = schedule.segments[step.pipeline.partition.kinds[first + moment.segment]]
             waiting = block.forward_collectives if moment.phase == "forward" else block.backward_collectives
             computing = block.forward if moment.phase == "forward" else block.recompute + block.backward + block.loss
             spans.append(
                 Span(moment.phase, self._label(first + moment.segment), clock, computing + waiting, waiting, memory)
             )
             clock += computing + waiting
-        lasting = schedule.lasting(step.pipeline.hosts[peak.host])
-        spans.append(Span("gradient_sync", None, clock, time.gradient_sync, time.gradient_sync, lasting))
-        spans.append(Span("update", None, clock + time.gradient_sync, time.optimizer, 0.0, lasting))
+        persistent = schedule.persistent(step.pipeline.ranks[peak.rank])
+        spans.append(Span("gradient_sync", None, clock, time.gradient_sync, time.gradient_sync, persistent))
+        spans.append(Span("update", None, clock + time.gradient_sync, time.optimizer, 0.0, persistent))
         return spans
 
     @cached_property
     def _origins(self) -> dict[str, str]:
         return origins(self.graph)
 
-    def _blocks(self) -> list[tuple[int, Block]]:
+    def _blocks(self) -> list[tuple[int, LoweredSegment]]:
         return [(number, self.step.examples[kind]) for number, kind in enumerate(self.step.pipeline.partition.kinds)]
 
     def _label(self, number: int) -> str:
-        nodes = [self.step.model.nodes[place] for place in self.step.segments[number].nodes]
+        nodes = [self.step.model.nodes[node_id] for node_id in self.step.segments[number].nodes]
         return ".".join(common_prefix([node.scope for node in nodes])) or nodes[-1].name
 
     def _sent(self, run: Redistribution) -> list[Sent]:
@@ -151,9 +151,9 @@ class Report:
             if transition.kind and not is_routing:
                 sent.append(self._timed(transition.kind, transition.axes, size / transition.share(mesh.sizes)))
         if mixture and (run.source == mixture.outputs[0].name or run.result == mixture.inputs[0]):
-            place = step.model.makers[self._origins[mixture.outputs[0].name]][0]
-            shards = mesh.size(axis for axes in step.sharding.nodes[place].inputs[0].shard for axis in axes)
-            chosen = step.model.kinds[place].operands[1].shape[-1]
+            node_id = step.model.makers[self._origins[mixture.outputs[0].name]][0]
+            shards = mesh.size(axis for axes in step.sharding.nodes[node_id].inputs[0].shard for axis in axes)
+            chosen = step.model.kinds[node_id].operands[1].shape[-1]
             sent.append(self._timed("all_to_all", mesh.expert_axes, size * chosen / shards))
         return sent
 

@@ -35,9 +35,7 @@ class StateCost(NamedTuple):
     gathering: float
 
 
-def price_state(
-    parameters: Iterable[Parameter], workload: Workload, choices: Choices, hardware: Hardware
-) -> StateCost:
+def price_state(parameters: Iterable[Parameter], workload: Workload, choices: Choices, hardware: Hardware) -> StateCost:
     """The cost of one segment's parameters."""
     mesh = choices.mesh
     weights = gradients = optimizer = gathered = reducing = cast = accumulated = updated = 0.0
@@ -47,7 +45,7 @@ def price_state(
         shards, kept = mesh.group(groups.shard_axes).devices, storage(parameter, workload)
         elements, stored = math.prod(parameter.shape), footprint(parameter, workload, choices, shards)
         for exchange in exchanges(parameter, workload, choices, groups, shards):
-            key = exchange.moment, exchange.kind, exchange.axes
+            key = exchange.phase, exchange.kind, exchange.axes
             messages[key] = messages.get(key, 0.0) + exchange.elements * exchange.element_bytes
         if choices.shard_weights and shards > 1:
             gathered += elements * kept.weight
@@ -70,12 +68,12 @@ def price_state(
 
     seconds = {"forward": 0.0, "backward": 0.0, "update": 0.0}
     gathering = 0.0
-    for (moment, kind, axes), size in messages.items():
+    for (phase, kind, axes), size in messages.items():
         taken = hardware.network.seconds(kind, size, *mesh.group(axes))
-        if (moment, kind) == ("update", "all_gather"):
+        if (phase, kind) == ("update", "all_gather"):
             gathering += taken
         else:
-            seconds[moment] += taken
+            seconds[phase] += taken
     return StateCost(
         weights=weights,
         gradients=gradients,

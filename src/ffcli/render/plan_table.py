@@ -87,10 +87,12 @@ def _notes(graph: Graph, plan: Mapping[str, Any]) -> Iterator[str]:
         yield f"nothing is split along the tensor axis, so its {degree:,} devices repeat the same work"
     padded = next((node for node in graph.nodes if is_padded_weight(graph, node)), None)
     if padded:
-        yield f"the vocabulary is padded from {graph.tensors[padded.inputs[0]].shape[0]:,} to {padded.outputs[0].shape[0]:,}"
+        rows = graph.tensors[padded.inputs[0]].shape[0]
+        yield f"the vocabulary is padded from {rows:,} to {padded.outputs[0].shape[0]:,}"
     repeated = next((node for node in graph.nodes if node.name.endswith(REPEATED) and node.inputs), None)
     if repeated:
-        yield f"the {graph.tensors[repeated.inputs[0]].shape[-3]} key heads are copied to make {repeated.outputs[0].shape[-3]}"
+        heads = graph.tensors[repeated.inputs[0]].shape[-3]
+        yield f"the {heads} key heads are copied to make {repeated.outputs[0].shape[-3]}"
     if plan["microbatch_statistics"]:
         yield "batch norms see one microbatch's statistics at a time, not the whole batch's"
     if plan["cannot_launch"]:

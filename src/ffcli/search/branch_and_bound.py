@@ -224,7 +224,9 @@ class BranchAndBound:
                 bubble = 0.0 if choices.branches else work * (choices.pipeline - 1) / (interleave * count)
                 if bound - least_bubble + bubble > self._limit:
                     break
-                leaf = stored._replace(microbatch=choices.microbatch, recompute=choices.recompute, interleave=interleave)
+                leaf = stored._replace(
+                    microbatch=choices.microbatch, recompute=choices.recompute, interleave=interleave
+                )
                 if (refusal(self._model, leaf) is None) != (self._scope == "launchable"):
                     continue
                 candidate = self._evaluator.price(leaf, self._limit, math.inf)

@@ -22,8 +22,8 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
-from ffcli.costs.blocks import time_pass
 from ffcli.costs.hardware import Hardware
+from ffcli.costs.segments import time_pass
 from ffcli.costs.state import price_state
 from ffcli.ir.tensor import Layout, Role
 from ffcli.lazy import Array, np
@@ -161,17 +161,17 @@ class LayoutProblem:
             counts[_WeightTerm(model.info[name]), (variable,)] += 1
         for segment, count in zip(self.blocks.examples, self.blocks.counts, strict=True):
             reads: dict[str, list[tuple[_End, int]]] = {}
-            for place in segment.nodes:
-                counts[self._node_term(place), (self.variables[place],)] += count
-                for slot, name in enumerate(model.operands[place]):
-                    reads.setdefault(name, []).append((_End(model.kinds[place], slot), self.variables[place]))
+            for node_id in segment.nodes:
+                counts[self._node_term(node_id), (self.variables[node_id],)] += count
+                for slot, name in enumerate(model.operands[node_id]):
+                    reads.setdefault(name, []).append((_End(model.kinds[node_id], slot), self.variables[node_id]))
             for name, readers in reads.items():
                 maker: _End | _WeightTerm
                 if name in weight_variables:
                     maker, source = _WeightTerm(model.info[name]), weight_variables[name]
-                elif name in model.makers and model.kinds[model.makers[name][0]].traits.in_trunk:
-                    place, slot = model.makers[name]
-                    maker, source = _End(model.kinds[place], slot), self.variables[place]
+                elif name in model.makers and model.kinds[model.makers[name][0]].traits.worth_sharding:
+                    node_id, slot = model.makers[name]
+                    maker, source = _End(model.kinds[node_id], slot), self.variables[node_id]
                 else:  # it is whole on every device, and going from a copy to any slice is local
                     continue
                 if len(readers) == 1:
@@ -189,17 +189,17 @@ class LayoutProblem:
             terms.append((_Repeated(term, count, tuple(map(distinct.index, scope))), distinct))
         return Eliminator(len(self.kinds) + len(weight_variables) + len(shared_variables), terms)
 
-    def _node_term(self, place: int) -> _NodeTerm:
+    def _node_term(self, node_id: int) -> _NodeTerm:
         model = self.model
         own = [
             slot
-            for slot, name in enumerate(model.operands[place])
+            for slot, name in enumerate(model.operands[node_id])
             if name in model.weights and len(model.readers[name]) == 1
         ]
         results = [
-            slot for slot, tensor in enumerate(model.nodes[place].outputs) if tensor.name in model.results.values()
+            slot for slot, tensor in enumerate(model.nodes[node_id].outputs) if tensor.name in model.results.values()
         ]
-        return _NodeTerm(model.kinds[place], tuple(own), tuple(results))
+        return _NodeTerm(model.kinds[node_id], tuple(own), tuple(results))
 
 
 class CostTables:
@@ -241,7 +241,7 @@ class CostTables:
         found = {}
         for split in (
             (copy, *kind.splits.allowed.values())
-            if kind.traits.in_trunk and not kind.outputs[0].holds_experts
+            if kind.traits.worth_sharding and not kind.outputs[0].holds_experts
             else (copy,)
         ):
             if self._may_take(kind, split) and (layouts := node_layouts(kind, choices, split)):

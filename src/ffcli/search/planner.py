@@ -14,10 +14,10 @@ from ffcli.ir.frozen import FrozenMap, thaw
 from ffcli.ir.graph import Graph, mesh_size
 from ffcli.ops.norm import BatchNorm
 from ffcli.search.adaptation import prepared, restored, rewritten
-from ffcli.search.capacity import smallest_changes
-from ffcli.search.record import plan_record
 from ffcli.search.branch_and_bound import Progress
 from ffcli.search.candidates import Candidate
+from ffcli.search.capacity import smallest_changes
+from ffcli.search.record import plan_record
 from ffcli.search.search import Search, SearchResult
 from ffcli.search.space import divisors
 from ffcli.search.trainers import refusal

@@ -13,9 +13,9 @@ from functools import cache, cached_property
 from operator import mul
 from typing import NamedTuple
 
-from ffcli.costs.blocks import BlockCost, price_block
 from ffcli.costs.hardware import Hardware
 from ffcli.costs.schedule import Schedule
+from ffcli.costs.segments import SegmentCost, price_segment
 from ffcli.costs.state import StateCost, price_state
 from ffcli.costs.step import price_tied_weights
 from ffcli.ops.attention import Attending
@@ -36,7 +36,7 @@ from ffcli.step.step import Step
 class Replica(NamedTuple):
     """What one microbatch costs one replica, for each kind of segment."""
 
-    blocks: list[BlockCost]
+    segments: list[SegmentCost]
     parameters: list[tuple[Parameter, ...]]
     #: The seconds of the whole model, those of its forward pass, and the bytes that it saves.
     seconds: float
@@ -55,7 +55,7 @@ class Pricer:
         self._solve = cache(self._pose_and_solve)
         self._shardings: dict[Hashable, Sharding] = {}
         self._replicas: dict[Hashable, Replica] = {}
-        self._blocks: dict[Hashable, tuple[BlockCost, tuple[Parameter, ...]]] = {}
+        self._segments: dict[Hashable, tuple[SegmentCost, tuple[Parameter, ...]]] = {}
         self._states: dict[Hashable, dict[int, StateCost]] = {}
         self._totals: dict[Hashable, StateCost] = {}
         self._parameter_lists: dict[tuple[Parameter, ...], tuple[Parameter, ...]] = {}
@@ -103,7 +103,7 @@ class Pricer:
         partition = partition or self.problem.blocks
         alone = self._one_replica(choices)
         if (partition, alone) not in self._replicas:
-            priced = [self._block(partition, kind, alone) for kind in range(len(partition.examples))]
+            priced = [self._segment(partition, kind, alone) for kind in range(len(partition.examples))]
             blocks, parameters = [block for block, _ in priced], [held for _, held in priced]
             seconds = forward = saved = 0.0
             for count, block in zip(partition.counts, blocks, strict=True):
@@ -140,8 +140,8 @@ class Pricer:
         """Whether the logits are made in slices of the vocabulary."""
         if self.model.logits is None:
             return False
-        place, slot = self.model.makers[self.model.logits]
-        role = self.solution(choices).splits[self.problem.variables[place]].outputs[slot]
+        node_id, slot = self.model.makers[self.model.logits]
+        role = self.solution(choices).splits[self.problem.variables[node_id]].outputs[slot]
         return role == len(self.model.info[self.model.logits].shape) - 1
 
     def splits_only_the_batch(self, choices: Choices) -> bool:
@@ -155,25 +155,25 @@ class Pricer:
         """A strategy's step, priced."""
         replica = self.replica(choices, pipeline.partition)
         tied = price_tied_weights(pipeline, replica.parameters, choices, self.hardware)
-        return Schedule(pipeline, replica.blocks, self.states(replica, choices), tied, choices, self.hardware)
+        return Schedule(pipeline, replica.segments, self.states(replica, choices), tied, choices, self.hardware)
 
-    def _block(self, partition: Partition, kind: int, alone: Choices) -> tuple[BlockCost, tuple[Parameter, ...]]:
+    def _segment(self, partition: Partition, kind: int, alone: Choices) -> tuple[SegmentCost, tuple[Parameter, ...]]:
         """One kind of segment, lowered and priced, with its parameters. Equal lists of those are one object."""
         segment = partition.examples[kind]
         if alone.expert > 1 and not self._has_experts(segment):
             alone = self._one_replica(alone._replace(expert=1))
         sharding = self.sharding(alone)
         key = partition, partition.structures[kind], alone, *map(sharding.made, segment.inputs)
-        if key not in self._blocks:
+        if key not in self._segments:
             block = lower(segment, sharding, alone)
             nameless = tuple([parameter._replace(name="") for parameter in block.parameters])
             parameters = self._parameter_lists.setdefault(nameless, nameless)
-            self._blocks[key] = price_block(block, self.hardware, sharding.mesh), parameters
-        return self._blocks[key]
+            self._segments[key] = price_segment(block, self.hardware, sharding.mesh), parameters
+        return self._segments[key]
 
     def _has_experts(self, segment: Segment) -> bool:
         model = self.model
-        runs_experts = any(isinstance(model.kinds[place].op, Experts) for place in segment.nodes)
+        runs_experts = any(isinstance(model.kinds[node_id].op, Experts) for node_id in segment.nodes)
         return runs_experts or any(model.info[name].holds_experts for name in segment.weights)
 
     @cached_property
@@ -201,19 +201,19 @@ class Pricer:
             shard_weights=False,
         )
 
-    def _make_pipeline(self, width: int, interleave: int, branches: bool) -> Pipeline | None:
+    def _make_pipeline(self, degree: int, interleave: int, branches: bool) -> Pipeline | None:
         model, blocks = self.model, self.problem.blocks
-        if width * interleave == 1:
+        if degree * interleave == 1:
             return Pipeline(blocks, [0] * len(blocks.segments), 1, False)
         if branches:
-            stages = self._fork and branch_stages(self._fork, self._node_seconds, width)
+            stages = self._fork and branch_stages(self._fork, self._node_seconds, degree)
         else:
-            stages = pipeline_stages(model, self._node_seconds, width * interleave)
+            stages = pipeline_stages(model, self._node_seconds, degree * interleave)
         if stages is None:
             return None
         keeps_blocks = not branches and all(stages[part.nodes[0]] == stages[part.nodes[-1]] for part in blocks.segments)
         partition = blocks if keeps_blocks else Partition.by_stages(model, stages, self.problem.variables)
-        return Pipeline(partition, [stages[segment.nodes[0]] for segment in partition.segments], width, branches)
+        return Pipeline(partition, [stages[segment.nodes[0]] for segment in partition.segments], degree, branches)
 
     @cached_property
     def _fork(self) -> Fork | None:

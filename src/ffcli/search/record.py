@@ -68,7 +68,7 @@ def _node_at(peak: Peak, step: Step) -> str | None:
     if peak.node is None:
         return None
     number = step.pipeline.stage_of.index(peak.stage) + peak.segment
-    return step.pipeline.partition.twins(number)[peak.node]
+    return step.pipeline.partition.counterparts(number)[peak.node]
 
 
 def _throughput(model: Model, seconds: float, hardware: Hardware) -> dict[str, float | None]:

@@ -92,20 +92,20 @@ class Space:
 
     def interleaves(self, choices: Choices) -> Sequence[int]:
         """As in Megatron-LM, interleaving takes microbatches in groups as large as the pipeline."""
-        width = choices.pipeline
-        if width == 1 or choices.branches or choices.microbatches(self.model.batch.size) % width:
+        degree = choices.pipeline
+        if degree == 1 or choices.branches or choices.microbatches(self.model.batch.size) % degree:
             return [1] if self.pins.interleave in (None, 1) else []
-        return self.possible_interleaves(width)
+        return self.possible_interleaves(degree)
 
-    def _possible_interleaves(self, width: int) -> Sequence[int]:
-        if width == 1:
+    def _possible_interleaves(self, degree: int) -> Sequence[int]:
+        if degree == 1:
             return [1]
         blocks = len(self.model.bounds) - 1
         if not self.model.is_transformer and len(self.model.nodes) <= 48:
             blocks = len(self.model.nodes)
-        found = set(range(1, min(_EVERY_INTERLEAVE, blocks // width) + 1)) | {1}
+        found = set(range(1, min(_EVERY_INTERLEAVE, blocks // degree) + 1)) | {1}
         for size in range(1, _FEWEST_BLOCKS + 1):
-            found.update({blocks // (width * size), len(self.model.layers) // (width * size)} - {0})
+            found.update({blocks // (degree * size), len(self.model.layers) // (degree * size)} - {0})
         return _pinned(self.pins.interleave, sorted(found))
 
     def storages(self, mesh: Choices) -> list[Choices]:

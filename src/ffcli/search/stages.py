@@ -23,11 +23,13 @@ def pipeline_stages(model: Model, seconds: Sequence[float], count: int) -> list[
         ends = [0, *starts[1:], len(model.nodes)]
     else:
         everywhere = list(range(len(model.nodes) + 1))
-        places = next((places for places in (model.bounds, model.cuts, everywhere) if len(places) > count), None)
-        if places is None:
+        node_ids = next(
+            (node_ids for node_ids in (model.bounds, model.cuts, everywhere) if len(node_ids) > count), None
+        )
+        if node_ids is None:
             return None
         elapsed = [0.0, *itertools.accumulate(seconds)]
-        ends = [places[index] for index in balanced([elapsed[place] for place in places], count)]
+        ends = [node_ids[index] for index in balanced([elapsed[node_id] for node_id in node_ids], count)]
     stages = []
     for stage, (start, stop) in enumerate(itertools.pairwise(ends)):
         stages += [stage] * (stop - start)
@@ -60,7 +62,7 @@ def balanced(elapsed: Sequence[float], count: int) -> list[int]:
 
 
 class Fork(NamedTuple):
-    """Branches that do not depend on each other, and the nodes that come before them all, by their places."""
+    """Branches that do not depend on each other, and the nodes that come before them all, by their ids."""
 
     before: frozenset[int]
     branches: list[list[int]]
@@ -69,15 +71,15 @@ class Fork(NamedTuple):
 def heaviest_fork(model: Model, seconds: Sequence[float]) -> Fork | None:
     """The parallel composition at the top of the SP tree, if there is one with a fair share of the work."""
     edges = []
-    for place, operands in enumerate(model.operands):
-        edges += [(model.makers[name][0], place) for name in operands if name in model.makers]
+    for node_id, operands in enumerate(model.operands):
+        edges += [(model.makers[name][0], node_id) for name in operands if name in model.makers]
     tree: Any = sp.decompose(sp.Dag(range(len(seconds)), edges, dict(enumerate(seconds)))).tree
     parts: Sequence[Any] = tree.children if isinstance(tree, sp.Series) else (tree,)
-    weights = [sum(seconds[place] for place in sp.leaves(part)) * isinstance(part, sp.Parallel) for part in parts]
+    weights = [sum(seconds[node_id] for node_id in sp.leaves(part)) * isinstance(part, sp.Parallel) for part in parts]
     if max(weights) <= sum(seconds) / 4:
         return None
     index = weights.index(max(weights))
-    before = frozenset(place for part in parts[:index] for place in sp.leaves(part))
+    before = frozenset(node_id for part in parts[:index] for node_id in sp.leaves(part))
     return Fork(before, [sp.leaves(branch) for branch in parts[index].children])
 
 
@@ -86,11 +88,11 @@ def branch_stages(fork: Fork, seconds: Sequence[float], count: int) -> list[int]
     if len(fork.branches) < count:
         return None
     first = int(bool(fork.before))
-    stages = [0 if place in fork.before else first + count for place in range(len(seconds))]
+    stages = [0 if node_id in fork.before else first + count for node_id in range(len(seconds))]
     loads = [(0.0, 0, stage) for stage in range(first, first + count)]
-    for branch in sorted(fork.branches, key=lambda places: -sum(seconds[place] for place in places)):
+    for branch in sorted(fork.branches, key=lambda node_ids: -sum(seconds[node_id] for node_id in node_ids)):
         load, nodes, stage = loads[0]
-        heapq.heapreplace(loads, (load + sum(seconds[place] for place in branch), nodes + len(branch), stage))
-        for place in branch:
-            stages[place] = stage
+        heapq.heapreplace(loads, (load + sum(seconds[node_id] for node_id in branch), nodes + len(branch), stage))
+        for node_id in branch:
+            stages[node_id] = stage
     return stages

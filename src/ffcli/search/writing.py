@@ -36,10 +36,10 @@ class _Writer:
 
     def graph(self) -> Graph:
         model = self.model
-        places = {node.name: place for place, node in enumerate(model.nodes)}
+        node_ids = {node.name: node_id for node_id, node in enumerate(model.nodes)}
         for node in model.graph.nodes:
-            if node.name in places:
-                self._add_computation(node, places[node.name])
+            if node.name in node_ids:
+                self._add_computation(node, node_ids[node.name])
             elif node.operands and node.operands[0] in model.makers:
                 self._add_unpadding(node)
             else:
@@ -47,14 +47,14 @@ class _Writer:
         built = self.assembler.finish(model.graph.name, model.graph.outputs)
         return replace(model.graph, nodes=built.nodes, mesh=built.mesh, constraints=built.constraints)
 
-    def _stage(self, place: int) -> int:
-        return self.step.pipeline.stage_of[self.partition.segment_of[place]]
+    def _stage(self, node_id: int) -> int:
+        return self.step.pipeline.stage_of[self.partition.segment_of[node_id]]
 
     def _add_source(self, node: Node) -> None:
         """A source is in the first stage that reads it. A weight is at once put as it is stored."""
         model, name = self.model, node.outputs[0].name
         read_as = next((padded for padded in (name, *self._padded(name)) if padded in model.readers), None)
-        stage = min(self._stage(place) for place, _ in model.readers[read_as]) if read_as else 0
+        stage = min(self._stage(node_id) for node_id, _ in model.readers[read_as]) if read_as else 0
         self.assembler.copy(replace(node, stage=stage), node.operands)
         whole = Layout.of(len(node.outputs[0].shape))
         stored = self.step.stored_layout(name) if name in model.weights and name in model.readers else whole
@@ -63,11 +63,11 @@ class _Writer:
     def _padded(self, name: str) -> list[str]:
         return [reader.outputs[0].name for reader in self.model.graph.consumers[name] if reader.op.name == "pad"]
 
-    def _add_computation(self, node: Node, place: int) -> None:
-        stage, layouts = self._stage(place), self.sharding.nodes[place]
+    def _add_computation(self, node: Node, node_id: int) -> None:
+        stage, layouts = self._stage(node_id), self.sharding.nodes[node_id]
         written = self._as_written(node, layouts)
         inputs = [
-            name and self._read(name, want, place) for name, want in zip(node.operands, written.inputs, strict=True)
+            name and self._read(name, want, node_id) for name, want in zip(node.operands, written.inputs, strict=True)
         ]
         outputs = []
         for tensor, made in zip(node.outputs, written.outputs, strict=True):
@@ -84,7 +84,7 @@ class _Writer:
                 nearly = self.assembler.redistribute(new.name, first, node.scope, stage)
                 label = self.assembler.names.unused(f"{tensor.name}.{last.name}")
                 self.assembler.add(label, last, [nearly], [Stated(tensor.name)], scope=node.scope, stage=stage)
-                self.moved[tensor.name, self.sharding.results[tensor.name], self.partition.segment_of[place]] = (
+                self.moved[tensor.name, self.sharding.results[tensor.name], self.partition.segment_of[node_id]] = (
                     tensor.name
                 )
 
@@ -103,17 +103,17 @@ class _Writer:
     def _add_unpadding(self, node: Node) -> None:
         """The logits without their padding. Training has no use for them: its loss reads the slices as they are."""
         name = node.operands[0]
-        place, left = self.model.makers[name][0], self.sharding.results[name]
-        whole = self._read(name, with_role(left, left.shard[-1], "copy", self.mesh.order), place)
-        self.assembler.copy(replace(node, stage=self._stage(place)), [whole])
+        node_id, left = self.model.makers[name][0], self.sharding.results[name]
+        whole = self._read(name, with_role(left, left.shard[-1], "copy", self.mesh.order), node_id)
+        self.assembler.copy(replace(node, stage=self._stage(node_id)), [whole])
 
-    def _read(self, name: str, want: Layout, place: int) -> str:
+    def _read(self, name: str, want: Layout, node_id: int) -> str:
         start, have = self.made[name]
         if have == want:
             return start
-        key = name, want, self.partition.segment_of[place]
+        key = name, want, self.partition.segment_of[node_id]
         if key not in self.moved:
-            self.moved[key] = self._move(name, start, have, want, self.model.nodes[place].scope, self._stage(place))
+            self.moved[key] = self._move(name, start, have, want, self.model.nodes[node_id].scope, self._stage(node_id))
         return self.moved[key]
 
     def _move(self, name: str, start: str, have: Layout, want: Layout, scope: tuple[str, ...], stage: int) -> str:

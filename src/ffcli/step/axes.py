@@ -131,7 +131,7 @@ class AxisTracer:
         return sorted(self._shapes, key=lambda name: -math.prod(self._shapes[name]))[:_MAX_TRIED]
 
     def _keeps_samples_apart(self, batch: TracedAxis) -> bool:
-        """Whether the products divide along it. A hundredth of the work may be for all samples, as rotary angles are."""
+        """Whether the products divide along it, but for a hundredth of the work, such as that of rotary angles."""
         gathering = {node.name for node in batch.gathering}
         from_inputs, from_products = set(self._shapes), set[str]()
         total = undivided = 0

@@ -1,8 +1,8 @@
 """Lowering one segment of a model to what one device does with one microbatch.
 
-There are two levels. The *actions* are the forward pass as a runner sees it: run this node, redistribute that tensor.
-The *instructions* are the kernels and collectives that those become, forward, recomputed and backward, on local
-tensors. Time is a sum over the instructions, and memory is the liveness of their tensors.
+A node becomes *instructions*: kernels, and the collectives that redistribute its operands, on the local shards of its
+tensors. They are recorded on a tape, which gives the backward pass. Time is then a sum over the instructions, and
+memory is the liveness of their tensors.
 
 Gathering sharded weights and reducing gradients happen around a segment, not within it; `parameters.py` has those.
 """
@@ -12,7 +12,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Literal
 
 from ffcli.ir.tensor import Layout
 from ffcli.ops.attention import Attending
@@ -33,27 +34,10 @@ from ffcli.step.workload import Workload
 LOSS_CHUNK = 1024
 
 
-class Redistribute(NamedTuple):
-    """Make a tensor in another layout, for the nodes of this segment that read it so."""
-
-    name: str
-    have: Layout
-    want: Layout
-    #: Whether the result is dropped after the forward pass, and gathered again for the backward pass.
-    regathered: bool
-
-
-class Run(NamedTuple):
-    """Run the node at this place, on operands in the layouts that the sharding gives."""
-
-    place: int
-
-
 @dataclass
-class Block:
-    """A segment, lowered."""
+class LoweredSegment:
+    """The instructions of one segment, and the tensors at its ends."""
 
-    actions: list[Redistribute | Run]
     forward: list[Instruction]
     #: The forward instructions that run a second time, just before the backward pass.
     recompute: list[Instruction]
@@ -70,11 +54,13 @@ class Block:
     workspaces: dict[tuple[float, float], float]
     #: How many mixtures of experts it has.
     routings: int
+    #: The tensors, each in a layout, that are dropped after the forward pass and gathered again for the backward pass.
+    regathered: set[tuple[str, Layout]]
 
 
-def lower(segment: Segment, sharding: Sharding, choices: Choices) -> Block:
+def lower(segment: Segment, sharding: Sharding, choices: Choices) -> LoweredSegment:
     """What a device does for one segment and one microbatch."""
-    return _SegmentLowering(segment, sharding, choices).block()
+    return _SegmentLowering(segment, sharding, choices).run()
 
 
 class Redistributor:
@@ -185,18 +171,18 @@ class _SegmentLowering:
         self.operators = OperatorLowering(self.tape, self.workload, choices)
         self.redistributor = Redistributor(self.operators, choices.microbatches(self.model.batch.size))
         self.is_recomputed = choices.recompute == "full" and segment.is_recomputable
-        self.actions: list[Redistribute | Run] = []
+        self.regathered: set[tuple[str, Layout]] = set()
         #: Each tensor in each layout that the segment has it in.
         self.tensors: dict[tuple[str, Layout], LocalTensor] = {}
         #: Inputs and weights, as they arrive.
         self.arrived: dict[str, LocalTensor] = {}
-        #: For each redistribution, its place among the actions and the instructions that it took.
-        self.moves: dict[tuple[str, Layout], tuple[int, list[Instruction]]] = {}
+        #: For each redistribution, the instructions that it took.
+        self.moves: dict[tuple[str, Layout], list[Instruction]] = {}
 
-    def block(self) -> Block:
+    def run(self) -> LoweredSegment:
         tape, segment = self.tape, self.segment
-        for places in self._kernel_groups():
-            self._run(places)
+        for node_ids in self._kernel_groups():
+            self._lower_nodes(node_ids)
         outputs = [tape.stored(self._as_made(name)) for name in segment.outputs]
         seeds = self._losses()
         forward = tape.instructions
@@ -214,43 +200,49 @@ class _SegmentLowering:
         recompute = self._recomputation(forward, backward) if self.is_recomputed else []
         if recompute:  # a checkpoint holds its inputs until its backward pass is over
             outgoing += [self.arrived[name] for name in segment.inputs if name in self.arrived]
-        routings = sum(isinstance(self.model.kinds[place].op, Experts) for place in segment.nodes)
-        parameters = self._parameters([*recompute, *backward])
-        workspaces = self.operators.workspaces
-        return Block(
-            self.actions, forward, recompute, backward, outputs, incoming, outgoing, parameters, workspaces, routings
+        routings = sum(isinstance(self.model.kinds[node_id].op, Experts) for node_id in segment.nodes)
+        return LoweredSegment(
+            forward=forward,
+            recompute=recompute,
+            backward=backward,
+            outputs=outputs,
+            incoming=incoming,
+            outgoing=outgoing,
+            parameters=self._parameters([*recompute, *backward]),
+            workspaces=self.operators.workspaces,
+            routings=routings,
+            regathered=self.regathered,
         )
 
     def _kernel_groups(self) -> list[list[int]]:
         """The segment's nodes in order, with the linear layers that the stack makes one product of together."""
         model, groups = self.model, dict[object, list[int]]()
-        for place in self.segment.nodes:
-            kind, key = model.kinds[place], object()
+        for node_id in self.segment.nodes:
+            kind, key = model.kinds[node_id], object()
             if self.operators.stack.merges_linears and kind.op.name == "linear":
-                names, layouts = model.operands[place], self.sharding.nodes[place]
+                names, layouts = model.operands[node_id], self.sharding.nodes[node_id]
                 if all(name in model.weights for name in names[1:]):
                     key = names[0], layouts.inputs[:2], kind.traits.in_head, kind.traits.stays_whole
-            groups.setdefault(key, []).append(place)
+            groups.setdefault(key, []).append(node_id)
         return list(groups.values())
 
-    def _run(self, places: list[int]) -> None:
+    def _lower_nodes(self, node_ids: list[int]) -> None:
         """Lower one node, or several linear layers that are one kernel."""
         model, tape = self.model, self.tape
-        kinds = [model.kinds[place] for place in places]
-        tape.node = model.nodes[places[0]].name
+        kinds = [model.kinds[node_id] for node_id in node_ids]
+        tape.node = model.nodes[node_ids[0]].name
         operands, shapes = [], []
-        for place, kind in zip(places, kinds, strict=True):
-            layouts = self.sharding.nodes[place]
-            read = enumerate(zip(model.operands[place], layouts.inputs, strict=True))
-            operands.append([self._read(name, want, kind, slot) for slot, (name, want) in read if name])
-            for tensor, layout in zip(model.nodes[place].outputs, layouts.outputs, strict=True):
+        for node_id, kind in zip(node_ids, kinds, strict=True):
+            layouts = self.sharding.nodes[node_id]
+            read = enumerate(zip(model.operands[node_id], layouts.inputs, strict=True))
+            operands.append([self._read(name, want, kind, slot) for slot, (name, want) in read])
+            for tensor, layout in zip(model.nodes[node_id].outputs, layouts.outputs, strict=True):
                 shapes.append(self._shape(tensor.name, layout))
-            self.actions.append(Run(place))
 
         if kinds[0].traits.in_head and model.logits:
             self._begin_loss(shapes[0])
-        if len(places) == 1:
-            outputs = self.operators.lower(kinds[0], self.sharding.nodes[places[0]], operands[0], shapes)
+        if len(node_ids) == 1:
+            outputs = self.operators.lower(kinds[0], self.sharding.nodes[node_ids[0]], operands[0], shapes)
         else:
             infos = [kind.outputs[0] for kind in kinds]
             outputs = [tape.tensor(shape, x.dtype, x.requires_grad) for shape, x in zip(shapes, infos, strict=True)]
@@ -258,8 +250,8 @@ class _SegmentLowering:
         tape.use, tape.chunks = "activations", 1
 
         results = iter(outputs)
-        for place in places:
-            for tensor, layout in zip(model.nodes[place].outputs, self.sharding.nodes[place].outputs, strict=True):
+        for node_id in node_ids:
+            for tensor, layout in zip(model.nodes[node_id].outputs, self.sharding.nodes[node_id].outputs, strict=True):
                 self.tensors[tensor.name, layout] = next(results)
 
     def _begin_loss(self, logits: tuple[float, ...]) -> None:
@@ -277,6 +269,8 @@ class _SegmentLowering:
 
     def _read(self, name: str, want: Layout, reader: NodeKind | None, slot: int = 0) -> LocalTensor:
         """A tensor in the layout that a node wants. Readers that want the same one share a redistribution."""
+        if not name:  # an optional operand that is left out
+            return LocalTensor(name, (0,), "bool")
         have = self.sharding.made(name) or want
         if (name, have) not in self.tensors:
             self.tensors[name, have] = self.arrived[name] = self._arrival(name, have)
@@ -286,12 +280,10 @@ class _SegmentLowering:
             source, start = self.tape.stored(self.tensors[name, have]), len(self.tape.instructions)
             shape = self._shape(name, want)
             self.tensors[name, want] = self.redistributor.move(source, self.model.info[name], have, want, shape, reader)
-            self.moves[name, want] = len(self.actions), self.tape.instructions[start:]
-            self.actions.append(Redistribute(name, have, want, False))
+            self.moves[name, want] = self.tape.instructions[start:]
         if reader and _saves(reader, slot) and self.redistributor.is_regathered(have, want):
-            action, instructions = self.moves[name, want]
-            self.actions[action] = Redistribute(name, have, want, True)
-            self.redistributor.gather_again(self.tensors[name, want], instructions)
+            self.regathered.add((name, want))
+            self.redistributor.gather_again(self.tensors[name, want], self.moves[name, want])
         return self.tensors[name, want]
 
     def _arrival(self, name: str, layout: Layout) -> LocalTensor:
@@ -320,20 +312,20 @@ class _SegmentLowering:
                 loss = self.operators.cross_entropy(result, layout.shard[-1])
             elif result.requires_grad and model.logits is None:  # the user's own loss, which keeps what it reads
                 loss = tape.tensor((), "float32", True)
-                tape.record([loss], lambda gradients, result=result: self._seed(result))  # type: ignore[misc]
+                tape.record([loss], partial(self._backward_from_user_loss, result))
             else:
                 continue
             seeds.append((loss, tape.tensor((), "float32")))
             tape.use, tape.chunks = "activations", 1
         return seeds
 
-    def _seed(self, result: LocalTensor) -> None:
+    def _backward_from_user_loss(self, result: LocalTensor, gradients: list[LocalTensor]) -> None:
         gradient = self.tape.new_gradient(result)
         self.tape.kernel([result], [gradient])
         self.tape.accumulate(result, gradient)
 
     def _recomputation(self, forward: list[Instruction], backward: list[Instruction]) -> list[Instruction]:
-        """The forward instructions, as far as the last whose result the backward pass needs if the stack stops there."""
+        """The forward instructions to run again. PyTorch stops at the last whose result the backward pass needs."""
         needed = {tensor.base or tensor for instruction in backward for tensor in instruction.reads}
         stop = len(forward)
         while stop and needed.isdisjoint(forward[stop - 1].writes):

@@ -57,7 +57,7 @@ class Traits(NamedTuple):
     """What a node's place in the model says of it, beyond its operator and its types."""
 
     #: Whether it depends on a weight or a product. The rest, such as masks, are not worth splitting.
-    in_trunk: bool
+    worth_sharding: bool
     #: Whether it leads from the last layer to the logits.
     in_head: bool
     #: Whether LoRA adds an adapter to it.
@@ -130,7 +130,10 @@ class NodeKind:
 
 
 class Model:
-    """A graph with no parallel operator and no symbol, analysed once for a workload. A *place* indexes `nodes`."""
+    """A graph with no parallel operator and no symbol, analysed once for a workload.
+
+    A node's *id* is its index in `nodes`, and a *slot* is an index among its operands or its outputs.
+    """
 
     def __init__(self, graph: Graph, workload: Workload) -> None:
         require_bound(graph, "planning")
@@ -154,15 +157,15 @@ class Model:
             raise Error("the model computes nothing, so there is nothing to plan")
 
         self.operands = [tuple(node.operands) for node in self.nodes]
-        #: The place of the node that makes each computed tensor, and which of its outputs that is.
+        #: For each computed tensor, the id of the node that makes it and the output's slot.
         self.makers: dict[str, tuple[int, int]] = {}
-        #: The place of each node that reads a tensor, and which of its operands that is.
+        #: For each tensor, the id of each node that reads it and the operand's slot.
         self.readers: dict[str, list[tuple[int, int]]] = {}
-        for place, node in enumerate(self.nodes):
-            for slot, name in enumerate(self.operands[place]):
-                self.readers.setdefault(name, []).append((place, slot))
+        for node_id, node in enumerate(self.nodes):
+            for slot, name in enumerate(self.operands[node_id]):
+                self.readers.setdefault(name, []).append((node_id, slot))
             for slot, tensor in enumerate(node.outputs):
-                self.makers[tensor.name] = place, slot
+                self.makers[tensor.name] = node_id, slot
 
         splits, macs = self._splits_and_macs()
         tracer = AxisTracer(graph, splits, macs)
@@ -172,15 +175,15 @@ class Model:
         self.logits, self._head = roles.find_logits(graph, list(self.results.values()), workload.loss)
         self._adapted = roles.adapted_layers(graph, workload, self._head)
         self.info = self._describe_tensors()
-        self._trunk = self._find_trunk(macs)
+        self._worth_sharding = self._find_worth_sharding(macs)
         self._batch_norms = roles.batch_norm_parts(graph, self._pooling())
         self.kinds = self._find_kinds(splits, macs)
 
-        #: The places where a pipeline may be cut, where blocks begin and end, and the blocks that are layers.
-        self.cuts = narrow_cuts(self.nodes, {name for name in self._trunk if not self.info[name].from_weights})
+        #: The ids before which a pipeline may be cut, those at which blocks begin, and the blocks that are layers.
+        self.cuts = narrow_cuts(self.nodes, {name for name in self._worth_sharding if not self.info[name].from_weights})
         self.bounds, self.layers = self._find_blocks()
         #: The block of each node.
-        self.blocks = [bisect.bisect(self.bounds, place) - 1 for place in range(len(self.nodes))]
+        self.blocks = [bisect.bisect(self.bounds, node_id) - 1 for node_id in range(len(self.nodes))]
 
     @cached_property
     def distinct_kinds(self) -> list[NodeKind]:
@@ -225,7 +228,7 @@ class Model:
     @cached_property
     def is_transformer(self) -> bool:
         """Whether it is a stack of layers that each have attention."""
-        attending = {self.blocks[place] for place, kind in enumerate(self.kinds) if isinstance(kind.op, Attending)}
+        attending = {self.blocks[node_id] for node_id, kind in enumerate(self.kinds) if isinstance(kind.op, Attending)}
         return bool(self.layers) and attending.issuperset(self.layers)
 
     @cached_property
@@ -235,15 +238,15 @@ class Model:
             kind.is_layer and isinstance(kind.op, Lookup) for kind in self.distinct_kinds
         )
 
-    def signature(self, places: Iterable[int], labels: Sequence[Hashable]) -> tuple[Hashable, ...]:
+    def signature(self, node_ids: Iterable[int], labels: Sequence[Hashable]) -> tuple[Hashable, ...]:
         """Some nodes' labels and their wiring, with tensors numbered as they are met so that names do not matter."""
         numbers: dict[str, int] = {}
         signature: list[Hashable] = []
-        for place in places:
-            signature.append(labels[place])
-            for name in self.operands[place]:
+        for node_id in node_ids:
+            signature.append(labels[node_id])
+            for name in self.operands[node_id]:
                 signature.append(numbers.setdefault(name, len(numbers)))
-            for tensor in self.nodes[place].outputs:
+            for tensor in self.nodes[node_id].outputs:
                 numbers[tensor.name] = len(numbers)
         return tuple(signature)
 
@@ -292,17 +295,17 @@ class Model:
                 )
         return info
 
-    def _find_trunk(self, macs: dict[str, int]) -> set[str]:
-        trunk = set(self.weights)
+    def _find_worth_sharding(self, macs: dict[str, int]) -> set[str]:
+        found = set(self.weights)
         for node in self.nodes:
-            if macs[node.name] or not trunk.isdisjoint(node.operands):
-                trunk.update(tensor.name for tensor in node.outputs)
-        return trunk or set(self.makers)
+            if macs[node.name] or not found.isdisjoint(node.operands):
+                found.update(tensor.name for tensor in node.outputs)
+        return found or set(self.makers)
 
     @cached_property
     def _from_samples(self) -> set[str]:
         """The tensors whose values come of the samples' own numbers, as against masks made from their count."""
-        found = {name for name in self.batch.inputs if is_float(self.info[name].dtype)} | self._trunk
+        found = {name for name in self.batch.inputs if is_float(self.info[name].dtype)} | self._worth_sharding
         for node in self.nodes:
             if node.op.family != "source" and not found.isdisjoint(node.operands):
                 found.update(tensor.name for tensor in node.outputs)
@@ -321,7 +324,7 @@ class Model:
             outputs = tuple([self.info[tensor.name] for tensor in node.outputs])
             batch, sequence = self.batch.splits.get(node.name), self.sequence.splits.get(node.name)
             traits = Traits(
-                in_trunk=node.outputs[0].name in self._trunk,
+                worth_sharding=node.outputs[0].name in self._worth_sharding,
                 in_head=node.name in self._head,
                 has_adapter=node.name in self._adapted,
                 stays_whole=macs[node.name] > 0 and roles.stays_whole(self.graph, node),
@@ -356,13 +359,15 @@ class Model:
         return [block for block, names in enumerate(operators) if counts[names] > 1]
 
     def _numbered_blocks(self, depth: int, heavy: Sequence[bool]) -> tuple[list[int], list[int]] | None:
-        """Blocks by the scopes that have `depth` numbers in their path, if those are most of the model, each in a row."""
+        """Blocks by the scopes with `depth` numbers in their path, if each is contiguous and they have most work."""
         activations = [
-            place for place, kind in enumerate(self.kinds) if kind.traits.in_trunk and not kind.outputs[0].from_weights
+            node_id
+            for node_id, kind in enumerate(self.kinds)
+            if kind.traits.worth_sharding and not kind.outputs[0].from_weights
         ]
         labels = {scope: _numbered_scope(scope, depth) for scope in {node.scope for node in self.nodes}}
         bounds, layers, seen = [0], [], set()
-        for label, group in groupby(activations, lambda place: labels[self.nodes[place].scope]):
+        for label, group in groupby(activations, lambda node_id: labels[self.nodes[node_id].scope]):
             stop = max(group) + 1
             if label is not None:
                 if label in seen or sum(heavy[bounds[-1] : stop]) < 2:

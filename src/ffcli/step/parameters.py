@@ -26,7 +26,7 @@ _SCALE_BITS = 8 / 64 + 32 / (64 * 256)
 #: The moments that each optimizer keeps for a parameter, and their bytes if those are not the master weight's.
 _MOMENTS = {"adam": (2, None), "adam8bit": (2, 1), "sgd": (1, None)}
 
-Moment: TypeAlias = Literal["forward", "backward", "update"]
+Phase: TypeAlias = Literal["forward", "backward", "update"]
 
 
 class Parameter(NamedTuple):
@@ -129,7 +129,7 @@ class Exchange(NamedTuple):
     elements: float
     element_bytes: float
     #: In each microbatch's forward or backward pass, or once a step.
-    moment: Moment
+    phase: Phase
 
 
 def exchanges(

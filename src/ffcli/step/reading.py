@@ -49,9 +49,9 @@ def read_step(graph: Graph, changes: Mapping[str, Any] | None = None) -> Step:
         _check_weights(laid_out, sharding, choices)
 
     labels = []
-    for place, kind in enumerate(model.kinds):
-        weights = tuple(sharding.made(name) for name in model.operands[place] if name in model.weights)
-        labels.append((kind, sharding.nodes[place], weights))
+    for node_id, kind in enumerate(model.kinds):
+        weights = tuple(sharding.made(name) for name in model.operands[node_id] if name in model.weights)
+        labels.append((kind, sharding.nodes[node_id], weights))
     partition = Partition.by_stages(model, stages, labels)
     stage_of = [stages[segment.nodes[0]] for segment in partition.segments]
     return Step(sharding, Pipeline(partition, stage_of, choices.pipeline, choices.branches), choices)
@@ -111,8 +111,8 @@ def read_sharding(graph: Graph, model: Model, mesh: DeviceMesh) -> Sharding:
         if result == output and result in model.makers:
             results[result] = layout(output)
         elif result in model.makers:  # the loss reads the padded logits as they are made
-            place, slot = model.makers[result]
-            results[result] = summed(nodes[place].outputs[slot], mesh.order)
+            node_id, slot = model.makers[result]
+            results[result] = summed(nodes[node_id].outputs[slot], mesh.order)
     return Sharding(model, mesh, nodes, weights, results)
 
 
@@ -120,12 +120,12 @@ def _as_gathered(laid_out: Sharding, choices: Choices) -> Sharding:
     """The sharding in the step's terms: weights once FSDP has gathered them, and tokens before they are dispatched."""
     model, mesh = laid_out.model, choices.mesh
     nodes = list(laid_out.nodes)
-    for place, kind in enumerate(model.kinds):
+    for node_id, kind in enumerate(model.kinds):
         if isinstance(kind.op, Experts) and mesh.expert_axes:
-            nodes[place] = expert_layouts(kind, choices)
+            nodes[node_id] = expert_layouts(kind, choices)
     weights = {}
     for name, stored in laid_out.weights.items():
-        wanted = [nodes[place].inputs[slot] for place, slot in model.readers.get(name, ())]
+        wanted = [nodes[node_id].inputs[slot] for node_id, slot in model.readers.get(name, ())]
         gathered = []
         for axis, role in stored.roles.items():
             may_shard = model.info[name].holds_experts or axis not in mesh.of(TENSOR)

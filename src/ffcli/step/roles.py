@@ -32,7 +32,7 @@ def head_of(graph: Graph, output: str) -> list[Node]:
     path = [graph.producers[output]]
     while path[-1].op.family != "matrix":
         node = path[-1]
-        varying = [name for name in node.operands if graph.producers[name].operands]
+        varying = [name for name in node.operands if name and graph.producers[name].operands]
         if not (node.op.view or isinstance(node.op, Pointwise)) or len(varying) != 1:
             return []
         path.append(graph.producers[varying[0]])

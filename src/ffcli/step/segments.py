@@ -17,7 +17,7 @@ from ffcli.step.model import Model
 
 
 class Segment(NamedTuple):
-    """Some nodes, by their places, and the tensors that cross their border."""
+    """Some nodes, by their ids, and the tensors that cross their border."""
 
     nodes: tuple[int, ...]
     #: The tensors that it reads from earlier segments and from sources other than weights.
@@ -42,10 +42,10 @@ class Partition:
         self.model = model
         #: The segment of each node.
         self.segment_of = [0] * len(model.nodes)
-        for number, places in enumerate(groups):
-            for place in places:
-                self.segment_of[place] = number
-        self.segments = [self._segment(number, places) for number, places in enumerate(groups)]
+        for number, node_ids in enumerate(groups):
+            for node_id in node_ids:
+                self.segment_of[node_id] = number
+        self.segments = [self._segment(number, node_ids) for number, node_ids in enumerate(groups)]
         numbers: dict[Hashable, int] = {}
         #: The kind of each segment, and the first segment of each kind.
         self.kinds: list[int] = []
@@ -68,33 +68,33 @@ class Partition:
     def by_stages(cls, model: Model, stages: Sequence[int], labels: Sequence[Hashable]) -> Partition:
         """The segments that these stages, one for each node, cut the blocks into."""
         groups: dict[tuple[int, int], list[int]] = {}
-        for place, key in enumerate(zip(stages, model.blocks, strict=True)):
-            groups.setdefault(key, []).append(place)
+        for node_id, key in enumerate(zip(stages, model.blocks, strict=True)):
+            groups.setdefault(key, []).append(node_id)
         return cls(model, [groups[key] for key in sorted(groups)], labels)
 
-    def twins(self, number: int) -> dict[str, str]:
+    def counterparts(self, number: int) -> dict[str, str]:
         """For each node of the first segment of its kind, by name, the node that has its place in this segment."""
         nodes = self.model.nodes
         pairs = zip(self.examples[self.kinds[number]].nodes, self.segments[number].nodes, strict=True)
-        return {nodes[twin].name: nodes[place].name for twin, place in pairs}
+        return {nodes[twin].name: nodes[node_id].name for twin, node_id in pairs}
 
     def reading_segments(self, name: str) -> list[int]:
         """The segments that read a tensor, in order."""
-        return sorted({self.segment_of[place] for place, _ in self.model.readers.get(name, ())})
+        return sorted({self.segment_of[node_id] for node_id, _ in self.model.readers.get(name, ())})
 
-    def _segment(self, number: int, places: Sequence[int]) -> Segment:
+    def _segment(self, number: int, node_ids: Sequence[int]) -> Segment:
         model = self.model
         inputs: dict[str, None] = {}
         weights: dict[str, None] = {}
         outputs, lasting = [], set()
-        for place in places:
-            for name in model.operands[place]:
+        for node_id in node_ids:
+            for name in model.operands[node_id]:
                 maker = model.makers.get(name)
                 if name in model.weights:
                     weights[name] = None
                 elif name and (maker is None or self.segment_of[maker[0]] != number):
                     inputs[name] = None
-            for tensor in model.nodes[place].outputs:
+            for tensor in model.nodes[node_id].outputs:
                 last = max(
                     [self.segment_of[reader] for reader, _ in model.readers.get(tensor.name, ())], default=number
                 )
@@ -104,9 +104,9 @@ class Partition:
                     lasting.add(tensor.name)
         own_inputs = {name for name in inputs if self._is_counted_in(name, number)}
         own_weights = {name for name in weights if self.reading_segments(name)[-1] == number}
-        is_last = model.blocks[places[0]] == model.blocks[-1]
+        is_last = model.blocks[node_ids[0]] == model.blocks[-1]
         return Segment(
-            tuple(places),
+            tuple(node_ids),
             tuple(inputs),
             tuple(outputs),
             frozenset(own_inputs),
@@ -132,12 +132,12 @@ class Partition:
             maker = model.makers.get(name)
             inputs.append((maker and model.kinds[maker[0]].saves_output, name in segment.own_inputs))
         outputs = []
-        for place in segment.nodes:
-            for index, tensor in enumerate(model.nodes[place].outputs):
+        for node_id in segment.nodes:
+            for index, tensor in enumerate(model.nodes[node_id].outputs):
                 name = tensor.name
                 if name in results or name in segment.outputs:
                     role = name if name in results else name in segment.lasting_outputs
-                    outputs.append((place - segment.nodes[0], index, role))
+                    outputs.append((node_id - segment.nodes[0], index, role))
         shared = [(name, name in segment.own_weights) for name in segment.weights if len(model.readers[name]) > 1]
         wiring = model.signature(segment.nodes, labels)
         return wiring, tuple(inputs), tuple(outputs), tuple(shared), segment.is_recomputable
@@ -154,23 +154,23 @@ class Transfer(NamedTuple):
     output: int
 
 
-class Host(NamedTuple):
-    """What the devices at one place along the pipeline axis run."""
+class RankWork(NamedTuple):
+    """What one pipeline rank runs. A rank is the devices that have one coordinate along the pipeline axis."""
 
     #: For each of its stages, the runs of like segments: a kind and a count.
     stages: tuple[tuple[tuple[int, int], ...], ...]
     #: How many tensors it sends for each microbatch, by their maker's kind, their output, and whether it is backward.
     sends: tuple[tuple[tuple[int, int, bool], int], ...]
-    #: The weights that other hosts hold too: a kind that reads one, its place among that kind's weights, and
-    #: whether its storage is counted by a segment of this host.
+    #: The weights that other ranks hold too: a kind that reads one, its index among that kind's weights, and
+    #: whether its storage is counted by a segment of this rank.
     tied: tuple[tuple[int, int, bool], ...]
 
 
 class Pipeline:
-    """Segments dealt out to stages. Stage s runs on the host whose place along the pipeline axis is s modulo `width`."""
+    """Segments dealt out to stages. Stage s runs on rank s modulo `degree`, so with interleaving a rank has several."""
 
-    def __init__(self, partition: Partition, stage_of: Sequence[int], width: int, branches: bool) -> None:
-        self.partition, self.width, self.branches = partition, width, branches
+    def __init__(self, partition: Partition, stage_of: Sequence[int], degree: int, branches: bool) -> None:
+        self.partition, self.degree, self.branches = partition, degree, branches
         #: The stage of each segment.
         self.stage_of = stage_of
         self.stage_count = max(stage_of) + 1
@@ -192,11 +192,11 @@ class Pipeline:
 
     @cached_property
     def tied_weights(self) -> dict[str, list[int]]:
-        """The weights that several hosts read, and so each hold, with the segments that read them."""
+        """The weights that several ranks read, and so each hold, with the segments that read them."""
         partition, tied = self.partition, {}
-        for name in partition.model.shared_weights if self.width > 1 else ():
+        for name in partition.model.shared_weights if self.degree > 1 else ():
             readers = partition.reading_segments(name)
-            if len({self.stage_of[reader] % self.width for reader in readers}) > 1:
+            if len({self.stage_of[reader] % self.degree for reader in readers}) > 1:
                 tied[name] = readers
         return tied
 
@@ -209,27 +209,30 @@ class Pipeline:
         return [tuple((kind, len(list(run))) for kind, run in groupby(stage)) for stage in kinds]
 
     @cached_property
-    def hosts(self) -> list[Host]:
-        sends: list[Counter[tuple[int, int, bool]]] = [Counter() for _ in range(self.width)]
+    def ranks(self) -> list[RankWork]:
+        sends: list[Counter[tuple[int, int, bool]]] = [Counter() for _ in range(self.degree)]
         for transfer in self.transfers:
-            if (transfer.source - transfer.target) % self.width:
-                sends[transfer.source % self.width][transfer.kind, transfer.output, False] += 1
-                sends[transfer.target % self.width][transfer.kind, transfer.output, True] += 1
-        tied: list[list[tuple[int, int, bool]]] = [[] for _ in range(self.width)]
+            if (transfer.source - transfer.target) % self.degree:
+                sends[transfer.source % self.degree][transfer.kind, transfer.output, False] += 1
+                sends[transfer.target % self.degree][transfer.kind, transfer.output, True] += 1
+        tied: list[list[tuple[int, int, bool]]] = [[] for _ in range(self.degree)]
         for name, readers in self.tied_weights.items():
-            last_on_host = {self.stage_of[reader] % self.width: reader for reader in readers}
-            for host, reader in last_on_host.items():
-                place = self.partition.segments[reader].weights.index(name)
-                tied[host].append((self.partition.kinds[reader], place, reader == readers[-1]))
+            last_on_rank = {self.stage_of[reader] % self.degree: reader for reader in readers}
+            for rank, reader in last_on_rank.items():
+                index = self.partition.segments[reader].weights.index(name)
+                tied[rank].append((self.partition.kinds[reader], index, reader == readers[-1]))
         return [
-            Host(tuple(self.stages[host :: self.width]), tuple(sends[host].items()), tuple(tied[host]))
-            for host in range(self.width)
+            RankWork(tuple(self.stages[rank :: self.degree]), tuple(sends[rank].items()), tuple(tied[rank]))
+            for rank in range(self.degree)
         ]
 
     @cached_property
-    def distinct_hosts(self) -> list[tuple[int, int]]:
-        """The first host of each sort, and how many there are. It is the fullest: it has most microbatches in flight."""
-        places: dict[Host, list[int]] = {}
-        for place, host in enumerate(self.hosts):
-            places.setdefault(host, []).append(place)
-        return [(alike[0], len(alike)) for alike in places.values()]
+    def distinct_ranks(self) -> list[tuple[int, int]]:
+        """Of each set of ranks with the same work, the first and their number.
+
+        The first is the fullest, because it has most microbatches in flight.
+        """
+        alike: dict[RankWork, list[int]] = {}
+        for rank, work in enumerate(self.ranks):
+            alike.setdefault(work, []).append(rank)
+        return [(ranks[0], len(ranks)) for ranks in alike.values()]

@@ -46,8 +46,8 @@ class Sharding:
         if name in self.weights:
             return self.weights[name]
         if name in self.model.weights and name in self.model.readers:
-            place, slot = self.model.readers[name][0]
-            return self.nodes[place].inputs[slot]
+            node_id, slot = self.model.readers[name][0]
+            return self.nodes[node_id].inputs[slot]
         return None
 
 

@@ -20,7 +20,7 @@ from ffcli.ir.tensor import Layout
 from ffcli.parallel.routes import with_role
 from ffcli.step.choices import Choices
 from ffcli.step.instructions import Collective, element_bytes
-from ffcli.step.lowering import Block, lower
+from ffcli.step.lowering import LoweredSegment, lower
 from ffcli.step.mesh import PIPELINE
 from ffcli.step.parameters import Parameter, exchanges, footprint, replication, shard_dimension, storage
 from ffcli.step.segments import Pipeline
@@ -57,12 +57,12 @@ class Step:
         self.microbatches = choices.microbatches(self.model.batch.size)
 
     @cached_property
-    def examples(self) -> list[Block]:
-        """The block of each kind of segment, with the names of the first segment of that kind."""
+    def examples(self) -> list[LoweredSegment]:
+        """Each kind of segment, lowered, with the names of the first segment of that kind."""
         return [lower(segment, self.sharding, self.choices) for segment in self.pipeline.partition.examples]
 
-    def block(self, number: int) -> Block:
-        """The block of one segment, with its own names."""
+    def lowered(self, number: int) -> LoweredSegment:
+        """One segment, lowered, with its own names."""
         return lower(self.segments[number], self.sharding, self.choices)
 
     def parameter(self, name: str) -> Parameter:
@@ -87,15 +87,15 @@ class Step:
 
     def messages(self) -> Iterator[Message]:
         """All the communication of a step."""
-        blocks = [self.block(number) for number in range(len(self.segments))]
-        for block, stage in zip(blocks, self.pipeline.stage_of, strict=True):
-            for instruction in (*block.forward, *block.recompute, *block.backward):
+        segments = [self.lowered(number) for number in range(len(self.segments))]
+        for lowered, stage in zip(segments, self.pipeline.stage_of, strict=True):
+            for instruction in (*lowered.forward, *lowered.recompute, *lowered.backward):
                 if isinstance(instruction, Collective):
                     yield self._message(instruction, stage)
-            for parameter in block.parameters:
+            for parameter in lowered.parameters:
                 yield from self._parameter_messages(parameter, stage)
         yield from self._stage_messages()
-        yield from self._tied_messages(blocks)
+        yield from self._tied_messages(segments)
 
     def _message(self, collective: Collective, stage: int) -> Message:
         purpose = "loss" if collective.node is None else "experts" if collective.experts_per_token else "activations"
@@ -105,30 +105,30 @@ class Step:
     def _parameter_messages(self, parameter: Parameter, stage: int, only: str | None = None) -> Iterator[Message]:
         groups = replication(parameter, self.choices, self.mesh)
         shards = self.mesh.size(groups.shard_axes)
-        for kind, axes, elements, width, moment in exchanges(parameter, self.workload, self.choices, groups, shards):
-            if only in (None, moment):
-                times = 1 if moment == "update" else self.microbatches
+        for kind, axes, elements, width, phase in exchanges(parameter, self.workload, self.choices, groups, shards):
+            if only in (None, phase):
+                times = 1 if phase == "update" else self.microbatches
                 purpose = "weights" if kind == "all_gather" else "gradients"
                 yield Message(kind, axes, elements, width, stage, times, purpose, parameter.name)
 
     def _stage_messages(self) -> Iterator[Message]:
         axes, count = self.mesh.of(PIPELINE), self.microbatches
         for name, source, target, kind, output in self.pipeline.transfers:
-            if (source - target) % self.pipeline.width:
+            if (source - target) % self.pipeline.degree:
                 tensor = self.examples[kind].outputs[output]
                 for stage in (source, target) if tensor.requires_grad else (source,):
                     yield Message(
                         "send", axes, tensor.elements, element_bytes(tensor.dtype), stage, count, "stages", name
                     )
 
-    def _tied_messages(self, blocks: list[Block]) -> Iterator[Message]:
-        """Each host that holds a tied weight updates its own copy, with the sum of all their gradients."""
+    def _tied_messages(self, segments: list[LoweredSegment]) -> Iterator[Message]:
+        """Each rank that holds a tied weight updates its own copy, with the sum of all their gradients."""
         pipeline = self.pipeline
         for name, readers in pipeline.tied_weights.items():
-            last_on_host = {pipeline.stage_of[reader] % pipeline.width: reader for reader in readers}
-            for reader in last_on_host.values():
+            last_on_rank = {pipeline.stage_of[reader] % pipeline.degree: reader for reader in readers}
+            for reader in last_on_rank.values():
                 stage = pipeline.stage_of[reader]
-                parameter = blocks[reader].parameters[self.segments[reader].weights.index(name)]
+                parameter = segments[reader].parameters[self.segments[reader].weights.index(name)]
                 if not parameter.trainable:
                     continue
                 if not parameter.is_owned:

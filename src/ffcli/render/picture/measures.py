@@ -163,8 +163,8 @@ class Measures:
                 kinds = (int, float) if key in ("time", "memory") else (int, float, str)
                 figures[key] = [(name, value) for name, value in part.items() if isinstance(value, kinds)]
         if (report := self._report_if_any) is not None:
-            hosts = range(report.step.pipeline.width)
-            figures["peaks"] = [(self.devices_of([host]), report.schedule.host_peak(host).bytes) for host in hosts]
+            hosts = range(report.step.pipeline.degree)
+            figures["peaks"] = [(self.devices_of([host]), report.schedule.rank_peak(host).bytes) for host in hosts]
             figures["microbatches"] = report.step.microbatches
             figures["stage"] = report.schedule.peak().stage if len(hosts) > 1 else None
             figures["timeline"] = [span._asdict() | {"memory": span.memory._asdict()} for span in report.timeline]

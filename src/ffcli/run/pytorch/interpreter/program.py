@@ -18,7 +18,6 @@ from ffcli.parallel.routes import summed, with_role
 from ffcli.run.pytorch.interpreter.microbatches import Microbatches
 from ffcli.run.whole import is_supplied
 from ffcli.step.choices import Choices
-from ffcli.step.lowering import Redistribute
 from ffcli.step.mesh import DATA, DeviceMesh
 from ffcli.step.model import Model
 from ffcli.step.parameters import Replication, replication, shard_dimension
@@ -200,13 +199,10 @@ class Program:
             yield 0, segment(range(len(self.model.nodes)))
             return
         for number, planned in enumerate(self.step.segments):
-            block = self.step.block(number)
-            moves = [action for action in block.actions if isinstance(action, Redistribute)]
+            block = self.step.lowered(number)
             described = segment(planned.nodes)._replace(
                 is_recomputed=bool(block.recompute),
-                regathered=frozenset(
-                    (move.name, self.replicated_elsewhere(move.want)) for move in moves if move.regathered
-                ),
+                regathered=frozenset((name, self.replicated_elsewhere(want)) for name, want in block.regathered),
                 forward_only=frozenset(p.name for p in block.parameters if not p.is_needed_backward),
             )
             yield min(self.step.pipeline.stage_of[number], self.stage_count - 1), described

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ffcli.costs.hardware import Hardware
 from ffcli.step.instructions import Collective, FlashAttention, Instruction, LocalTensor, Matmul
-from ffcli.step.lowering import Block
+from ffcli.step.lowering import LoweredSegment
 from ffcli.step.mesh import DeviceMesh
 
 
@@ -30,7 +30,7 @@ class Live(NamedTuple):
         return self.activations + self.loss + self.buffers + self.gradients
 
 
-class BlockCost(NamedTuple):
+class SegmentCost(NamedTuple):
     """What one microbatch costs one device in one segment."""
 
     # Seconds of computation.
@@ -64,19 +64,19 @@ class PassTime(NamedTuple):
     waiting: float
 
 
-def price_block(block: Block, hardware: Hardware, mesh: DeviceMesh) -> BlockCost:
-    """The cost of a block that was lowered on this mesh."""
-    forward = time_pass(block.forward, hardware, mesh, block.routings)
-    recompute = time_pass(block.recompute, hardware, mesh, block.routings)
-    backward = time_pass(block.backward, hardware, mesh, block.routings)
+def price_segment(lowered: LoweredSegment, hardware: Hardware, mesh: DeviceMesh) -> SegmentCost:
+    """The cost of a segment that was lowered on this mesh."""
+    forward = time_pass(lowered.forward, hardware, mesh, lowered.routings)
+    recompute = time_pass(lowered.recompute, hardware, mesh, lowered.routings)
+    backward = time_pass(lowered.backward, hardware, mesh, lowered.routings)
 
-    liveness = _Liveness(block.outgoing)
-    backward_peak = liveness.step_back([*block.recompute, *block.backward])
-    liveness.release(block.incoming)
+    liveness = _Liveness(lowered.outgoing)
+    backward_peak = liveness.step_back([*lowered.recompute, *lowered.backward])
+    liveness.release(lowered.incoming)
     saved = liveness.snapshot(None)
-    liveness.hold(block.outputs)
-    forward_peak = liveness.step_back(block.forward)
-    return BlockCost(
+    liveness.hold(lowered.outputs)
+    forward_peak = liveness.step_back(lowered.forward)
+    return SegmentCost(
         forward=forward.computing - forward.loss,
         recompute=recompute.computing,
         backward=backward.computing - backward.loss,
@@ -86,8 +86,8 @@ def price_block(block: Block, hardware: Hardware, mesh: DeviceMesh) -> BlockCost
         saved=saved,
         forward_peak=forward_peak,
         backward_peak=backward_peak,
-        outputs=tuple([(output.bytes, output.requires_grad) for output in block.outputs]),
-        workspaces=block.workspaces,
+        outputs=tuple([(output.bytes, output.requires_grad) for output in lowered.outputs]),
+        workspaces=lowered.workspaces,
     )
 
 
