@@ -62,3 +62,11 @@ def test_fresh_symbols_avoid_the_names_in_use():
     sizes = Sizes()
     sizes.reserve(["u0", "u2"])
     assert [str(sizes.fresh()) for _ in range(2)] == ["u1", "u3"]
+
+
+def test_a_bias_may_be_broadcast_but_may_not_widen_its_target():
+    sizes, rows, given = Sizes(), to_dim("rows"), to_dim("given")
+    assert sizes.broadcast_to((given, 1), (2, rows, 3), "the bias") == (2, rows, 3)
+    assert list(map(str, sizes.summary())) == ["rows == given or given == 1"]
+    with pytest.raises(Error, match="cannot be broadcast to"):
+        sizes.broadcast_to((5,), (1,), "the bias")

@@ -11,6 +11,7 @@ from ffcli.ir import dim
 from ffcli.ir.constraints import (
     Condition,
     Constraint,
+    any_of,
     broadcastable,
     cancelled,
     complexity,
@@ -20,7 +21,7 @@ from ffcli.ir.constraints import (
     simplest,
 )
 from ffcli.ir.dim import Dim, Expr
-from ffcli.ir.tensor import Shape
+from ffcli.ir.tensor import Shape, spell_shape
 
 #: How many of the latest sizes are tried as evidence in one comparison.
 MAX_EVIDENCE = 12
@@ -223,6 +224,16 @@ class Sizes:
                 if not all(self._may_hold(broadcastable(*pair)) for pair in combinations(members, 2)):
                     raise _cannot_broadcast(a, b, axis)
         return result
+
+    def broadcast_to(self, shape: Shape, target: Shape, what: str) -> Shape:
+        """One-way broadcasting, as of a bias: each size of `shape` must be 1 or that of `target`, which is returned."""
+        cause = f"{what} has shape {spell_shape(shape)}, which cannot be broadcast to {spell_shape(target)}"
+        if len(shape) > len(target):
+            raise Error(cause)
+        for size, wanted in zip(reversed(shape), reversed(target), strict=False):
+            if size not in (1, wanted):
+                self.require(any_of([equality(size, wanted), Constraint(size, "==", 1)]), cause)
+        return target
 
     def _broadcast_from(self, size: Dim) -> Sequence[Dim]:
         """The sizes that were broadcast together to give `size`. What suits each of those suits it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema
@@ -80,6 +80,15 @@ class Onnx(Op):
     def kind(self) -> str:
         """The type, after its domain where that is not ONNX's own."""
         return f"{self.domain}.{self.type}" if self.domain else self.type
+
+    def inner_nodes(self) -> Iterator[Mapping[str, Any]]:
+        """The nodes of its subgraphs at every depth, as a graph file has them."""
+        pending: list[Mapping[str, Any]] = [self.attributes]
+        while pending:
+            for value in pending.pop().values():
+                if isinstance(value, FrozenMap) and "graph" in value:
+                    yield from value["graph"]["nodes"]
+                    pending += [node.get("attributes", {}) for node in value["graph"]["nodes"]]
 
     def operand_name(self, index: int) -> str:
         from ffcli.ops.onnx.operands import names_of

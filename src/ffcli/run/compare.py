@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from ffcli.ir.dtype import BITS, is_float, numpy_dtype
-from ffcli.ir.graph import Graph
+from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import spell_shape
 from ffcli.lazy import Array
 
@@ -46,7 +46,7 @@ def tolerance(dtype: str | None) -> float:
 def tolerances(graph: Graph) -> dict[str, float]:
     """Each tensor's tolerance: that of the narrowest type that it is computed from.
 
-    A cast to a narrow type and straight back does not count. Nothing is computed in that type, and a run rounds
+    An input or a cast that is only cast again does not count. Nothing is computed in its type, and a run rounds
     there exactly as the model does.
     """
     found: dict[str, float] = {}
@@ -54,10 +54,15 @@ def tolerances(graph: Graph) -> dict[str, float]:
     for node in graph.nodes:
         upstream = max((found[name] for name in node.operands if name), default=0.0)
         for tensor in node.outputs:
-            passing = node.op.name == "cast" and tensor.name not in outputs
-            passing = passing and all(user.op.name == "cast" for user in graph.consumers[tensor.name])
+            passing = (node.op.name == "input" or is_cast(node)) and tensor.name not in outputs
+            passing = passing and all(map(is_cast, graph.consumers[tensor.name]))
             found[tensor.name] = upstream if passing else max(upstream, tolerance(tensor.type.dtype))
     return found
+
+
+def is_cast(node: Node) -> bool:
+    """Whether a node is our cast, or ONNX's, which is kept for the 8-bit types."""
+    return node.op.title in ("cast", "Cast")
 
 
 def compare(name: str, found: Array, expected: Array, allowed: float, slack: Array = RESIDUE) -> Comparison:

@@ -42,7 +42,9 @@ def has_dropout(graph: Graph) -> bool:
 
 def _drops(graph: Graph, node: Node) -> bool:
     op = node.op
-    if isinstance(op, Onnx):  # its third operand is `training_mode`
+    if isinstance(op, Onnx):  # a Dropout's third operand is `training_mode`
+        if any(inner["type"] == "Dropout" and any(inner["inputs"][2:]) for inner in op.inner_nodes()):
+            return True
         training = graph.operand_types(node)[2:3] if op.kind == "Dropout" and any(node.operands[2:]) else []
         return any(flag.value != (False,) for flag in training)
     return bool(op.rate if isinstance(op, Dropout) else vars(op).get("dropout"))

@@ -7,17 +7,17 @@ branch of a condition. So the first run is followed by others, each aimed at one
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ffcli.errors import CannotRun, Error
 from ffcli.ir.dim import Dim, substitute, symbols
-from ffcli.ir.dtype import BITS, is_float
+from ffcli.ir.dtype import BITS, is_float, is_integer
 from ffcli.ir.graph import Graph
 from ffcli.ops.source import Input
 from ffcli.run.budget import check_budget, effort, elements
 from ffcli.run.sizing import USUAL_FLOOR, Sizing
-from ffcli.run.thresholds import Threshold, magnitudes, position_symbols, size_thresholds
+from ffcli.run.thresholds import Threshold, highest_branch, magnitudes, position_symbols, size_thresholds
 from ffcli.run.values import Draw
 from ffcli.text import listing, quote
 
@@ -29,6 +29,8 @@ _LONG = (150, 40)
 _LARGE, _SMALL = 16.0, 1 / 64
 #: Inputs with few elements are drawn again until there have been this many, in at most so many runs.
 _ENOUGH_ELEMENTS, _MOST_REPEATS = 64, 12
+#: How many thresholds that switch a branch get runs of their own.
+_MOST_SWITCHES = 3
 
 
 class Trial(NamedTuple):
@@ -43,7 +45,11 @@ class Trial(NamedTuple):
         words = [f"{name}={size}" for name, size in self.dims.items()]
         if self.draw.scale != 1:
             words.append(f"inputs scaled by {self.draw.scale:.3g}")
-        return ", ".join(words) or "other inputs" * bool(self.draw.number)
+        if self.draw.reach:
+            words.append(f"integers up to {self.draw.reach:,}")
+        if not words and self.draw.number:
+            return "other inputs"
+        return ", ".join(words)
 
 
 class Trials:
@@ -56,6 +62,14 @@ class Trials:
         self._chosen = [self.first]
         self._allowance = max(ALLOWANCE, 1.5 * effort(self.sizing.bind(self.first.dims)))
         shapes = [node.op.shape for g in graphs for node in g.nodes if isinstance(node.op, Input) and node.op.shape]
+        self._inputs = [
+            node.outputs[0].type
+            for graph in self.sizing.bind(self.first.dims)
+            for node in graph.nodes
+            if isinstance(node.op, Input)
+        ]
+        #: A flag alternates from one run to the next, so a run that is aimed at something is made twice.
+        self._has_flags = any(tensor.dtype == "bool" and elements(tensor) == 1 for tensor in self._inputs)
         #: The symbols that are only ever an input's first size, if there are others.
         self._batch = symbols(shape[0] for shape in shapes) - symbols(size for shape in shapes for size in shape[1:])
         if self._batch.issuperset(self.sizing.names):
@@ -64,22 +78,23 @@ class Trials:
     def __iter__(self) -> Iterator[Trial]:
         yield self.first
         if self.sizing.names:
-            yield from self._longer()
+            for trial in self._longer():
+                yield trial
+                if self._has_flags:
+                    yield self._next(trial.dims, needed=trial.needed)
             yield from self._at(dict.fromkeys(self.sizing.names, 1))
         if len(self._graphs) > 1:
             yield from self._other_values()
 
     def aimed_at(self, place: Sequence[int]) -> Iterator[Trial]:
         """Trials that reach one element of a stored tensor, be it looked up by an input or by a position."""
-        yield self._next(self.first.dims, rows=tuple(place))
+        yield self._next(self.first.dims, Draw(rows=tuple(place)))
         for index in sorted(set(place)):
             floors = {name: 1 if name in self._batch else index + 2 for name in self.sizing.names}
             yield from self._at(floors, allowance=10 * self._allowance, rows=tuple(place))
 
-    def _next(
-        self, dims: Mapping[str, int], scale: float = 1.0, rows: tuple[int, ...] = (), needed: bool = False
-    ) -> Trial:
-        self._chosen.append(Trial(dims, Draw(len(self._chosen), scale, rows), needed))
+    def _next(self, dims: Mapping[str, int], draw: Draw | None = None, *, needed: bool = False) -> Trial:
+        self._chosen.append(Trial(dims, (draw or Draw())._replace(number=len(self._chosen)), needed))
         return self._chosen[-1]
 
     def _at(self, floors: Mapping[str, int], allowance: float = 0, rows: tuple[int, ...] = ()) -> list[Trial]:
@@ -87,7 +102,7 @@ class Trials:
         dims = self.sizing.from_floors(floors)
         if dims is None or any(trial.dims == dims for trial in self._chosen) or not self._affords(dims, allowance):
             return []
-        return [self._next(dims, rows=rows)]
+        return [self._next(dims, Draw(rows=rows))]
 
     def _affords(self, dims: Mapping[str, int], allowance: float = 0) -> bool:
         try:
@@ -97,13 +112,26 @@ class Trials:
         return effort(graphs) <= (allowance or self._allowance)
 
     def _longer(self) -> Iterator[Trial]:
-        """Sizes past the models' thresholds. One run past the highest does for the lower ones too."""
+        """Sizes past the models' thresholds, sizes right at those that switch a branch, and a long sequence."""
         each = [size_thresholds(graph) for graph in self._graphs]
         shared = set.intersection(*({threshold.limit for threshold in own} for own in each))
-        pending = [t for own in each for t in own if t.size != 0 and symbols([t.size]) <= set(self.sizing.names)]
-        reaches = {threshold: self._floor_past(threshold) for threshold in pending}
+        thresholds = [t for own in each for t in own if t.size != 0 and symbols([t.size]) <= set(self.sizing.names)]
+        yield from self._past(thresholds, shared)
+        switches = sorted((t for t in thresholds if t.switches), key=lambda t: (t.limit in shared, t.limit))
+        for threshold in switches[:_MOST_SWITCHES]:
+            for length in (threshold.limit, threshold.limit + 1):
+                yield from self._at(self._floors(length, symbols([threshold.size])))
+        positions = frozenset().union(*(names for g in self._graphs for names in position_symbols(g).values()))
+        for length in _LONG if (lengths := (positions - self._batch) & set(self.sizing.names)) else ():
+            if any(min(trial.dims[name] for name in lengths) >= length for trial in self._chosen):
+                break
+            yield from self._at(self._floors(length, lengths))
+
+    def _past(self, thresholds: Sequence[Threshold], shared: set[int]) -> Iterator[Trial]:
+        """One run past the highest threshold does for the lower ones too. `shared` are the limits of both models."""
+        reaches = {threshold: self._floor_past(threshold) for threshold in thresholds}
         skipped = []
-        for threshold in sorted(pending, key=lambda threshold: -reaches[threshold]):
+        for threshold in sorted(thresholds, key=lambda threshold: -reaches[threshold]):
             if not reaches[threshold] or any(_passes(trial.dims, threshold) for trial in self._chosen):
                 continue
             dims = self.sizing.from_floors(self._floors(reaches[threshold], symbols([threshold.size])))
@@ -111,20 +139,15 @@ class Trials:
                 dims = self.sizing.from_floors(self._floors(reaches[threshold], frozenset(self.sizing.names)))
             if dims is None or not _passes(dims, threshold, margin=0) or any(t.dims == dims for t in self._chosen):
                 continue  # the models' constraints keep it out of reach
-            if threshold.limit not in shared:
+            if threshold.certain and threshold.limit not in shared:
                 yield self._next(dims, needed=not self._affords(dims))
             elif self._affords(dims):
                 yield self._next(dims)
-            else:
+            elif threshold.certain:
                 skipped.append(threshold)
         if skipped:
             numbers = listing(dict.fromkeys(f"{t.limit:,} in node {quote(t.node)}" for t in skipped), 3)
             self.notes.append(f"No size went past {numbers}, which takes long; --dim sets a size.")
-        positions = frozenset().union(*(names for g in self._graphs for names in position_symbols(g).values()))
-        for length in _LONG if (lengths := (positions - self._batch) & set(self.sizing.names)) else ():
-            if any(min(trial.dims[name] for name in lengths) >= length for trial in self._chosen):
-                break
-            yield from self._at(self._floors(length, lengths))
 
     def _floors(self, length: int, names: frozenset[str]) -> dict[str, int]:
         """`length` for these symbols. A batch is small, to make room, unless there is nothing else to lengthen."""
@@ -152,21 +175,37 @@ class Trials:
         larger = self.sizing.from_floors({name: size + 1 for name, size in self.first.dims.items()})
         dims = larger if larger is not None and self._affords(larger) else self.first.dims
         graphs = self.sizing.bind(self.first.dims)
-        inputs = [node.outputs[0].type for graph in graphs for node in graph.nodes if isinstance(node.op, Input)]
         dtypes = {tensor.type.dtype or "" for graph in graphs for tensor in graph.tensors.values()}
         # Large inputs overflow the types with a short range, in models that are right for the inputs that they get.
         short = any(is_float(dtype) and dtype != "bfloat16" and (BITS[dtype] or 0) < 32 for dtype in dtypes)
-        yield self._next(dims, 1.0 if short else _LARGE)
-        ours, theirs = map(magnitudes, self._graphs)
-        for bound in sorted(ours ^ theirs)[-3:]:
-            if bound > 2:
-                yield self._next(self.first.dims, bound if bound > _LARGE else bound**2)
-        if any(is_float(tensor.dtype) for tensor in inputs):
-            yield self._next(self.first.dims, _SMALL)
-        fewest = min((max(elements(tensor), 1) for tensor in inputs), default=_ENOUGH_ELEMENTS)
+        fewest = min((max(elements(tensor), 1) for tensor in self._inputs), default=_ENOUGH_ELEMENTS)
         repeats = min(math.ceil(_ENOUGH_ELEMENTS / fewest), _MOST_REPEATS, int(ALLOWANCE / 100 / effort(graphs)))
-        while len(self._chosen) < max(repeats, 3):
+
+        yield self._next(dims, Draw(scale=1.0 if short else _LARGE))
+        for draw in self._past_magnitudes(with_shared=not short):
+            for _ in range(max(repeats, 2 if self._has_flags else 1)):
+                yield self._next(self.first.dims, draw)
+        if any(is_float(tensor.dtype) for tensor in self._inputs):
+            yield self._next(self.first.dims, Draw(scale=_SMALL))
+        while sum(trial.draw.scale == 1 for trial in self._chosen) < repeats or len(self._chosen) < 3:
             yield self._next(self.first.dims)
+
+    def _past_magnitudes(self, *, with_shared: bool) -> Iterator[Draw]:
+        """Inputs past the bounds that only one model has, and perhaps past the highest comparison in either."""
+        ours, theirs = map(magnitudes, self._graphs)
+        if any(is_integer(tensor.dtype) for tensor in self._inputs):
+            for size in _highest(each.size for each in ours ^ theirs if each.of_integers):
+                yield Draw(reach=4 * int(size))
+        if any(is_float(tensor.dtype) for tensor in self._inputs):
+            bounds = _highest(each.size for each in ours ^ theirs if not each.of_integers)
+            if with_shared and (branch := max(map(highest_branch, self._graphs))) > max([_LARGE, *bounds]):
+                bounds.append(2 * branch)
+            yield from (Draw(scale=bound if bound > _LARGE else bound**2) for bound in bounds)
+
+
+def _highest(bounds: Iterable[float]) -> list[float]:
+    """The few bounds that get a run each. Ordinary inputs are past the small ones."""
+    return sorted(bound for bound in bounds if bound > 2)[-3:]
 
 
 def _passes(dims: Mapping[str, int], threshold: Threshold, margin: int = 2) -> bool:

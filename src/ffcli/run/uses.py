@@ -33,14 +33,16 @@ class Kind(IntEnum):
     #: An operand of an operator that may take it for a size or a position.
     OPAQUE = 8
     POSITIVE = 9
+    #: How many times a loop runs.
+    COUNT = 10
     #: How many of `size` positions count.
-    LENGTH = 10
+    LENGTH = 11
     #: The step between quantized values.
-    STEP = 11
+    STEP = 12
     #: Zeros and ones, which arithmetic turns into what hides a score from a softmax.
-    MASK = 12
+    MASK = 13
     #: An index into `size` entries.
-    INDEX = 13
+    INDEX = 14
 
 
 class Use(NamedTuple):
@@ -66,6 +68,9 @@ _RECTIFIERS = ("relu", "leaky_relu", "gelu", "silu", "hard_swish", "clip")
 _ADDING = ("add", "where", "min", "max", "clip")
 _PASSING = ("cast", "identity", "noop", "dropout")
 _OF_WEIGHT = {"weight": Kind.GAIN, "running_var": Kind.POSITIVE}
+_OF_ONNX_OPERANDS = {"divisor": Kind.DIVISOR, "trip_count": Kind.COUNT}
+#: Numbers that tie in an operator, which random ones never do. Each is planted in several elements.
+_TIES = {"round": (0.5, 1.5, -2.5), "argmax": (99.0,), "argmin": (-99.0,), **dict.fromkeys(COMPARISONS, (0.5,))}
 _OF_OPERANDS = {
     "mul": (Kind.GAIN, Kind.GAIN),
     "add": (Kind.SHIFT, Kind.SHIFT),
@@ -129,6 +134,12 @@ def _operand_uses(graph: Graph, node: Node, later: list[Use], halved: bool, scor
         yield from ((place, use) for place in places for use in later or [Use()])
     elif op.name in COMPARISONS:
         yield from _compared(node, types, scalars(graph, node))
+    elif op.name in ("min", "max", "clip") and is_integer(types[0].dtype):
+        marks = Use(marks=frozenset(filter(math.isfinite, scalars(graph, node))))
+        for use in later or [Use()]:  # the bound of a size may be too large to try
+            yield from ((place, use if use.kind == Kind.OPAQUE else use.merged(marks)) for place in places)
+    elif op.title.lower() in _TIES and is_float(types[0].dtype):
+        yield 0, Use(marks=frozenset(_TIES[op.title.lower()]))
     elif _makes_a_mask(graph, node, later, scored):
         yield from ((place, Use(Kind.MASK)) for place in places)
     else:
@@ -161,7 +172,8 @@ def _compared(node: Node, types: list[TensorType], constants: list[float]) -> It
         if is_integer(tensor.dtype) and single and isinstance(row, int) and row > 1 and not constants:
             yield place, Use(Kind.LENGTH, row)
         else:
-            yield place, Use(marks=frozenset(filter(math.isfinite, constants)))
+            ties = _TIES[node.op.name] if is_float(tensor.dtype) else ()
+            yield place, Use(marks=frozenset(filter(math.isfinite, constants or ties)))
 
 
 def _makes_a_mask(graph: Graph, node: Node, later: list[Use], scored: bool) -> bool:
@@ -196,13 +208,14 @@ def _own_use(node: Node, types: list[TensorType], place: int, halved: bool) -> U
 
 def _onnx_use(op: Onnx, tensor: TensorType, place: int) -> Kind:
     """By the operand's declared name. An integer that is not declared to be data may be a size or a position."""
-    from ffcli.ops.onnx.operands import SETTING, uses_of
+    from ffcli.ops.onnx.operands import SETTING, names_of, uses_of
 
-    name, declared = op.operand_name(place), uses_of(op.kind)
+    names, declared = names_of(op.kind), uses_of(op.kind)
+    name = names[place] if place < len(names) else ""
     if name.endswith("_scale"):
         return Kind.STEP
-    if name == "divisor":
-        return Kind.DIVISOR
+    if name in _OF_ONNX_OPERANDS:
+        return _OF_ONNX_OPERANDS[name]
     is_data = place < len(declared) and not declared[place] & SETTING
     return Kind.OPAQUE if is_integer(tensor.dtype) and not is_data else Kind.PLAIN
 

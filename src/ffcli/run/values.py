@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -27,6 +28,8 @@ from ffcli.text import quote
 
 #: An input with no more elements may well be a setting, such as a speed or a sampling rate.
 _FEW = 4
+#: The trips of a loop, from one draw to the next.
+_COUNTS = (1, 3, 0, 2)
 
 
 class Draw(NamedTuple):
@@ -37,6 +40,8 @@ class Draw(NamedTuple):
     scale: float = 1.0
     #: Entries that indices should look up.
     rows: tuple[int, ...] = ()
+    #: How large integers may be, if they are plain numbers and not indices or sizes.
+    reach: int = 0
 
 
 class _Recipe(NamedTuple):
@@ -61,7 +66,8 @@ class SeededValues(Mapping[str, Array]):
     """An array for each input, weight and unkept constant of some graphs, drawn anew each time it is asked for.
 
     It follows from the seed, the tensor's name and what the graphs use it as.
-    Floating-point values are float64 arrays of numbers that the tensor's type, and float32, can hold.
+    Floating-point values are float64 arrays. An input's are numbers that its type in each graph can hold, and a
+    weight's are numbers that its own type and float32 can.
     """
 
     def __init__(self, *graphs: Graph, seed: int = 0, draw: Draw | None = None) -> None:
@@ -70,11 +76,18 @@ class SeededValues(Mapping[str, Array]):
             node.outputs[0].name: node for graph in reversed(graphs) for node in graph.nodes if is_supplied(node.op)
         }
         self._sizes_depend_on_data = any(graph.symbols for graph in graphs)
+        self._dtypes: defaultdict[str, list[str]] = defaultdict(list)
+        for tensor in (node.outputs[0] for graph in graphs for node in graph.nodes if isinstance(node.op, Input)):
+            self._dtypes[tensor.name].append(tensor.dtype)
         self._uses: dict[str, Use] = {}
+        #: The inputs that one of the graphs takes with either sign.
+        self._signed: set[str] = set()
         for graph in graphs:
             for name, use in uses(graph).items():
                 if name not in self._tensors or not is_supplied(graph.producers[name].op):
                     continue
+                if use.kind < Kind.POSITIVE and is_float(graph.tensors[name].dtype):
+                    self._signed.add(name)
                 # A weight must come out as `drawn_values` has it, for which the first graph's use is all there is.
                 if name not in self._uses or use.kind == Kind.INDEX or isinstance(self._tensors[name].op, Input):
                     self._uses[name] = use.merged(self._uses.get(name, use))
@@ -82,6 +95,8 @@ class SeededValues(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         recipe = self._recipe(name)
         draw = self._draw if recipe.is_input else Draw()
+        if recipe.use.kind == Kind.POSITIVE and name in self._signed and draw.number % 2:
+            recipe = recipe._replace(use=recipe.use._replace(kind=Kind.PLAIN))  # `sqrt(x)` is not `sqrt(abs(x))`
         random, use = generator(self._seed, f"{name} {draw.number}" if draw.number else name), recipe.use
         if recipe.dtype == "bool" or _is_binary(recipe):
             array = _mask(random, recipe.shape, draw.number)
@@ -94,11 +109,13 @@ class SeededValues(Mapping[str, Array]):
         elif self._sizes_depend_on_data and math.prod(recipe.shape) <= _FEW:
             array = np.float32(random.uniform(0.5, 1.5, recipe.shape))  # a speed near 0 would make a size huge
         else:
-            array = np.float32(_reals(random, recipe) * draw.scale)
+            array = _reals(random, recipe) * draw.scale
             if use.tested:
                 array = array * _mask(random, recipe.shape, draw.number)
             if draw.number:
                 array = _planted(random, array, sorted(use.marks), draw.number)
+            for dtype in filter(is_float, self._dtypes[name]):
+                array = rounded(array, dtype)
         return rounded(array, recipe.dtype)
 
     def use(self, name: str) -> Use:
@@ -161,10 +178,12 @@ def _integers(random: np.random.Generator, recipe: _Recipe, draw: Draw) -> Array
         low, high = least, limit = 0, min(limit, max(int(size), 1))
     elif kind == Kind.LENGTH:
         low, high = least, limit = (int(size) + 1) // 2, int(size) + 1
+    elif kind == Kind.COUNT:
+        return np.full(recipe.shape, _COUNTS[draw.number % len(_COUNTS)])
     elif kind == Kind.POSITIVE:
         low, high = 1, min(limit, 4)
     elif bits > 8:
-        reach = 0 if kind == Kind.OPAQUE else 9 * math.ceil(draw.scale)
+        reach = 0 if kind == Kind.OPAQUE else draw.reach or 9 * math.ceil(draw.scale)
         low, high = max(least, -reach), min(limit, max(reach, 1) + 1)
     else:  # these are quantized numbers, and take their whole range
         low, high = least, limit

@@ -27,7 +27,7 @@ from ffcli.text import quote
 MAX_ITERATIONS = 100_000
 
 declare_operands("If", "condition")
-declare_operands("Loop", "count condition")
+declare_operands("Loop", "trip_count condition")
 
 
 def _own(n: Call) -> Sequence[TensorType]:

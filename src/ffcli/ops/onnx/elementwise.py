@@ -132,6 +132,8 @@ def unary(n: Call) -> TensorType:
 
 @shape_rule(_BROADCASTING)
 def broadcasting(n: Call) -> TensorType:
+    if n.type == "PRelu" and n.opset >= 7:
+        return n.like(n.sizes.broadcast_to(n.shape(1), n.shape(), "the slope"))
     return n.like(n.sizes.broadcast(*(n.shape(index) for index in range(len(n.operands)) if n.has(index))))
 
 

@@ -68,7 +68,7 @@ def product_shape(n: Call) -> TensorType:
         raise Error(f"Gemm multiplies two matrices, but the operands have {len(a)} and {len(b)} dimensions")
     shape = Matmul().infer_shape(n.sizes, a, b)
     if n.type == "Gemm" and n.has(2):
-        n.sizes.broadcast(shape, n.shape(2))
+        n.sizes.broadcast_to(n.shape(2), shape, "the bias")
     if n.type in ("MatMulInteger", "MatMulInteger16"):
         return TensorType(shape, "int32")
     if "y_zero" in names_of(n.kind):  # without it, QGemm does not quantize its result

@@ -60,7 +60,8 @@ def layer_norm(n: Call) -> Op | None:
 def layer_norm_shape(n: Call) -> list[TensorType]:
     x, axis = n.shape(), n.axis(-1)
     statistic = TensorType((*x[:axis], *[1] * (len(x) - axis)), dtype_of(n.get("stash_type", 1)))
-    return [n.like(n.sizes.broadcast(x, n.shape(1)), int(n.type != "LayerNormalization")), statistic, statistic]
+    n.sizes.broadcast_to(n.shape(1), x, "the scale")
+    return [n.like(x, int(n.type != "LayerNormalization")), statistic, statistic]
 
 
 @factor_rule(_ACROSS_AXES)
