@@ -67,7 +67,9 @@ def _is_instance(model: object, module: str, name: str) -> bool:
 
 
 def _kind(model: object) -> str:
-    return printable(f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}")
+    return printable(
+        f"the class {model.__name__}" if isinstance(model, type) else f"an object of type {type(model).__name__}"
+    )
 
 
 def _serialized(model: Any) -> bytes:

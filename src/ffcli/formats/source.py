@@ -149,6 +149,9 @@ class Source:
             raise Error("this is a plain DAG, with no tensors in it", hint="`ffcli sp-decompose` reads those")
         if "nodes" in keys or "format" in keys:
             return read_graph(self.document)
+        if self._is_on_hub or (self.path and self.path.name == "config.json"):
+            hint = "for a model of timm or diffusers, build the module, and call ffcli.load(module, inputs=...)"
+            raise Error("this config.json has no model_type, so it is not one of transformers'", hint=hint)
         found = f"the keys {listing(map(quote, keys))}" if keys else quote(self.document, 40)
         raise Error(f'expected a model, such as an object with "nodes", but found {found}')
 

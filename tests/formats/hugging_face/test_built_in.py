@@ -196,3 +196,10 @@ def test_an_unknown_setting_is_an_error_that_names_the_file(cli, tmp_path):
     result = cli("summary", tmp_path, "--set", "hiden_size=8")
     assert result.code == 1
     assert f'{tmp_path}: unknown configuration key "hiden_size"; did you mean "hidden_size"?' in result.err
+
+
+def test_another_librarys_config_is_refused_with_what_to_do(cli, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"_class_name": "UNet2DModel"}))
+    result = cli("summary", tmp_path)
+    assert result.code == 1
+    assert "has no model_type" in result.err and "ffcli.load(module" in result.err

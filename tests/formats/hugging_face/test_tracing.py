@@ -96,6 +96,8 @@ def test_code_that_loops_over_the_sequence_is_traced_for_the_length_asked_for(tr
     assert graph.tensors[graph.outputs[0]].shape == (2, 3, 16)
     with pytest.warns(Notice, match="holds only where seq == 13; --dim seq=N"):
         trace_config(config, {})
+    with pytest.raises(ffcli.Error, match="a step for each position"):
+        trace_config(config, {}, {"seq": 100_000})
 
 
 @pytest.mark.slow

@@ -284,9 +284,22 @@ def rarities(x):
     ]
 
 
+def statistics(x):
+    y, rows, sign = x.flip(1), x[:, 0], x[:, 1, 0].sign()
+    return [
+        *(x.quantile(0.3), x.quantile(0.5, -1, True), x.log().quantile(x[0, 0, :2].sigmoid(), 2), x.dist(y, 3)),
+        *(x.arcsinh(), x.mH, torch.linalg.diagonal(x[:, :7], offset=1), *x.dsplit(2), *x.hsplit([2])),
+        *(torch.fft.fftfreq(x.shape[1], 0.5), torch.fft.rfftfreq(x.shape[1]), torch.fft.fftfreq(6)),
+        *(torch.linalg.multi_dot([x[0], x[1].T, y[0]]), torch.cross(x[..., :3], y[..., :3], dim=-1)),
+        F.margin_ranking_loss(rows[:, 0], rows[:, 1], sign, margin=0.2),
+        F.cosine_embedding_loss(rows, x[:, 2], sign, margin=-0.3, reduction="none"),
+        F.triplet_margin_loss(rows, x[:, 2], x[:, 3], swap=True),
+    ]
+
+
 QUICK = [arithmetic, writes]
 SLOW = [functions, activations, logic, creation, movement, indexing, reductions, products, norms, windows, resampling]
-SLOW += [spectra, losses, rarities]
+SLOW += [spectra, losses, rarities, statistics]
 
 
 def exported(function, dynamic=True):

@@ -33,6 +33,39 @@ def test_a_module_on_the_meta_device_gives_the_same_graph_and_is_left_as_it_was(
     assert all(weight.is_meta for weight in empty.state_dict().values())
 
 
+class Batched(nn.Module):
+    def forward(self, batch, offset, scale=2):
+        return batch["x"].sum(1) * scale + batch["more"][0].sum(1) + offset
+
+
+def test_sizes_are_named_in_nested_inputs_whatever_their_examples_and_the_rest_may_be_left_out():
+    batch = {"x": torch.ones(1, 1), "more": [torch.ones(1, 5)]}
+    sizes = {"batch": {"x": ("n", "width"), "more": [{0: "n"}]}}
+    graph = ffcli.load(Batched(), inputs={"scale": 3, "offset": torch.ones(1), "batch": batch}, dynamic_shapes=sizes)
+    shapes = {node.name: str(node.op.shape) for node in graph.nodes if node.op.name == "input"}
+    assert shapes == {"batch_x": "(n, width)", "batch_more_0": "(n, 5)", "offset": "(1,)"}
+
+
+def test_an_exported_program_keeps_the_names_of_its_dims():
+    program = torch.export.export(nn.ReLU(), (torch.ones(3, 4),), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    assert ffcli.load(program).symbols == ("rows",)
+
+
+def test_a_named_size_that_the_code_fixes_is_reported():
+    with pytest.warns(Notice, match="only works where width is 4"):
+        graph = ffcli.load(nn.Linear(4, 2), inputs=torch.ones(3, 4), dynamic_shapes=[("rows", "width")])
+    assert graph.symbols == ("rows",)
+
+
+@pytest.mark.slow
+def test_a_decoder_of_transformers_is_read_without_its_cache():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_head=2, n_layer=1, vocab_size=9)).eval()
+    ids = torch.randint(9, (2, 5))
+    assert_same_outputs(ffcli.load(model, inputs=ids), lambda ids: model(ids).logits, (ids,))
+    assert model.config.use_cache
+
+
 def test_a_failed_export_says_where_and_what_to_try(capsys):
     def branches(x):
         return x if x.sum() > 0 else -x
@@ -49,7 +82,10 @@ def test_a_failed_export_says_where_and_what_to_try(capsys):
         (nn.ReLU(), {}, "needs example inputs"),
         (nn.ReLU(), {"inputs": {"x": torch.ones(2)}}, "do not fit forward"),
         (nn.ReLU, {}, "the class ReLU"),
-        (torch.ones(2), {}, "found a Tensor"),
+        (torch.ones(2), {}, "of type Tensor"),
+        (nn.LazyLinear(3), {"inputs": torch.ones(2, 4)}, "call the module once"),
+        (nn.ReLU(), {"inputs": torch.ones(2, 3), "dynamic_shapes": [("n", "n")]}, "2 in one example and 3"),
+        (nn.ReLU(), {"inputs": torch.ones(2), "dynamic_shapes": [{1: "n"}]}, "the axis 1"),
         ("gpt2", {"inputs": ()}, r"for a torch\.nn\.Module"),
     ],
 )

@@ -6,6 +6,7 @@ import base64
 import copy
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -40,7 +41,7 @@ _HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM", 
 def trace_model(document: Mapping[str, Any], settings: Mapping[str, Any], fixed: Mapping[str, int]) -> dict[str, Any]:
     """The exported model with all that is needed to read it, as JSON can hold it. `fixed` sizes get no symbol."""
     with _progress() as progress, _nothing_from_the_hub():
-        model = build_model(document, settings)
+        model = meta_model(document, settings)
         buffers = _buffer_values(model)
         with _counting_layers(model, progress), _masks_as_in_eager_mode(), _solvers_as_in_eager_mode(model):
             exported, sizes = _export(model, fixed)
@@ -63,7 +64,7 @@ def trace_model(document: Mapping[str, Any], settings: Mapping[str, Any], fixed:
     }
 
 
-def build_model(document: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+def meta_model(document: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
     """The model on the meta device, in evaluation mode."""
     kind = _config_class(document)
     try:
@@ -78,6 +79,10 @@ def build_model(document: Mapping[str, Any], settings: Mapping[str, Any]) -> Any
                 return model_class._from_config(config, dtype=config.dtype or torch.float32).eval()
     except Error:
         raise
+    except ImportError as error:  # transformers' message names the library, and on a later line how to install it
+        advice = re.search(r"`(pip install [^`]+)`", str(error))
+        cause = first_line(error).partition(". ")[0]
+        raise Error(f"transformers cannot make a model of it: {cause}", hint=advice and advice[1]) from error
     except Exception as error:
         raise Error(f"transformers cannot make a model of it: {first_line(error)}") from error
 
@@ -265,8 +270,12 @@ def _export(model: Any, fixed: Mapping[str, int]) -> tuple[Export, dict[str, int
     for names in choices_of_inputs(model):
         try:
             arguments, axes = examples_for(model, names, fixed)
-            symbols = {name for named in axes.values() for name in (named or {}).values()}
-            return export(model, arguments, axes), {name: EXAMPLE_SIZES[name] for name in sorted(symbols)} | dict(fixed)
+            with quietly():  # a size that the code fixes is reported later, also when the trace comes from the cache
+                exported = export(model, arguments, axes)
+            sizes = {}
+            for named in axes.values():
+                sizes |= {name: EXAMPLE_SIZES[name] for name in (named or {}).values()}
+            return exported, sizes | dict(fixed)
         except Error as error:
             failures.append(error)
     first = failures[0] if failures else Error("it takes no input that an example is known for")

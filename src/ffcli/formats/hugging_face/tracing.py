@@ -36,6 +36,8 @@ from ffcli.text import quote
 
 #: The most that the cache holds. The traces that were used longest ago go first.
 MAX_CACHE_BYTES = 2**28
+#: The largest graph that a loop over positions is unrolled into. Tracing that many nodes takes several minutes.
+MAX_UNROLLED_NODES = 200_000
 
 _LIBRARIES = ("torch", "transformers")
 
@@ -52,21 +54,39 @@ def trace_config(
     with warnings.catch_warnings(record=True, action="always") as notices:
         graph = _traced(config, settings, {})
     wanted = {name: size for name, size in (dims or {}).items() if name in graph.symbols and isinstance(size, int)}
-    limits = [each for each in graph.constraints if any(option.relation == "==" for option in each.options)]
-    if any(each.substitute(wanted).holds is False for each in limits):
-        return _traced(
-            config, settings, {name: wanted[name] for each in limits for name in each.symbols & wanted.keys()}
-        )
+    equations = [each for each in graph.constraints if any(option.relation == "==" for option in each.options)]
+    if any(equation.substitute(wanted).holds is False for equation in equations):
+        fixed = {}
+        for equation in equations:
+            fixed |= {name: wanted[name] for name in equation.symbols & wanted.keys()}
+        _check_unrolled_size(graph, fixed)
+        return _traced(config, settings, fixed)
+
     for notice in notices:
         warnings.warn(notice.message, stacklevel=2)
-    if unmet := [each for each in limits if not each.symbols <= wanted.keys()]:
+    if unmet := [equation for equation in equations if not equation.symbols <= wanted.keys()]:
         flags = " ".join(f"--dim {name}=N" for name in sorted(unmet[0].symbols))
         cause = f"the model's code loops or branches on a size, so this trace holds only where {unmet[0]}"
         warnings.warn(f"{cause}; {flags} traces it for another", Notice, 2)
     return graph
 
 
+def _check_unrolled_size(first_trace: Graph, fixed: Mapping[str, int]) -> None:
+    """Refuse a length that would take hours, where the code has a step for each position."""
+    for constraint in first_trace.constraints:
+        match constraint:
+            case Constraint(left, "==", int(length)) if left == symbol("seq") and "seq" in fixed:
+                nodes = len(first_trace.nodes) * fixed["seq"] // length
+                if nodes > MAX_UNROLLED_NODES:
+                    raise Error(
+                        f"the model's code has a step for each position, so at seq={fixed['seq']} its trace would have "
+                        f"up to {nodes:,} nodes, past the limit of {MAX_UNROLLED_NODES:,}",
+                        hint="use a shorter seq, or fewer layers, as with --set num_hidden_layers=2",
+                    )
+
+
 def _traced(config: Mapping[str, Any], settings: Mapping[str, Any], fixed: Mapping[str, int]) -> Graph:
+    """One trace, from the cache if it is there. The symbols in `fixed` are traced as constants."""
     path = cache_folder() / f"{_key(config, settings, fixed)}.json.gz"
     trace = _cached(path)
     if trace is None:
@@ -102,7 +122,7 @@ def _key(config: Mapping[str, Any], settings: Mapping[str, Any], fixed: Mapping[
     digest = hashlib.sha256(
         json.dumps([versions, config, dict(settings), sorted(fixed.items())], default=repr).encode()
     )
-    for name in ("export.py", "example_inputs.py", "../pytorch/modules.py"):
+    for name in ("export.py", "example_inputs.py", "../pytorch/modules.py", "../pytorch/dynamic_shapes.py"):
         digest.update((Path(__file__).parent / name).read_bytes())
     return digest.hexdigest()[:32]
 

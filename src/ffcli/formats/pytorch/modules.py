@@ -21,14 +21,13 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from ffcli.errors import Error
-from ffcli.formats.pytorch.formulas import parse_formula
-from ffcli.formats.pytorch.program import Formula, StoredTensor, parse_program, parse_recorded
+from ffcli.formats.pytorch.dynamic_shapes import for_export, named_axes, symbol_names, widened
+from ffcli.formats.pytorch.program import StoredTensor, parse_program
 from ffcli.formats.pytorch.reader import read_program
-from ffcli.ir.dim import Expr
 from ffcli.ir.dtype import numpy_dtype, to_dtype
 from ffcli.ir.graph import Graph
 from ffcli.lazy import Array
-from ffcli.text import printable, quote
+from ffcli.text import printable
 
 #: The names of PyTorch's exceptions, or words in their messages, with what to try.
 _ADVICE = {
@@ -38,9 +37,12 @@ _ADVICE = {
     ".numpy()": "a traced tensor has no values for NumPy: use torch's own functions, or a torch.library.custom_op",
     "data pointer": "a compiled extension must be a torch.library.custom_op with a fake implementation",
     "fake impl": "give the operator a fake implementation with torch.library.register_fake",
-    "pytree": "return tensors, or tuples, lists and dicts of them; for a transformers model, pass use_cache=False",
+    "uninitialized parameter": "call the module once, so that its lazy layers make their weights",
+    "pytree": "inputs and outputs must be tensors and numbers, or tuples, lists and dicts of them",
 }
 _DEFAULT_ADVICE = "check that the module runs on these inputs; if it does, torch.export.draft_export tells more"
+_MAX_MESSAGE = 300
+#: Frames in these places are not the user's code.
 _LIBRARIES = (
     Path(torch.__file__).parent,
     Path(__file__).parents[2],
@@ -69,7 +71,10 @@ def read_module(module: Any, inputs: Any, dynamic_shapes: Any = None, strict: bo
 
 def read_exported(program: Any, strict: bool = False) -> Graph:
     """The graph of an `ExportedProgram`."""
-    return read_program(parse_program(_document(program)), _tensors(program), "model", strict=strict)
+    names = symbol_names(program, [])
+    return read_program(
+        parse_program(_document(program)), _tensors(program), "model", symbol_names=names, strict=strict
+    )
 
 
 def export(module: Any, inputs: Any, dynamic_shapes: Any = None) -> Export:
@@ -78,24 +83,22 @@ def export(module: Any, inputs: Any, dynamic_shapes: Any = None) -> Export:
         raise Error("TorchScript cannot be exported", hint="pass the module that it was scripted or traced from")
     while hasattr(module, "_orig_mod"):  # what torch.compile returns
         module = module._orig_mod
-    given = tree_map_only(torch.Tensor, partial(_example, module), inputs)
-    args, kwargs = ((), dict(given)) if isinstance(given, Mapping) else (_as_tuple(given), {})
-    try:
-        inspect.signature(module.forward).bind(*args, **kwargs)
-    except TypeError as error:
-        raise Error(f"the inputs do not fit forward{inspect.signature(module.forward)}: {error}") from None
+    args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (_as_tuple(inputs), {})
+    args, kwargs = tree_map_only(torch.Tensor, partial(_example, module), (args, kwargs))
+    axes = named_axes(_by_name(module, args, kwargs), dynamic_shapes)
+    args, kwargs = tree_map_only(torch.Tensor, partial(widened, axes=axes), (args, kwargs))
+    arguments = _by_name(module, args, kwargs)
 
-    shapes = tree_map_only(str, lambda name: torch.export.Dim.AUTO, dynamic_shapes)
     try:
+        shapes = for_export(arguments, dynamic_shapes)
         # Recording each node's Python stack takes a good part of the time, and nothing here reads it.
         without_stacks = mock.patch("torch.fx.config.do_not_emit_stack_traces", True)
-        with quietly(), without_stacks, _meta_tensors_on_cpu(module):
+        with quietly(), without_stacks, _meta_tensors_on_cpu(module), _without_key_value_cache(module):
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
             tensors = _tensors(program)
     except Exception as error:
         raise _failure(error) from error
-    document = _document(program)
-    return Export(document, tensors, _symbol_names(document, module, dynamic_shapes, list(kwargs)))
+    return Export(_document(program), tensors, symbol_names(program, named_axes(arguments, dynamic_shapes)))
 
 
 def array_of(tensor: Any) -> Array:
@@ -107,6 +110,27 @@ def array_of(tensor: Any) -> Array:
 
 def _as_tuple(inputs: Any) -> tuple[Any, ...]:
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+
+
+def _by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call to `forward`, by name and in the order in which they are given."""
+    signature = inspect.signature(module.forward)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise Error(f"the inputs do not fit forward{signature}: {error}") from None
+    return signature.bind_partial(*args).arguments | kwargs
+
+
+@contextmanager
+def _without_key_value_cache(module: Any) -> Iterator[None]:
+    """By default transformers' decoders also return a cache, which is an object that cannot be exported."""
+    with ExitStack() as patches:
+        for part in module.modules():
+            config = vars(part).get("config")
+            if type(config).__module__.startswith("transformers") and getattr(config, "use_cache", False):
+                patches.enter_context(mock.patch.object(config, "use_cache", False))
+        yield
 
 
 def _example(module: Any, tensor: Any) -> Any:
@@ -175,28 +199,6 @@ def _tensors(program: Any) -> dict[str, StoredTensor]:
     return found
 
 
-def _symbol_names(document: dict[str, Any], module: Any, dynamic_shapes: Any, keywords: list[str]) -> dict[str, str]:
-    """The name that `dynamic_shapes` has for each of the program's symbols, which PyTorch numbers."""
-    if isinstance(dynamic_shapes, tuple | list):
-        dynamic_shapes = dict(
-            zip(keywords or inspect.signature(module.forward).parameters, dynamic_shapes, strict=False)
-        )
-    recorded = document["graph_module"]["graph"]["tensor_values"]
-    names: dict[str, str] = {}
-    for argument, axes in dynamic_shapes.items() if isinstance(dynamic_shapes, dict) else ():
-        if argument.lower() not in recorded or not isinstance(axes, dict | tuple | list):
-            continue
-        shape = parse_recorded(recorded[argument.lower()]).shape
-        for axis, given in axes.items() if isinstance(axes, dict) else enumerate(axes):
-            name = given if isinstance(given, str) else getattr(given, "__name__", "")
-            size = parse_formula(formula.text) if isinstance(formula := shape[axis], Formula) else None
-            if isinstance(given, str) and not name.isidentifier():
-                raise Error(f"dynamic_shapes: {quote(name)} is not a name for a size")
-            if name.isidentifier() and isinstance(size, Expr) and size.text in size.symbols:
-                names.setdefault(size.text, name)
-    return names
-
-
 def _failure(error: Exception) -> Error:
     """Why export failed, at the innermost line of the user's code."""
     frames: list[traceback.FrameSummary] = []
@@ -216,4 +218,6 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def first_line(error: BaseException) -> str:
-    return printable(next(iter(str(error).strip().splitlines()), type(error).__name__)[:300])
+    """The start of an exception's message, short enough for an error of ours."""
+    line = str(error).strip().partition("\n")[0] or type(error).__name__
+    return printable(line if len(line) <= _MAX_MESSAGE else f"{line[:_MAX_MESSAGE]}...")

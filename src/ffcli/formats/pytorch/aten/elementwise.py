@@ -53,6 +53,7 @@ _FORMULAS: dict[str, Callable[[Lowering, Tensor], Tensor]] = {
     "log_sigmoid": lambda c, x: c.op("neg", c.op("softplus", c.op("neg", x))),
     "sinc": lambda c, x: c.where(c.binary("equal", x, 0), 1, c.div(c.op("sin", y := c.mul(x, math.pi)), y)),
 }
+_FORMULAS |= {f"arc{name}": _FORMULAS[f"a{name}"] for name in ("sinh", "cosh", "tanh")}
 
 
 def _log_of_root(c: Lowering, x: Tensor, shift: int) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import string
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 from ffcli.formats.pytorch.aten.spectral import conjugate
@@ -29,6 +30,12 @@ def linear(c: Lowering, x: Tensor, weight: Tensor, bias: Tensor | None = None) -
 @aten("matmul linalg_matmul mm bmm mv dot _int_mm")
 def matmul(c: Lowering, a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
     return c.op("matmul", c.cast(a), c.cast(b))
+
+
+@aten("linalg_multi_dot chain_matmul")
+def chain_of_products(c: Lowering, tensors: Sequence[Tensor]) -> Tensor:
+    """From left to right. PyTorch may choose a cheaper order."""
+    return reduce(partial(matmul, c), tensors)
 
 
 @aten("vdot")
@@ -58,8 +65,11 @@ def vecdot(c: Lowering, a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
     return c.reduce("sum", c.mul(conjugate(c, c.cast(a)), c.cast(b)), [dim])
 
 
-@aten("linalg_cross")
-def cross(c: Lowering, a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
+@aten("linalg_cross cross")
+def cross(c: Lowering, a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        dim = a.shape.index(3) if c.name == "cross" else -1
+
     def turned(x: Tensor, order: list[int]) -> Tensor:
         return c.op("take", x, c.op("constant", value=order, dtype="int64"), axis=dim)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ffcli.formats.pytorch.aten.elementwise import xlogy
+from ffcli.formats.pytorch.aten.reduction import cosine_similarity, distance
 from ffcli.formats.pytorch.aten.table import aten
 from ffcli.formats.pytorch.lowering import Lowering, Unsupported
 from ffcli.ir.dtype import is_float
@@ -109,3 +110,37 @@ def cross_entropy(
     shares = c.mul(c.cast(target), 1 - smoothing)
     shares = c.add(shares, c.div(smoothing, x.shape[axis])) if smoothing else shares
     return _reduced(c, c.op("neg", c.reduce("sum", c.mul(logs, shares), [axis])), reduction)
+
+
+@aten("margin_ranking_loss")
+def margin_ranking_loss(
+    c: Lowering, a: Tensor, b: Tensor, sign: Tensor, margin: float = 0.0, reduction: int = _MEAN
+) -> Tensor:
+    return _reduced(c, c.op("relu", c.add(c.mul(c.cast(sign), c.sub(b, a)), margin)), reduction)
+
+
+@aten("cosine_embedding_loss")
+def cosine_embedding_loss(
+    c: Lowering, a: Tensor, b: Tensor, sign: Tensor, margin: float = 0.0, reduction: int = _MEAN
+) -> Tensor:
+    cosine = cosine_similarity(c, a, b, -1)
+    losses = c.where(c.binary("equal", sign, 1), c.sub(1, cosine), c.op("relu", c.sub(cosine, margin)))
+    return _reduced(c, losses, reduction)
+
+
+@aten("triplet_margin_loss")
+def triplet_margin_loss(
+    c: Lowering,
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1.0,
+    order: float = 2,
+    eps: float = 1e-6,
+    swap: bool = False,
+    reduction: int = _MEAN,
+) -> Tensor:
+    near, far = (distance(c, anchor, other, order, eps) for other in (positive, negative))
+    if swap:
+        far = c.op("min", far, distance(c, positive, negative, order, eps))
+    return _reduced(c, c.op("relu", c.add(c.sub(near, far), margin)), reduction)

@@ -216,6 +216,12 @@ def tensor_split(c: Lowering, x: Tensor, cuts: int | list[Dim], dim: int = 0) ->
     return _split(c, x, [(x.shape[dim] + cuts - 1 - part) // cuts for part in range(c.count)], dim)
 
 
+@aten("hsplit vsplit dsplit", view=always)
+def split_along_named_axis(c: Lowering, x: Tensor, cuts: int | list[Dim]) -> Sequence[Tensor]:
+    axis = {"vsplit": 0, "hsplit": min(1, len(x.shape) - 1), "dsplit": 2}[c.name]
+    return tensor_split(c, x, cuts, axis)
+
+
 @aten("unbind", view=always)
 def unbind(c: Lowering, x: Tensor, dim: int = 0) -> Sequence[Tensor]:
     return [c.squeeze(part, dim) for part in _split(c, x, [1] * c.count, dim)]
@@ -249,6 +255,11 @@ def diagonal(c: Lowering, x: Tensor, offset: int = 0, first: int = 0, second: in
     length = sizes.maximum(0, sizes.minimum(rows - max(-offset, 0), columns - max(offset, 0)))
     positions = c.add(c.mul(c.arange(length), columns + 1), offset if offset >= 0 else -offset * columns)
     return c.op("take", flatten(c, c.move(x, [first, second], [-2, -1]), -2), positions, axis=-1)
+
+
+@aten("linalg_diagonal", view=always)
+def last_diagonal(c: Lowering, x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    return diagonal(c, x, offset, dim1, dim2)
 
 
 @aten("diagonal_scatter as_strided_scatter")

@@ -168,6 +168,11 @@ def distance(c: Lowering, a: Tensor, b: Tensor, order: float = 2, eps: float = 1
     return vector_norm(c, c.add(c.sub(a, b), eps), order, -1, keepdim)
 
 
+@aten("dist")
+def whole_distance(c: Lowering, a: Tensor, b: Tensor, order: float = 2) -> Tensor:
+    return vector_norm(c, c.sub(c.cast(a), c.cast(b)), order)
+
+
 @aten("cdist _cdist_forward")
 def cdist(c: Lowering, a: Tensor, b: Tensor, order: float = 2, compute_mode: int | None = None) -> Tensor:
     return vector_norm(c, c.sub(c.unsqueeze(a, -2), c.unsqueeze(b, -3)), order, -1)
@@ -210,3 +215,20 @@ def median(c: Lowering, x: Tensor, dim: int | None = None, keepdim: bool = False
     if dim is None:
         x, dim = c.reshape(x, [product(x.shape)]), 0
     return kthvalue(c, x, (x.shape[dim] + 1) // 2, dim, keepdim)[: c.count]
+
+
+@aten("quantile")
+def quantile(
+    c: Lowering, x: Tensor, q: Tensor | float, dim: int | None = None, keepdim: bool = False, **how: str
+) -> Tensor:
+    if how.get("interpolation", "linear") != "linear":
+        raise Unsupported("its interpolation is not linear")
+    axes, share = axes_of(x, dim), c.cast(q)
+    rows = c.move(x, [dim], [0]) if dim is not None else c.reshape(x, [product(x.shape)])
+    ordered = sort(c, rows, 0)[0]
+    place = c.mul(share, rows.shape[0] - 1)
+    below, above = (c.op("take", ordered, c.cast(c.op(way, place), "int64"), axis=0) for way in ("floor", "ceil"))
+    fraction = c.reshape(c.sub(place, c.op("floor", place)), [*share.shape, *[1] * (len(rows.shape) - 1)])
+    y = c.add(below, c.mul(c.sub(above, below), fraction))
+    y = c.where(c.reduce("max", c.op("isnan", rows), [0]), math.nan, y)
+    return c.unsqueeze(y, *(axis + len(share.shape) for axis in axes)) if keepdim else y

@@ -46,6 +46,11 @@ def conjugate(c: Lowering, x: Tensor) -> Tensor:
     return c.op("complex", c.op("real", x), c.op("neg", c.op("imag", x))) if x.dtype in PARTS else x
 
 
+@aten("adjoint mH")
+def adjoint(c: Lowering, x: Tensor) -> Tensor:
+    return conjugate(c, c.move(x, [-1], [-2]))
+
+
 @aten("view_as_complex")
 def view_as_complex(c: Lowering, x: Tensor) -> Tensor:
     return c.op("complex", c.select(x, -1, 0), c.select(x, -1, 1))
@@ -108,6 +113,15 @@ def along_two(c: Lowering, x: Tensor, lengths: Any = None, dims: Sequence[int] =
 def shifted(c: Lowering, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
     axes, sign = axes_of(x, dims), 1 if c.name == "fft_fftshift" else -1
     return roll(c, x, [sign * (x.shape[axis] // 2) for axis in axes], axes)
+
+
+@aten("fft_fftfreq fft_rfftfreq")
+def frequencies(c: Lowering, length: Dim, spacing: float = 1.0) -> Tensor:
+    if c.name == "fft_rfftfreq":
+        steps = c.arange(length // 2 + 1)
+    else:  # those past the middle are negative
+        steps = c.sub(c.binary("mod", c.add(c.arange(length), length // 2), length), length // 2)
+    return c.div(c.cast(steps), c.mul(c.cast(length), spacing))
 
 
 @aten("stft.default")
