@@ -1,5 +1,6 @@
 """The reference data's own checkers, which call the installed program."""
 
+import importlib.util
 import subprocess
 import sys
 
@@ -14,9 +15,17 @@ CHECKS = [
     "check_sp.py random",
     "check_sp.py dags/*.json",
     "check_sp.py onnx/models/*.onnx",
-    "check_costs.py measured/megatron.json 3.6 8.8",
-    "check_costs.py measured/fsdp.json 8 15",
+    "check_faults.py faults/answers.cases.json",
+    "check_faults.py faults/plans.cases.json",
+    "check_configs.py cases/configs.json --built-in",
+    "check_steps.py measured/b200_dense.json --time 5 9 --memory 1.5 3",
+    "check_steps.py measured/b200_context_expert.json --time 8 13 --memory 3 6",
+    "check_steps.py measured/nvidia_dense.json --time 6 12",
+    "check_steps.py measured/nvidia_experts.json --time 15 35",
+    "check_steps.py measured/pytorch_memory.json --memory 3 6",
+    "check_steps.py measured/pytorch_times.json --time 15 30",
 ]
+NEEDING_TRANSFORMERS = ["check_torch.py cases/modules.py", "check_configs.py cases/configs.json"]
 
 # A checker forks for each call, so what is imported ahead of it is imported once.
 PRELOADED = """
@@ -31,8 +40,10 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", CHECKS + NEEDING_TRANSFORMERS)
 def test_the_checker_holds(reference_data, check):
+    if check in NEEDING_TRANSFORMERS and not importlib.util.find_spec("transformers"):
+        pytest.skip("transformers is not installed")
     script, *words = check.split()
     arguments = [path for word in words for path in (sorted(reference_data.glob(word)) if "*" in word else [word])]
     command = [sys.executable, "-B", "-c", PRELOADED, reference_data / "tools" / script, *arguments]

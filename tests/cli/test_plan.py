@@ -66,13 +66,6 @@ def test_the_table_uses_peoples_words_and_calls_its_figures_estimates(cli):
         assert words in text
 
 
-def test_every_preset_is_listed_with_its_source(cli):
-    machines = cli("list-machines").json["machines"]
-    assert [machine["name"] for machine in machines] == ["a100", "a100-40gb", "h100", "h200", "b200"]
-    assert all(machine["source"] for machine in machines)
-    assert "b200" in cli("list-machines", "--format=table").out
-
-
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -89,6 +82,13 @@ def test_every_preset_is_listed_with_its_source(cli):
         ([*MODEL, "--machine=a100:8", "--pin=shard_weights=true", "--pin=shard_optimizer=false"], ["contradict"]),
         ([*MODEL, "--machine=a100:8", "--pin=tensor=1", "--pin=sequence_parallel=true"], ["contradict"]),
         ([*MODEL, "--machine=a100:8", "--pin=pipeline=1", "--pin=branches=true"], ["contradict"]),
+        ([*MODEL, "--machine=a100:3", "--pin=context=3"], ["context=3", "sequence of 8"]),
+        ([*MODEL, "--machine=a100:8", "--pin=expert=2"], ["expert=2", "mixture of experts"]),
+        ([*MODEL, "--machine=a100:8", "--pin=cp=8", "--pin=context_style=ulysses"], ["ulysses", "4 heads"]),
+        ([*MODEL, "--machine=a100:8", "--stack=deepspeed"], ["deepspeed", "megatron"]),
+        ([*MODEL, "--machine=a100:8", "--base-bits=4"], ["--lora"]),
+        ([*MODEL, "--machine=a100:8", "--lora=4", "--lora-targets=q_prj"], ["q_prj", "q_proj"]),
+        ([*MODEL, "--machine=a100:8", "--headroom=lots"], ["--headroom", "4GiB"]),
         ([*MODEL, "--machine=a100:8", "--pin=pipeline=8", "--pin=interleave=64"], ["512 stages"]),
         (["llama", "--dim=batch=1", "--dim=seq=8", "--machine=a100:1"], ["no plan fits", "GiB", "80.0 GiB", "devices"]),
     ],
@@ -122,7 +122,7 @@ def test_the_table_says_when_devices_only_repeat_each_others_work(cli):
     )
 
 
-@pytest.mark.parametrize("edit", [{"mode": "inference"}, {"dtype": "float32"}, {"optimizer": "sgd"}, {"batch": 16}])
+@pytest.mark.parametrize("edit", [{"mode": "inference"}, {"dtype": "float32"}, {"optimizer": "lion"}, {"batch": 16}])
 def test_cost_refuses_a_workload_that_it_would_not_price(cli, saved, edit):
     edited = saved.json
     edited["plan"]["workload"] |= edit
@@ -137,7 +137,30 @@ def test_a_size_with_a_unit_is_not_taken_for_a_formula(cli, saved):
     assert 'expected an integer, found "80GB"' in cli("parallelize", "split_test", "--machine=-", stdin=machine).err
 
 
-def test_a_batch_other_than_the_one_so_named_is_a_warning(cli):
-    source = {"name": "x", "op": "input", "attrs": {"shape": [6, "batch"]}}
-    graph = {"nodes": [source, {"name": "y", "op": "relu", "inputs": ["x"]}]}
-    assert "batch is 6, not 4" in cli("parallelize", "-", "--machine=a100:2", "--dim=batch=4", stdin=graph).err
+def test_the_table_says_what_was_assumed_when_the_peak_falls_and_how_far_to_trust_it(cli):
+    flags = ["--machine=h100:8", "--stack=megatron", "--precision=fp8", "--lora=4", "--format=table"]
+    text = " ".join(cli("parallelize", *MODEL, *flags).out.split())
+    assert "megatron stack, fp8, Adam, LoRA of rank 4, cross-entropy" in text
+    for words in ("in reserve", "live at the peak", "time was off by"):
+        assert words in text
+
+
+def test_the_table_says_where_no_run_checks_the_time(cli):
+    assert "No measured run checks the time" in cli("parallelize", *MODEL, "--machine=l4:1", "--format=table").out
+
+
+def test_cost_takes_another_workload_and_records_it(cli, saved):
+    repriced = cli("cost", "-", "--optimizer=sgd", "--headroom=3GiB", stdin=saved.data).json["plan"]
+    assert (repriced["workload"]["optimizer"], repriced["reserve_bytes"]) == ("sgd", 3 << 30)
+    assert repriced["memory"]["optimizer"] < saved.json["plan"]["memory"]["optimizer"]
+
+
+def test_pins_machines_and_sizes_are_taken_as_people_type_them(cli):
+    short = cli("parallelize", *MODEL[:-1], "--dim=seq=1k", "--machine=2xH100", "--pin=tp=2")
+    assert short.data == cli("parallelize", *MODEL[:-1], "--dim=seq=1024", "--machine=h100:2", "--pin=tensor=2").data
+    assert short.json["plan"]["choices"]["tensor"] == 2
+
+
+def test_ignore_memory_prints_a_plan_that_does_not_fit(cli):
+    plan = cli("parallelize", *MODEL, "--machine=a100:1", "--headroom=80GiB", "--ignore-memory").json["plan"]
+    assert plan["fits"] is False

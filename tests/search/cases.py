@@ -46,6 +46,11 @@ def small(name):
     return ffcli.load(name, settings=settings, dims=dims)
 
 
+def mixture():
+    settings = LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}
+    return ffcli.load("mixtral", settings=settings, dims=TEXT)
+
+
 def ideal(devices, *, per_node=8, flops=1e12, memory_bandwidth=1e30, inside=1e30, outside=1e30, latency=0, **constants):
     """A machine that reaches its peaks. By default only arithmetic takes any time."""
     perfect = dict.fromkeys(["matmul_efficiency", "attention_efficiency", "memory_efficiency", "network_efficiency"], 1)

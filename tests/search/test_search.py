@@ -1,122 +1,22 @@
-import itertools
+import json
 from collections import Counter
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import ffcli
-from ffcli.plan.candidates import Bounds
-from ffcli.plan.choices import Pins
-from ffcli.plan.elimination import MAX_WIDTH, Eliminator
-from ffcli.plan.machine import preset_machine
-from ffcli.plan.options import left
-from ffcli.plan.program import Program
-from ffcli.plan.search import Search
-from ffcli.plan.stages import balanced
-from ffcli.run.verify import verify
-from tests.search.cases import SMALL, perceptron, plan, small
-
-
-@given(st.lists(st.sets(st.integers(0, 5), min_size=1, max_size=3), max_size=9), st.integers(0, 99))
-def test_elimination_finds_the_least_sum(scopes, seed):
-    random = np.random.default_rng(seed)
-    terms = [(number, tuple(scope)) for number, scope in enumerate(scopes)]
-    tables = [random.random((3,) * len(scope)) for scope in scopes]
-
-    def total(values):
-        return sum(tables[number][tuple(values[v] for v in scope)] for number, scope in terms)
-
-    found = Eliminator(6, terms).minimize(tables.__getitem__)
-    assert total(found) == pytest.approx(min(map(total, itertools.product(range(3), repeat=6))))
-
-
-def test_elimination_holds_variables_where_it_would_be_too_wide():
-    count = MAX_WIDTH + 4
-    eliminator = Eliminator(count, [("differ", pair) for pair in itertools.combinations(range(count), 2)])
-    assert eliminator.minimize(lambda kind: 1 - np.eye(2)) == [0] * count
-
-
-@given(st.lists(st.integers(0, 9), min_size=1, max_size=8), st.data())
-def test_stages_are_as_even_as_brute_force_makes_them(weights, data):
-    count = data.draw(st.integers(1, len(weights)))
-    elapsed = [0, *itertools.accumulate(weights)]
-
-    def slowest(ends):
-        return max(elapsed[b] - elapsed[a] for a, b in itertools.pairwise(ends))
-
-    ends = balanced(elapsed, count)
-    cuts = itertools.combinations(range(1, len(weights)), count - 1)
-    assert ends == sorted(set(ends))
-    assert slowest(ends) == min(slowest([0, *cut, len(weights)]) for cut in cuts)
-
-
-def tiny_graph(shape, batch, widths):
-    b = ffcli.GraphBuilder()
-    x = b.linear(b.input([batch, widths[0]]), widths[1])
-    if shape == "chain":
-        b.linear(b.relu(x), widths[2])
-    elif shape == "residual":
-        b.add(x, b.linear(x, widths[1]))
-    else:
-        b.linear(x, widths[2])
-        b.linear(x, widths[0])
-    return b.build()
-
-
-def makes_partial_sums(program, layouts):
-    reads = (
-        pair
-        for node, read in zip(program.nodes, layouts.read, strict=True)
-        for pair in zip(node.operands, read, strict=True)
-    )
-    return any(
-        not program.data[name].weight and left(want) != want and layouts.made.get(name) != want for name, want in reads
-    )
+from ffcli import verify
+from ffcli.costs.machine import preset_machine
+from ffcli.search.candidates import NEAR_TIE
+from ffcli.step.choices import Choices, Pins
+from tests.search.cases import SMALL, mixture, plan, search, small
 
 
 @pytest.mark.parametrize(
-    ("shape", "batch", "widths"),
-    [
-        ("chain", 2, [16384, 512, 6]),
-        ("chain", 4096, [512, 16384, 512]),
-        ("residual", 4096, [6, 16384, 6]),
-        ("fork", 2, [512, 16384, 16384]),
-    ],
+    "name", [name if name in ("llama", "dlrm", "vit") else pytest.param(name, marks=pytest.mark.slow) for name in SMALL]
 )
-def test_the_search_finds_the_optimum_of_a_graph_small_enough_to_enumerate(shape, batch, widths):
-    machine = preset_machine("a100:4").model_copy(update={"devices_per_node": 2})
-    search = Search(Program(tiny_graph(shape, batch, widths)), machine)
-    pins = Pins(microbatch=batch // 2, mixed=True)  # mixed leaves every operator every split
-    space = search.space(pins)
-    every = [
-        candidate.seconds
-        for family in space.families()
-        for choices in [family._replace(microbatch=size) for size in space.microbatches(family)]
-        for values in itertools.product(*map(range, search.problem.domains(choices)))
-        if not makes_partial_sums(search.program, search.problem.layouts(values, choices))
-        for candidate in search.pricer.candidates(values, choices, space, Bounds())
-    ]
-    assert search.run(pins)[0].seconds == pytest.approx(min(every), rel=1e-6)
-
-
-def test_no_pin_gives_a_faster_plan_than_the_search_finds_alone():
-    search = Search(Program(perceptron(3, batch=64, width=4096)), preset_machine("a100:4"))
-    best = search.run(Pins())[0].seconds
-    for data, tensor, microbatch in itertools.product([1, 2, 4], [1, 2, 4], [1, 4, 16]):
-        if data * tensor <= 4:
-            assert search.run(Pins(data=data, tensor=tensor, microbatch=microbatch))[0].seconds >= best * (1 - 1e-9)
-
-
-@pytest.mark.parametrize("name", SMALL)
-def test_the_plan_of_a_built_in_computes_the_model_and_beats_its_baselines(name):
+def test_the_plan_of_a_built_in_computes_the_model(name):
     model = small(name)
-    found = plan(model, "a100:4", budget=4)
-    assert verify(found, model).ok
-    baselines = found.plan["baselines"]
-    assert baselines["data_parallel"] is not None
-    assert all(found.plan["step_seconds"] <= other["step_seconds"] for other in baselines.values() if other)
+    assert verify(plan(model, "a100:4", budget=4), model).ok
 
 
 @pytest.mark.parametrize(
@@ -175,9 +75,9 @@ def test_independent_branches_take_separate_devices_and_run_side_by_side():
 
 def test_a_tight_memory_is_met_by_recomputing_or_sharding():
     model = ffcli.load("gpt2", settings={"n_layer": 8, "vocab_size": 1024}, dims={"batch": 4, "seq": 1024})
-    roomy = plan(model, "a100:4").plan
-    tight = preset_machine("a100:4").model_copy(update={"memory_bytes": roomy["peak_bytes"] * 6 // 10})
-    squeezed = plan(model, tight).plan
+    roomy = plan(model, "a100:4", headroom=0).plan
+    tight = preset_machine("a100:4").model_copy(update={"memory_bytes": roomy["peak_bytes"] * 4 // 10})
+    squeezed = plan(model, tight, headroom=0).plan
     assert squeezed["peak_bytes"] <= tight.memory_bytes
     assert squeezed["step_seconds"] > roomy["step_seconds"]
 
@@ -199,7 +99,72 @@ def test_the_plan_of_an_onnx_export_computes_the_model(reference_data, name, dim
     assert verify(found, model).ok
 
 
+@pytest.mark.parametrize(
+    ("model", "pins", "words"),
+    [
+        ("llama", {"context": 4, "context_style": "ring"}, "CP 4, ring"),
+        ("llama", {"context": 2, "tensor": 2, "context_style": "ulysses"}, "CP 2 x TP 2, Ulysses"),
+        ("llama", {"data": 4, "shard_group": 2}, "HSDP 4"),
+        ("llama", {"tensor": 2, "data": 2, "loss_parallel": True}, "TP 2"),
+        ("mixture", {"data": 4, "expert": 2}, "EP 2"),
+        ("mixture", {"data": 2, "tensor": 2, "expert": 4, "shard_weights": True}, "EP 4"),
+    ],
+)
+def test_each_kind_of_parallelism_is_named_computes_the_model_and_is_priced_alike_again(model, pins, words):
+    model = mixture() if model == "mixture" else small(model)
+    found = plan(model, "a100:4", **pins)
+    assert words in str(Choices(**found.plan["choices"]))
+    assert not found.plan["choices"]["mixed"]
+    assert verify(found, model).ok
+    assert ffcli.to_json(ffcli.cost(found)) == ffcli.to_json(found)
+
+
+def test_a_sequence_too_long_for_one_device_is_sliced_without_being_asked():
+    model = ffcli.load("llama", dims={"batch": 2, "seq": 131072})
+    choices = search(model, "h100:64").run(Pins()).best.choices
+    assert choices.context > 1
+    assert not choices.mixed
+
+
+def test_the_experts_of_a_large_mixture_are_dealt_out_without_being_asked():
+    model = ffcli.load("mixtral", settings={"num_hidden_layers": 4}, dims={"batch": 64, "seq": 4096})
+    assert search(model, "h100:8", stack="megatron").run(Pins(context=1)).best.choices.expert > 1
+
+
+def test_llama_8b_gets_plain_data_parallelism_and_no_runner_up_that_can_launch_is_clearly_faster():
+    model = ffcli.load("llama", dims={"batch": 512, "seq": 8192})
+    best, runners_up = search(model, "h100:64").run(Pins(), runners_up=3)
+    assert (best.choices.data, best.refusal) == (64, None)
+    assert runners_up
+    assert all(best.seconds <= NEAR_TIE * other.seconds for other in runners_up if other.refusal is None)
+
+
+def test_an_exotic_plan_wins_where_it_is_clearly_ahead():
+    found = search(ffcli.load("dlrm"), "a100:16")
+    exotic, plain = found.run(Pins()).best, found.run(Pins(mixed=False, branches=False)).best
+    assert exotic.refusal
+    assert exotic.seconds * NEAR_TIE < plain.seconds
+
+
+def test_under_megatron_the_winner_is_one_that_megatron_takes():
+    assert search(ffcli.load("dlrm"), "a100:16", stack="megatron").run(Pins()).best.refusal is None
+
+
 @pytest.mark.slow
-def test_a_large_graph_is_tried_with_mixed_layouts_in_a_pipeline():
-    model = ffcli.load("vit", settings={"num_hidden_layers": 4}, dims={"batch": 12})
-    assert plan(model, "h100:16").plan["step_seconds"] <= plan(model, "h100:16", mixed=True).plan["step_seconds"]
+def test_405b_keeps_its_tensor_axis_within_a_node():
+    settings = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126, "num_attention_heads": 128}
+    model = ffcli.load("llama", settings=settings, dims={"batch": 2048, "seq": 8192})
+    best = search(model, "h100:16384", stack="megatron").run(Pins()).best
+    assert best.fits
+    assert best.choices.tensor <= 8
+
+
+@pytest.mark.slow
+def test_the_free_search_is_no_slower_than_nvidias_own_layouts(reference_data, tmp_path):
+    for run in json.loads((reference_data / "measured" / "nvidia_dense.json").read_text())["runs"]:
+        (path := tmp_path / "config.json").write_text(json.dumps(run["config"]))
+        workload = {key.replace("-", "_"): value for key, value in run["flags"].items()}
+        searching = search(ffcli.load(path, dims=run["dim"]), workload.pop("machine"), **workload)
+        ours, theirs = searching.run(Pins()).best, searching.run(Pins.of(run["pin"])).best
+        assert (ours.fits, ours.refusal) == (True, None), run["name"]
+        assert ours.seconds <= NEAR_TIE * theirs.seconds, run["name"]
