@@ -1,6 +1,7 @@
 """The reference data's own checkers, which call the installed program."""
 
 import importlib.util
+import os
 import subprocess
 import sys
 
@@ -47,5 +48,7 @@ def test_the_checker_holds(reference_data, check):
     script, *words = check.split()
     arguments = [path for word in words for path in (sorted(reference_data.glob(word)) if "*" in word else [word])]
     command = [sys.executable, "-B", "-c", PRELOADED, reference_data / "tools" / script, *arguments]
-    done = subprocess.run(command, cwd=reference_data, capture_output=True, text=True)
+    # One case limits the size of files, and Python would then cache its bytecode cut short.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    done = subprocess.run(command, cwd=reference_data, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

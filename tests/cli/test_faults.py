@@ -193,11 +193,14 @@ def test_a_killed_export_takes_its_layout_process_with_it(tmp_path, number):
     os.mkfifo(alive := tmp_path / "alive")
     (tmp_path / "dot").write_text(f"#!/bin/sh\n/bin/sleep 30 > '{alive}'\necho outlived > '{tmp_path}/outlived'\n")
     (tmp_path / "dot").chmod(0o755)
-    with subprocess.Popen(
-        [*FFCLI, "export-svg", "split_test"],
-        env=os.environ | {"PATH": str(tmp_path)},
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
-    ) as process, alive.open("rb") as pipe:
+    with (
+        subprocess.Popen(
+            [*FFCLI, "export-svg", "split_test"],
+            env=os.environ | {"PATH": str(tmp_path)},
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+        ) as process,
+        alive.open("rb") as pipe,
+    ):
         process.send_signal(getattr(signal, number))
         assert select.select([pipe], [], [], 20)[0]
         assert pipe.read() == b""

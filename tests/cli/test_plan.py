@@ -70,13 +70,16 @@ def test_the_table_uses_peoples_words_and_calls_its_figures_estimates(cli):
     ("arguments", "words"),
     [
         (["llama", "--machine=a100:8"], ["batch", "seq", "--dim"]),
-        ([*MODEL, "--machine=a10:8"], ["a10", "a100"]),
+        ([*MODEL, "--machine=a1000:8"], ["a1000", '"a100"']),
         ([*MODEL, "--machine=a100"], ["a100:8"]),
         ([*MODEL, "--machine=a100:0"], ["devices", "0"]),
         ([*MODEL, "--machine=a100:8", "--pin=tenser=2"], ["tenser", "tensor"]),
         ([*MODEL, "--machine=a100:8", "--pin=recompute=some"], ["recompute", "selective"]),
         ([*MODEL, "--machine=a100:8", "--pin=tensor=3"], ["8 devices", "tensor=3"]),
-        ([*MODEL, "--machine=a100:8", "--pin=data=2", "--pin=tensor=2", "--pin=pipeline=1"], ["8 devices", "fill"]),
+        (
+            [*MODEL, "--machine=a100:8", "--pin=data=2", "--pin=tensor=2", "--pin=pipeline=1", "--pin=context=1"],
+            ["8 devices", "fill"],
+        ),
         ([*MODEL, "--machine=a100:7", "--pin=tensor=7"], ["tensor=7", "embed_tokens", "[48, 32]"]),
         ([*MODEL, "--machine=a100:8", "--pin=microbatch=3"], ["batch of 8", "microbatch=3"]),
         ([*MODEL, "--machine=a100:8", "--pin=shard_weights=true", "--pin=shard_optimizer=false"], ["contradict"]),

@@ -122,3 +122,18 @@ def test_mfu_counts_only_the_gradients_that_are_computed(trainable):
     record = plan(b.build(), "a100:1", microbatch=8192).plan
     flops = 2 * 8192**3 * (1 + trainable)
     assert record["throughput"]["mfu"] == pytest.approx(flops / record["step_seconds"] / record["machine"]["flops"])
+
+
+def test_a_node_with_no_rule_runs_as_copies_on_the_whole_batch(cli):
+    declared = {"name": "noise", "shape": [8, 16], "dtype": "float32", "declared": True}
+    nodes = [
+        {"name": "x", "op": "input", "attrs": {"shape": [8, 16]}},
+        {"name": "a", "op": "linear", "inputs": ["x"], "attrs": {"out_features": 16}},
+        {"name": "noise", "op": "torch", "inputs": ["a"], "attrs": {"target": "aten.poisson"}, "outputs": [declared]},
+        {"name": "b", "op": "linear", "inputs": ["noise"], "attrs": {"out_features": 16}},
+    ]
+    saved = cli("parallelize", "-", "--machine=a100:2", "--pin=data=2", stdin={"nodes": nodes})
+    noise = next(node for node in saved.json["nodes"] if node["name"] == "noise")
+    assert noise["outputs"][0]["parallel"] == {"shard": [1, 1], "sum": 1, "copy": 2}
+    assert saved.json["plan"]["choices"]["microbatch"] == 4
+    assert cli("cost", "-", stdin=saved.data).data == saved.data

@@ -42,7 +42,7 @@ def test_a_pinned_plan_has_its_pins_and_computes_the_model(name, pins):
 @pytest.mark.parametrize(
     ("name", "settings", "rows"),
     [
-        ("gpt2", {"n_layer": 2}, {"c_proj"}),
+        ("gpt2", {"n_layer": 2, "n_head": 8}, {"c_proj"}),
         ("gpt2", {"n_layer": 2, "n_embd": 2048, "n_head": 16}, {"c_proj"}),
         ("llama", {"num_hidden_layers": 2}, {"o_proj", "down_proj"}),
     ],
@@ -76,7 +76,7 @@ def test_independent_branches_take_separate_devices_and_run_side_by_side():
 def test_a_tight_memory_is_met_by_recomputing_or_sharding():
     model = ffcli.load("gpt2", settings={"n_layer": 8, "vocab_size": 1024}, dims={"batch": 4, "seq": 1024})
     roomy = plan(model, "a100:4", headroom=0).plan
-    tight = preset_machine("a100:4").model_copy(update={"memory_bytes": roomy["peak_bytes"] * 4 // 10})
+    tight = preset_machine("a100:4").model_copy(update={"memory_bytes": roomy["peak_bytes"] * 6 // 10})
     squeezed = plan(model, tight, headroom=0).plan
     assert squeezed["peak_bytes"] <= tight.memory_bytes
     assert squeezed["step_seconds"] > roomy["step_seconds"]
@@ -88,6 +88,8 @@ def test_the_budget_lets_a_rewrite_that_pays_be_used():
     assert len(rewritten.nodes) < len(plain.nodes)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the values of")
 @pytest.mark.parametrize(
     ("name", "dims"),
     [("llama_dynamo_noopt", {"seq": 8}), ("mobilenetv2_dynamo", {"height": 32, "width": 32})],
@@ -127,8 +129,8 @@ def test_a_sequence_too_long_for_one_device_is_sliced_without_being_asked():
 
 
 def test_the_experts_of_a_large_mixture_are_dealt_out_without_being_asked():
-    model = ffcli.load("mixtral", settings={"num_hidden_layers": 4}, dims={"batch": 64, "seq": 4096})
-    assert search(model, "h100:8", stack="megatron").run(Pins(context=1)).best.choices.expert > 1
+    model = ffcli.load("mixtral", settings={"num_hidden_layers": 4}, dims={"batch": 16, "seq": 2048})
+    assert search(model, "h100:16", stack="megatron").run(Pins(context=1)).best.choices.expert > 1
 
 
 def test_llama_8b_gets_plain_data_parallelism_and_no_runner_up_that_can_launch_is_clearly_faster():

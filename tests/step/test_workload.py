@@ -18,8 +18,6 @@ def state_bytes(record):
     [
         ({}, {"shard_optimizer": False}, 2 + 4 + 4 + 8),
         ({}, {"shard_optimizer": True, "shard_weights": False}, 2 + 4 + (4 + 8) / 4),
-        ({}, {"shard_group": 4}, (2 + 4 + 4 + 8) / 4),
-        ({}, {"shard_group": 2}, (2 + 4 + 4 + 8) / 2),
         ({"precision": "bf16"}, {"shard_optimizer": False}, 2 + 2 + 4),
         ({"precision": "fp32"}, {"shard_optimizer": False}, 4 + 4 + 8),
         ({"optimizer": "adam8bit"}, {"shard_optimizer": False}, 2 + 4 + 4 + 2),
@@ -31,9 +29,11 @@ def test_the_bytes_of_a_parameter_under_megatron(workload, pins, each):
     assert state_bytes(record) == each * (4 * WIDTH * WIDTH + WIDTH)
 
 
-def test_fsdp2_keeps_no_16_bit_copy_of_its_shards():
-    memory = plan(perceptron(2), ideal(4), data=4, shard_group=4).plan["memory"]
-    assert memory["weights"] + memory["optimizer"] == (4 + 8) * (4 * WIDTH * WIDTH + WIDTH) / 4
+@pytest.mark.parametrize("group", [2, 4])
+@pytest.mark.parametrize(("stack", "each"), [("megatron", 2 + 4 + 8), ("pytorch", 4 + 8)])
+def test_weights_and_state_are_divided_by_the_shard_group_and_fsdp2_keeps_no_16_bit_copy(stack, each, group):
+    memory = plan(perceptron(2), ideal(4), data=4, shard_group=group, workload={"stack": stack}).plan["memory"]
+    assert memory["weights"] + memory["optimizer"] == each * (4 * WIDTH * WIDTH + WIDTH) / group
 
 
 @pytest.mark.parametrize(("targets", "layers"), [(None, 7), ("q_proj,o_proj", 2)])

@@ -37,7 +37,8 @@ def reconcile(stated: Stated, inferred: TensorType, fresh: Collection[str]) -> T
         return Tensor(stated.name, inferred, stated.create_grad)
     declared = stated.declared and inferred.shape is None
     if declared:
-        inferred = inferred._replace(shape=stated.shape, dtype=inferred.dtype or stated.dtype)
+        copies = inferred.parallel and _with_rank(inferred.parallel, len(stated.shape or ()))
+        inferred = inferred._replace(shape=stated.shape, dtype=inferred.dtype or stated.dtype, parallel=copies)
     if stated.shape is not None and inferred.shape is not None and stated.shape != inferred.shape:
         inferred = inferred._replace(shape=_agreed_shape(stated, stated.shape, inferred.shape, fresh))
     if None not in (stated.dtype, inferred.dtype) and stated.dtype != inferred.dtype:
@@ -59,6 +60,11 @@ def same_size(a: Dim, b: Dim) -> bool:
     random, names = Random(0), sorted(dim.symbols((a, b)))
     samples = ({name: random.randint(2**bits, 2 ** (bits + 1)) for name in names} for bits in range(4, 20))
     return all(dim.substitute(a, values) == dim.substitute(b, values) for values in samples)
+
+
+def _with_rank(copies: Parallel, rank: int) -> Parallel:
+    """The copies that a node with no rule makes, now that their rank is known. No dimension is sliced."""
+    return copies._replace(shard=(1,) * rank, layout=copies.layout and copies.layout._replace(shard=((),) * rank))
 
 
 def _agreed_shape(claim: Stated, stated: Shape, inferred: Shape, fresh: Collection[str]) -> Shape:

@@ -50,6 +50,8 @@ class Network:
             shares = dict.fromkeys(("efficiency", "inter_node_efficiency", "all_to_all_efficiency"), flat)
             losses = {"switch_efficiency": None, "small_group_loss": 0.0, "ramp": 0.0}
             self._curves = self._curves.model_copy(update=shares | losses)
+        if machine.constants.kernel_latency is not None:
+            self._curves = self._curves.model_copy(update={"launch": machine.constants.kernel_latency})
         self._ramp = self._curves.ramp
         self._algorithms: dict[tuple[str, int, int], list[_Algorithm]] = {}
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ffcli.costs.hardware import Hardware
-from ffcli.step.instructions import Collective, FlashAttention, Instruction, LocalTensor, Matmul
+from ffcli.step.instructions import Collective, FlashAttention, Instruction, Kernel, LocalTensor, Matmul
 from ffcli.step.lowering import LoweredSegment
 from ffcli.step.mesh import DeviceMesh
 
@@ -69,6 +69,8 @@ def price_segment(lowered: LoweredSegment, hardware: Hardware, mesh: DeviceMesh)
     forward = time_pass(lowered.forward, hardware, mesh, lowered.routings)
     recompute = time_pass(lowered.recompute, hardware, mesh, lowered.routings)
     backward = time_pass(lowered.backward, hardware, mesh, lowered.routings)
+    repeated = [kernel for kernel in lowered.selectively_recomputed if isinstance(kernel, Kernel)]
+    selective = sum(map(hardware.kernel_seconds, repeated))
 
     liveness = _Liveness(lowered.outgoing)
     backward_peak = liveness.step_back([*lowered.recompute, *lowered.backward])
@@ -78,8 +80,8 @@ def price_segment(lowered: LoweredSegment, hardware: Hardware, mesh: DeviceMesh)
     forward_peak = liveness.step_back(lowered.forward)
     return SegmentCost(
         forward=forward.computing - forward.loss,
-        recompute=recompute.computing,
-        backward=backward.computing - backward.loss,
+        recompute=recompute.computing + selective,
+        backward=backward.computing - backward.loss - selective,
         loss=forward.loss + backward.loss,
         forward_collectives=forward.waiting,
         backward_collectives=recompute.waiting + backward.waiting,

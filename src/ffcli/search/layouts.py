@@ -310,13 +310,19 @@ class CostTables:
         return list(dict.fromkeys(layouts.inputs[end.slot] for end in readers for _, layouts in self.options(end.kind)))
 
     def _is_ruled_out(self, edge: _EdgeTerm, have: Layout, want: Layout) -> bool:
-        """Activations are never made into partial sums, and are sliced anew only with sequence parallelism."""
+        """Activations are never made into partial sums. They are sliced anew only with sequence parallelism, which
+        always reduce-scatters in place of an all-reduce.
+        """
         axis = self.mesh.of(TENSOR)[0]
-        if have == want or axis in want.copy or isinstance(edge.maker, _WeightTerm) or _info(edge.maker).from_weights:
+        if have == want or isinstance(edge.maker, _WeightTerm) or _info(edge.maker).from_weights:
             return False
+        reader = edge.reader.kind
+        if axis in want.copy:
+            could_be_sliced = reader.sequence is not None and not reader.macs
+            return axis in have.sum and could_be_sliced and self.choices.sequence_parallel and not self.choices.mixed
         if axis in want.sum:
             return axis not in have.sum
-        if self.choices.mixed or self.choices.sequence_parallel or edge.reader.kind.is_layer:
+        if self.choices.mixed or self.choices.sequence_parallel or reader.is_layer:
             return False
         return have.roles[axis] != want.roles[axis] and not (edge.maker.kind.op.view and axis in have.copy)
 

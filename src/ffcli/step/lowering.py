@@ -42,6 +42,8 @@ class LoweredSegment:
     #: The forward instructions that run a second time, just before the backward pass.
     recompute: list[Instruction]
     backward: list[Instruction]
+    #: The part of `backward` that is selective recomputation.
+    selectively_recomputed: list[Instruction]
     #: In the order of the segment's outputs.
     outputs: list[LocalTensor]
     #: The gradients that arrive from later segments.
@@ -205,6 +207,7 @@ class _SegmentLowering:
             forward=forward,
             recompute=recompute,
             backward=backward,
+            selectively_recomputed=tape.repeated if self.choices.recompute == "selective" else [],
             outputs=outputs,
             incoming=incoming,
             outgoing=outgoing,

@@ -72,7 +72,7 @@ PYTORCH = Stack(
         activation_overlap=0.22,
         launch_seconds=8e-6,
         routing_seconds=1.35e-3,
-        step_seconds=0.0,
+        step_seconds=8e-6,
     ),
 )
 

@@ -28,6 +28,8 @@ class Tape:
         self._entries: list[tuple[str | None, Use, int, Sequence[LocalTensor], Backward]] = []
         self._gradients: dict[LocalTensor, LocalTensor] = {}
         self._is_backward = False
+        #: The forward instructions that the backward pass runs again, for the tensors that were dropped.
+        self.repeated: list[Instruction] = []
 
     def tensor(self, shape: tuple[float, ...], dtype: str, requires_grad: bool = False) -> LocalTensor:
         """A new tensor of the present node."""
@@ -176,6 +178,7 @@ class Tape:
                 tensor.remake = ()
         for instruction in instructions:
             self.emit(instruction)
+        self.repeated += instructions
 
 
 def stored_tensors(tensors: Iterable[LocalTensor]) -> tuple[LocalTensor, ...]:
