@@ -6,7 +6,7 @@ python docs/images/parallel.py > docs/images/parallel.svg
 from collections.abc import Iterator
 
 from ffcli import Graph, GraphBuilder, Tensor
-from ffcli.run.placement import places
+from ffcli.run.pieces import places
 
 CELL, BOX, GAP, LEFT, TOP = 62, 44, 92, 62, 58
 PANEL = 2 * CELL + GAP

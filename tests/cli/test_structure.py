@@ -3,7 +3,7 @@
 import pytest
 
 from ffcli.cli.structure import Method
-from ffcli.sp.result import METHODS
+from ffcli.sp.methods import METHODS
 
 
 def dag(*edges):

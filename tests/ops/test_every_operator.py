@@ -13,8 +13,8 @@ from ffcli.errors import Error
 from ffcli.formats.graph_file import read_graph, to_json
 from ffcli.ir.dim import substitute, symbol
 from ffcli.ir.op import OPERATORS
-from ffcli.ir.piece import Piece
-from ffcli.run.values import SeededValues
+from ffcli.ir.shards import LocalShards
+from ffcli.run.inputs.drawing import SeededValues
 from ffcli.run.whole import compute, is_supplied
 from tests import strategies
 from tests.run.evaluation import evaluate
@@ -35,7 +35,7 @@ def reference_shapes(graph):
     node, values = graph.nodes[-1], SeededValues(graph)
     if is_supplied(node.op):
         return [values["y"].shape]
-    at = Piece.whole(graph.operand_types(node), [tensor.type for tensor in node.outputs])
+    at = LocalShards.whole(graph.operand_types(node), [tensor.type for tensor in node.outputs])
     return [array.shape for array in compute(node.op, at, [values[name] for name in node.operands])]
 
 

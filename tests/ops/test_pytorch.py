@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ffcli import GraphBuilder
 from ffcli.run import pieces, whole
-from ffcli.run.values import SeededValues
+from ffcli.run.inputs.drawing import SeededValues
 from ffcli.run.verify import verify
 from tests import strategies
 from tests.run.evaluation import evaluate

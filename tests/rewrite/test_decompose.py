@@ -5,7 +5,7 @@ import pytest
 
 from ffcli.errors import Error, Notice
 from ffcli.formats.source import Source
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.rewrite.decompose import decompose_ops
 from ffcli.rewrite.rules.decompositions import DECOMPOSITIONS
 from ffcli.rewrite.substitute import substitute
@@ -108,7 +108,7 @@ def run_in_own_types(model, values):
     """Unlike `verify`, which works in float64, this rounds and overflows where a runtime would."""
     arrays = dict(values)
     for node in (node for node in model.nodes if node.name not in values):
-        at = Piece.whole(model.operand_types(node), [tensor.type for tensor in node.outputs])
+        at = LocalShards.whole(model.operand_types(node), [tensor.type for tensor in node.outputs])
         with np.errstate(all="ignore"):
             result = node.op.numpy(at, *map(arrays.get, node.operands))
             for tensor, array in zip(node.outputs, result if isinstance(result, tuple) else [result], strict=True):

@@ -8,7 +8,7 @@ import pytest
 import ffcli
 from ffcli.formats.graph_file import read_graph
 from ffcli.rewrite.extract import extract
-from ffcli.run.values import SeededValues
+from ffcli.run.inputs.drawing import SeededValues
 from tests.run.evaluation import evaluate
 
 SMALL = {"num_hidden_layers": 3, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 20, "num_attention_heads": 8}

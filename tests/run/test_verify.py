@@ -11,8 +11,8 @@ from ffcli import Error, GraphBuilder, load, to_json
 from ffcli.errors import CannotRun, Notice
 from ffcli.formats.graph_file import read_graph
 from ffcli.run.budget import peak_bytes
-from ffcli.run.sizing import bind_all
-from ffcli.run.values import SeededValues
+from ffcli.run.inputs.drawing import SeededValues
+from ffcli.run.inputs.sizing import bind_all
 from ffcli.run.verify import verify
 from tests.run.evaluation import evaluate
 

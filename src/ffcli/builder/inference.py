@@ -78,7 +78,7 @@ def check_arity(op: Op, inputs: Sequence[str]) -> None:
     if len(inputs) == least and "" not in inputs:
         return
     names = (*op.operands, *op.optional, *op.weight_names())
-    if len(inputs) < least or (len(inputs) > len(names) + op.settled and not op.variadic):
+    if len(inputs) < least or (len(inputs) > len(names) + op.folded_inputs and not op.variadic):
         count = f"at least {least}" if op.variadic else f"{least} to {len(names)}" if len(names) > least else least
         what = f" ({', '.join(names)})" if names and not op.variadic else ""
         raise Error(f"expected {count} input{'s' * (count != 1)}{what}, found {len(inputs)}")

@@ -43,7 +43,7 @@ def verify(
     """Run a model whole and piece by piece, and compare. Exits 1 if the numbers differ, and 3 if it cannot run."""
     from ffcli.render.verdict_table import numpy_table
     from ffcli.run import verify as checking
-    from ffcli.run.supply import without_weights
+    from ffcli.run.inputs.supply import without_weights
 
     check_standard_input(source, "--against", against)
     if weights is not None and random_weights:
@@ -67,7 +67,7 @@ def verify(
 def _with_weights(graphs: list[Graph], file: str) -> list[Graph]:
     """The file's values go to each model that lacks some. If neither does, they replace the first model's."""
     from ffcli.formats.weights import with_weights
-    from ffcli.run.supply import has_value, sources
+    from ffcli.run.inputs.supply import has_value, sources
 
     def lacks_values(graph: Graph) -> bool:
         return any(graph.producers[name].op.name != "input" and not has_value(graph, name) for name in sources(graph))

@@ -51,12 +51,12 @@ class Op(Record):
     aliases: ClassVar[tuple[str, ...]] = ()
     family: ClassVar[Family]
 
-    #: A node's inputs are `operands`, then any of `optional` or the weights, then up to `settled` more.
+    #: A node's inputs are `operands`, then any of `optional` or the weights, then up to `folded_inputs` more.
     operands: ClassVar[tuple[str, ...]] = ("input",)
     optional: ClassVar[tuple[str, ...]] = ()
-    #: Imported graphs compute sizes with tensors. Their values are in the attributes, and the edges are
-    #: kept so that the graph is still the one that was imported. No rule looks at such inputs.
-    settled: ClassVar[int] = 0
+    #: Imported graphs compute sizes with tensors. Their values are constant-folded into the attributes, and the
+    #: edges are kept so that the graph is still the one that was imported. No rule looks at such inputs.
+    folded_inputs: ClassVar[int] = 0
     #: Whether the last operand may be repeated.
     variadic: ClassVar[bool] = False
 
@@ -112,13 +112,13 @@ class Op(Record):
             """`(output shape, *shapes)`: multiply-accumulates of products, convolutions and attention."""
 
         def numpy(self, *args: Any, **kwargs: Any) -> Any:
-            """`(piece, *arrays)`: the reference. The caller converts the result to the output's type."""
+            """`(shards, *arrays)`: the reference. The caller converts the result to the output's type."""
 
         def pytorch(self, *args: Any, **kwargs: Any) -> Any:
-            """`(piece, *tensors)`: the same in PyTorch, differentiable."""
+            """`(shards, *tensors)`: the same in PyTorch, differentiable."""
 
         def on_sizes(self, *args: Any, **kwargs: Any) -> Any:
-            """`(piece, *object arrays)`: the same on symbolic elements, or None if that cannot be done."""
+            """`(shards, *object arrays)`: the same on symbolic elements, or None if that cannot be done."""
 
     else:
 
@@ -146,8 +146,8 @@ class Op(Record):
         return list(map(TensorType, _each(shape, count), _each(dtype, count)))
 
     def operands_among(self, inputs: Sequence[T]) -> Sequence[T]:
-        """The inputs that the operator computes with: all but the settled ones."""
-        return inputs[: len(self.operands) + len(self.weight_names())] if self.settled else inputs
+        """The inputs that the operator computes with: all but the constant-folded ones."""
+        return inputs[: len(self.operands) + len(self.weight_names())] if self.folded_inputs else inputs
 
     def operand_name(self, index: int) -> str:
         names = (*self.operands, *self.optional, *self.weight_names())

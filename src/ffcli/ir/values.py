@@ -9,8 +9,8 @@ from ffcli.errors import Error
 from ffcli.ir.dim import product
 from ffcli.ir.dtype import BITS, is_float, numpy_dtype
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
 from ffcli.ir.ratio import Ratio
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.tensor import Element, TensorType, integer_shape
 from ffcli.lazy import Array, np
 
@@ -81,7 +81,7 @@ def fold(op: Op, operands: Sequence[TensorType], outputs: Sequence[TensorType]) 
     arrays = [to_array(tensor, symbolic=symbolic) for tensor in operands]
     with np.errstate(all="ignore"):
         try:
-            result = (op.on_sizes if symbolic else op.numpy)(Piece.whole(operands, outputs), *arrays)
+            result = (op.on_sizes if symbolic else op.numpy)(LocalShards.whole(operands, outputs), *arrays)
             if result is None:
                 return outputs
             results = result if isinstance(result, tuple) else (result,)

@@ -17,7 +17,7 @@ from ffcli.ir.factors import Factors
 from ffcli.ir.fields import Count, Finite, Natural, Positive, Probability
 from ffcli.ir.initializer import GlorotUniform, Zero
 from ffcli.ir.op import Op, WeightSpec, need_rank, same_dtype
-from ffcli.ir.piece import Piece, Region
+from ffcli.ir.shards import LocalShards, Region
 from ffcli.ir.sizes import Sizes, broadcast
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, F, np, torch
@@ -125,7 +125,7 @@ class Attention(Attending):
     def macs(self, y: Shape, *shapes: Shape) -> Dim:
         return product(self.scores(*shapes))
 
-    def numpy(self, at: Piece, query: Array, key: Array, value: Array, *rest: Array) -> Array:
+    def numpy(self, at: LocalShards, query: Array, key: Array, value: Array, *rest: Array) -> Array:
         sinks, mask = self.sinks_and_mask(rest)
         queries, first = query.shape[-2], at.output.start[-2]
         # A dropout mask is drawn for all the scores at once.
@@ -143,7 +143,7 @@ class Attention(Attending):
             blocks.append(weights @ _repeated(np, value, query.shape[-3]))
         return np.concat(blocks, axis=-2)
 
-    def pytorch(self, at: Piece, query: Array, key: Array, value: Array, *rest: Array) -> Array:
+    def pytorch(self, at: LocalShards, query: Array, key: Array, value: Array, *rest: Array) -> Array:
         sinks, mask = self.sinks_and_mask(rest)
         rate = self.dropout if at.random else 0.0
         if self.softcap or self.use_sinks:  # PyTorch's kernel has neither
@@ -263,7 +263,7 @@ class MultiHeadAttention(Attending):
         projecting = sum(n * product(matrix) for n, matrix in zip(rows, self.projections(*shapes), strict=True))
         return shapes[3][1] * projecting + product(self.scores(*shapes))
 
-    def numpy(self, at: Piece, *operands: Array) -> Array:
+    def numpy(self, at: LocalShards, *operands: Array) -> Array:
         def with_heads(output: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
             return (*output[:-2], weight[1], *output[-2:])
 
@@ -279,7 +279,7 @@ class MultiHeadAttention(Attending):
 
         return self._attend(np, attend, *operands)
 
-    def pytorch(self, at: Piece, *operands: Array) -> Array:
+    def pytorch(self, at: LocalShards, *operands: Array) -> Array:
         attend = partial(F.scaled_dot_product_attention, dropout_p=self.dropout if at.random else 0.0)
         return self._attend(torch, attend, *operands)
 
@@ -344,13 +344,13 @@ class RotaryEmbedding(Op):
     def factors(self, x: TensorType) -> Factors:
         return Factors("... s _ -> ... s _", linear=[[0]])
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return self._rotate(np, x, *self._waves(np, at))
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return self._rotate(torch, x, *(wave.to(x) for wave in self._waves(torch, at)))
 
-    def _waves(self, library: Any, at: Piece) -> tuple[Array, Array]:
+    def _waves(self, library: Any, at: LocalShards) -> tuple[Array, Array]:
         half, double = at.output.size[-1] // 2, library.float64
         if self.long_frequencies and at.output.logical[-2] > self.short_positions:
             frequencies = library.asarray(self.long_frequencies, dtype=double)
@@ -396,10 +396,10 @@ class ApplyRotary(Op):
     def factors(self, *operands: TensorType) -> Factors:
         return Factors("... _, ... _, ... _ -> ... _", linear=[[0], [1, 2]])
 
-    def numpy(self, at: Piece, x: Array, cos: Array, sin: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, cos: Array, sin: Array) -> Array:
         return x * cos + self._turned(np, x) * sin
 
-    def pytorch(self, at: Piece, x: Array, cos: Array, sin: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, cos: Array, sin: Array) -> Array:
         return x * cos + self._turned(torch, x) * sin
 
     def _turned(self, library: Any, x: Array) -> Array:

@@ -10,7 +10,7 @@ from ffcli.errors import Error
 from ffcli.ir import ratio
 from ffcli.ir.dtype import is_integer
 from ffcli.ir.op import same_dtype
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Element, TensorType
 from ffcli.lazy import Array, np, torch
@@ -106,10 +106,10 @@ class Where(Pointwise):
             raise Error(f"the condition must be bool, but is {dtypes[0]}")
         return same_dtype(*dtypes[1:])
 
-    def numpy(self, at: Piece, condition: Array, left: Array, right: Array) -> Array:
+    def numpy(self, at: LocalShards, condition: Array, left: Array, right: Array) -> Array:
         return np.where(condition, left, right)
 
-    def pytorch(self, at: Piece, condition: Array, left: Array, right: Array) -> Array:
+    def pytorch(self, at: LocalShards, condition: Array, left: Array, right: Array) -> Array:
         return torch.where(condition, left, right)
 
     def element(self, sizes: Sizes, operands: Sequence[TensorType], output: TensorType, row: Sequence[Any]) -> Element:

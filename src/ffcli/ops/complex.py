@@ -8,7 +8,7 @@ from ffcli.errors import Error
 from ffcli.ir.factors import Factors, aligned
 from ffcli.ir.fields import Integer
 from ffcli.ir.op import Op, same_dtype
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, axis_index
 from ffcli.lazy import Array, np, torch
@@ -64,8 +64,8 @@ class Fft(Op):
     def factors(self, x: TensorType) -> Factors:
         return Factors(aligned(len(x.dims), [axis_index(self.axis, len(x.dims))]), linear=[[0]])
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return (np.fft.ifft if self.inverse else np.fft.fft)(x, axis=self.axis)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return (torch.fft.ifft if self.inverse else torch.fft.fft)(x, dim=self.axis)

@@ -14,7 +14,7 @@ from ffcli.ir.dim_syntax import to_dim
 from ffcli.ir.dtype import BITS, is_float, is_integer, numpy_dtype
 from ffcli.ir.fields import DType, Record, Size, checked, plain, to_real
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import MAX_RANK, Element, TensorType, integer_shape, spell_shape
 from ffcli.ir.values import is_small, typed
@@ -140,12 +140,12 @@ class Constant(Op):
             attrs["value"] = nested if self.shape else nested[0]
         return attrs
 
-    def numpy(self, at: Piece) -> Array:
+    def numpy(self, at: LocalShards) -> Array:
         if self.value is None:
             raise Error("the constant's values were not kept")
         return np.array(self.value, dtype=float if is_float(self.dtype) else numpy_dtype(self.dtype)).reshape(
             at.output.size
         )
 
-    def pytorch(self, at: Piece) -> Array:
+    def pytorch(self, at: LocalShards) -> Array:
         return torch.as_tensor(self.numpy(at))

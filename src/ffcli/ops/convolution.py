@@ -8,7 +8,7 @@ from ffcli.ir.factors import Factors
 from ffcli.ir.fields import Activation, Count
 from ffcli.ir.initializer import bias_default, layer_default
 from ffcli.ir.op import WeightSpec
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, F, np
@@ -71,7 +71,7 @@ class Conv(_Convolution):
     def macs(self, y: Shape, x: Shape, weight: Shape, *bias: Shape) -> Dim:
         return product(y) * product(weight[1:])
 
-    def numpy(self, at: Piece, x: Array, weight: Array, bias: Array = 0) -> Array:
+    def numpy(self, at: LocalShards, x: Array, weight: Array, bias: Array = 0) -> Array:
         batch, channels, *space = at.output.size
         groups = x.shape[1] // weight.shape[1]  # those in this piece
         padded = self.padded(x, tuple(space), 0)
@@ -82,7 +82,7 @@ class Conv(_Convolution):
         )
         return activate(self.activation, at, np.reshape(y + _per_channel(bias, groups), at.output.size))
 
-    def pytorch(self, at: Piece, x: Array, weight: Array, bias: Array = None) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, weight: Array, bias: Array = None) -> Array:
         _, _, stride, dilation, before, after = zip(*self.sweeps(tuple(x.shape)), strict=True)
         x, padding = (x, before) if before == after else (self.padded(x, at.output.size[2:], 0), 0)
         convolve = getattr(F, f"conv{x.ndim - 2}d")
@@ -119,7 +119,7 @@ class ConvTranspose(_Convolution):
     def macs(self, y: Shape, x: Shape, weight: Shape, *bias: Shape) -> Dim:
         return product(x) * product(weight[1:])
 
-    def numpy(self, at: Piece, x: Array, weight: Array, bias: Array = 0) -> Array:
+    def numpy(self, at: LocalShards, x: Array, weight: Array, bias: Array = 0) -> Array:
         batch, channels = at.output.size[:2]
         groups = channels // weight.shape[1]
         y = np.zeros((batch, channels, *((s.size - 1) * s.stride + s.reach for s in self.sweeps(x.shape))))
@@ -130,14 +130,14 @@ class ConvTranspose(_Convolution):
         y = self._cropped(at, y) + np.reshape(bias, (-1, *[1] * (x.ndim - 2)))
         return activate(self.activation, at, y)
 
-    def pytorch(self, at: Piece, x: Array, weight: Array, bias: Array = None) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, weight: Array, bias: Array = None) -> Array:
         _, _, stride, dilation, _, _ = zip(*self.sweeps(tuple(x.shape)), strict=True)
         convolve = getattr(F, f"conv_transpose{x.ndim - 2}d")
         y = self._cropped(at, convolve(x, weight, None, stride, 0, 0, at.output.size[1] // weight.shape[1], dilation))
         y = y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
         return activate(self.activation, at, y, pytorch=True)
 
-    def _cropped(self, at: Piece, y: Array) -> Array:
+    def _cropped(self, at: LocalShards, y: Array) -> Array:
         y = pad_space(y, [(0, n) for n in per_axis("output_padding", self.output_padding, y.ndim - 2)], 0)
         sweeps = self.sweeps(at.operands[0].size)
         return y[..., *(slice(s.before, s.before + n) for s, n in zip(sweeps, at.output.size[2:], strict=True))]

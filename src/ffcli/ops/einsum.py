@@ -13,7 +13,7 @@ from ffcli.errors import Error, Mismatch
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors, spec
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, np, torch
@@ -98,10 +98,10 @@ class Einsum(Op):
                 total += product(extents[letter] for letter in held | summed)
         return total
 
-    def numpy(self, at: Piece, *arrays: Array) -> Array:
+    def numpy(self, at: LocalShards, *arrays: Array) -> Array:
         return np.einsum(self._explicit(arrays), *arrays, optimize=True)
 
-    def pytorch(self, at: Piece, *tensors: Array) -> Array:
+    def pytorch(self, at: LocalShards, *tensors: Array) -> Array:
         return torch.einsum(self._explicit(tensors), *tensors)
 
     def _explicit(self, arrays: Sequence[Array]) -> str:

@@ -11,7 +11,7 @@ from ffcli.ir.factors import Factors
 from ffcli.ir.fields import ANY_CASE, Count, Finite, Positive
 from ffcli.ir.initializer import Zero, bias_default
 from ffcli.ir.op import Op, WeightSpec, make_op, need_rank, same_dtype
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, np, torch
@@ -96,7 +96,7 @@ class Experts(Op):
             return make_op("gelu", {"approximate": "tanh"})
         return make_op(self.hidden_activation.removesuffix("2"))
 
-    def numpy(self, at: Piece, x: Array, indices: Array, scores: Array, *weights: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, indices: Array, scores: Array, *weights: Array) -> Array:
         tokens, y = _rows(x), np.zeros_like(_rows(x))
         for number, expert in enumerate(zip(*weights, strict=True), at.operands[3].start[0]):
             rows, places = np.nonzero(_rows(indices) == number)
@@ -104,7 +104,7 @@ class Experts(Op):
             np.add.at(y, rows, results * _rows(scores)[rows, places, None])
         return y.reshape(x.shape)
 
-    def pytorch(self, at: Piece, x: Array, indices: Array, scores: Array, *weights: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, indices: Array, scores: Array, *weights: Array) -> Array:
         tokens, y = _rows(x), torch.zeros_like(_rows(x))
         # An expert that gets no token is run all the same, so that every device has the same gradients to reduce.
         for number, expert in enumerate(zip(*(w.unbind() for w in weights), strict=True), at.operands[3].start[0]):
@@ -113,7 +113,7 @@ class Experts(Op):
             y.index_add_(0, rows, (results * _rows(scores)[rows, places, None]).to(y.dtype))
         return y.reshape(x.shape)
 
-    def _expert(self, library: Any, at: Piece, tokens: Array, weights: tuple[Array, ...]) -> Array:
+    def _expert(self, library: Any, at: LocalShards, tokens: Array, weights: tuple[Array, ...]) -> Array:
         named = dict(zip(self.weight_names(), weights, strict=True))
 
         def project(x: Array, name: str) -> Array:
@@ -128,7 +128,7 @@ class Experts(Op):
             hidden = hidden * (up + self.up_offset if self.up_offset else up)
         return project(hidden, "down_proj")
 
-    def _activate(self, library: Any, at: Piece, x: Array) -> Array:
+    def _activate(self, library: Any, at: LocalShards, x: Array) -> Array:
         op = self.activation_op()
         reference = op.numpy if library is np else op.pytorch
         if self.limit is not None:

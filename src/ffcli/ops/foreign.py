@@ -13,7 +13,7 @@ from ffcli.ir.factors import Factors
 from ffcli.ir.fields import Count, Natural, Offset
 from ffcli.ir.frozen import FrozenMap, thaw
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import OMITTED, UNKNOWN, Shape, TensorType
 from ffcli.ir.values import is_symbolic
@@ -115,9 +115,9 @@ class Onnx(Op):
             raise Error(f"its subgraphs read {len(self.captures)} outer tensors, but it has {len(operands)} inputs")
         outputs = rules.infer(call := self.call(operands, sizes))
         if self.foldable and all(t is OMITTED or (t.value is not None and not is_symbolic(t.value)) for t in operands):
-            from ffcli.ops.onnx.running import settled
+            from ffcli.ops.onnx.running import constant_folded
 
-            return settled(call, outputs)
+            return constant_folded(call, outputs)
         return outputs
 
     def factors(self, *operands: TensorType) -> Factors | None:
@@ -130,7 +130,7 @@ class Onnx(Op):
             raise Error(f"the multiply-accumulates of {self.kind} are not known")
         return count
 
-    def numpy(self, at: Piece, *arrays: Array) -> tuple[Array, ...]:
+    def numpy(self, at: LocalShards, *arrays: Array) -> tuple[Array, ...]:
         from ffcli.ops.onnx.running import run
 
         call = self.call([OMITTED if x is None else UNKNOWN for x in arrays], Sizes())

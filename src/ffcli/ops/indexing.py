@@ -11,7 +11,7 @@ from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.fields import ANY_CASE, DType, Integer, Natural, Width
 from ffcli.ir.initializer import Normal
 from ffcli.ir.op import Op, WeightSpec, need_rank
-from ffcli.ir.piece import Piece, Region
+from ffcli.ir.shards import LocalShards, Region
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, axis_index
 from ffcli.lazy import Array, F, np, torch
@@ -82,16 +82,16 @@ class Embedding(Lookup):
         bag = "k" if self.aggregation else ""
         return Factors(f"... {bag}, v e -> ... e", linear=[[1]], then="rounding" if rounds else None)
 
-    def numpy(self, at: Piece, indices: Array, table: Array) -> Array:
+    def numpy(self, at: LocalShards, indices: Array, table: Array) -> Array:
         rows, held = _local(np, indices, at.operands[1], 0)
         return self._aggregate(at, _only(np, held[..., None], table[rows]))
 
-    def pytorch(self, at: Piece, indices: Array, table: Array) -> Array:
+    def pytorch(self, at: LocalShards, indices: Array, table: Array) -> Array:
         rows, held = _local(torch, indices, at.operands[1], 0)
         found = F.embedding(rows, table)
         return self._aggregate(at, found if len(table) == self.num_embeddings else _only(torch, held[..., None], found))
 
-    def _aggregate(self, at: Piece, rows: Array) -> Array:
+    def _aggregate(self, at: LocalShards, rows: Array) -> Array:
         if self.aggregation == "mean":
             return rows.sum(-2) / at.operands[0].logical[-1]
         return rows.sum(-2) if self.aggregation else rows
@@ -126,18 +126,18 @@ class Take(_AlongAxis):
         axis = axis_index(self.axis, len(table))
         return Factors(spec([table, picks], [[*table[:axis], *picks, *table[axis + 1 :]]]), linear=[[0]])
 
-    def numpy(self, at: Piece, x: Array, indices: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, indices: Array) -> Array:
         return self._take(np, at, x, indices)
 
-    def pytorch(self, at: Piece, x: Array, indices: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, indices: Array) -> Array:
         return self._take(torch, at, x, indices)
 
-    def on_sizes(self, at: Piece, x: Array, indices: Array) -> Array:
+    def on_sizes(self, at: LocalShards, x: Array, indices: Array) -> Array:
         if not all(isinstance(index, int) for index in indices.flat):
             return None
         return np.asarray(np.take(x, indices.astype(np.int64), self.axis), dtype=object)
 
-    def _take(self, library: Any, at: Piece, x: Array, indices: Array) -> Array:
+    def _take(self, library: Any, at: LocalShards, x: Array, indices: Array) -> Array:
         axis = axis_index(self.axis, x.ndim)
         picks, held = _local(library, indices, at.operands[0], axis)
         return _only(library, held[..., *[None] * (x.ndim - axis - 1)], x[(*[slice(None)] * axis, picks)])
@@ -164,13 +164,13 @@ class Gather(_AlongAxis):
         table, picks = ([*shared[:along], name, *shared[along + 1 :]] for name in "vi")
         return Factors(spec([table, picks], [picks]), linear=[[0]])
 
-    def numpy(self, at: Piece, x: Array, indices: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, indices: Array) -> Array:
         along = axis_index(self.axis, x.ndim)
         picks, held = _local(np, indices, at.operands[0], along)
         x = x[tuple(slice(None if axis == along else size) for axis, size in enumerate(indices.shape))]
         return _only(np, held, np.take_along_axis(x, picks, along))
 
-    def pytorch(self, at: Piece, x: Array, indices: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, indices: Array) -> Array:
         picks, held = _local(torch, indices, at.operands[0], self.axis)
         return _only(torch, held, x.gather(self.axis, picks))
 
@@ -225,10 +225,10 @@ class GatherNd(Lookup):
         picks = table[: self.batch_axes] + [f"i{axis}" for axis in range(self.batch_axes, len(indices.dims) - 1)]
         return Factors(spec([table, [*picks, "_"]], [picks + table[indexed.stop :]]), linear=[[0]])
 
-    def numpy(self, at: Piece, x: Array, indices: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, indices: Array) -> Array:
         return x[self._positions(np, indices)]
 
-    def pytorch(self, at: Piece, x: Array, indices: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, indices: Array) -> Array:
         return x[self._positions(torch, indices.long())]
 
     def _positions(self, library: Any, indices: Array) -> tuple[Array, ...]:
@@ -253,8 +253,8 @@ class Nonzero(Op):
     def infer_dtype(self, x: str) -> str:
         return "int64"
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return np.argwhere(x)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return x.nonzero()

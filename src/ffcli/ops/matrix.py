@@ -10,7 +10,7 @@ from ffcli.ir.factors import Factors
 from ffcli.ir.fields import ANY_CASE, Activation, NonNegative, Record, Width
 from ffcli.ir.initializer import bias_default, layer_default
 from ffcli.ir.op import Op, WeightSpec, need_rank, same_dtype
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, F, np, torch
@@ -57,10 +57,10 @@ class Linear(Op):
     def macs(self, y: Shape, x: Shape, *weights: Shape) -> Dim:
         return product(y) * x[-1]
 
-    def numpy(self, at: Piece, x: Array, weight: Array, bias: Array = 0) -> Array:
+    def numpy(self, at: LocalShards, x: Array, weight: Array, bias: Array = 0) -> Array:
         return activate(self.activation, at, x @ weight.T + bias)
 
-    def pytorch(self, at: Piece, x: Array, weight: Array, bias: Array = None) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, weight: Array, bias: Array = None) -> Array:
         return activate(self.activation, at, F.linear(x, weight, bias), pytorch=True)
 
 
@@ -86,7 +86,7 @@ class Matmul(Op):
     def macs(self, y: Shape, a: Shape, b: Shape) -> Dim:
         return product(y) * a[-1]
 
-    def numpy(self, at: Piece, a: Array, b: Array) -> Array:
+    def numpy(self, at: LocalShards, a: Array, b: Array) -> Array:
         return a @ b
 
     pytorch = numpy
@@ -120,14 +120,14 @@ class GroupedMatmul(Op):
     def macs(self, y: Shape, left: Shape, *others: Shape) -> Dim:
         return product(y) * left[1]
 
-    def numpy(self, at: Piece, left: Array, right: Array, ends: Array) -> Array:
+    def numpy(self, at: LocalShards, left: Array, right: Array, ends: Array) -> Array:
         return self._multiply(np, at, left, right, ends)
 
-    def pytorch(self, at: Piece, left: Array, right: Array, ends: Array) -> Array:
+    def pytorch(self, at: LocalShards, left: Array, right: Array, ends: Array) -> Array:
         return self._multiply(torch, at, left, right, ends)
 
     @staticmethod
-    def _multiply(library: Any, at: Piece, left: Array, right: Array, ends: Array) -> Array:
+    def _multiply(library: Any, at: LocalShards, left: Array, right: Array, ends: Array) -> Array:
         groups = (library.arange(*at.output.span(0))[:, None] >= ends).sum(1)
         y = library.zeros(at.output.size, dtype=left.dtype)
         for group, matrix in enumerate(right, at.operands[1].start[0]):
@@ -156,7 +156,7 @@ class SolveTriangular(Op):
     def factors(self, *operands: TensorType) -> Factors:
         return Factors("... _ _, ... _ n -> ... _ n", linear=[[1]])
 
-    def numpy(self, at: Piece, matrix: Array, right: Array) -> Array:
+    def numpy(self, at: LocalShards, matrix: Array, right: Array) -> Array:
         x = np.zeros(at.output.size, right.dtype)
         rows = range(matrix.shape[-1])
         for row in reversed(rows) if self.upper else rows:
@@ -165,5 +165,5 @@ class SolveTriangular(Op):
             x[..., row, :] = rest if self.unit_diagonal else rest / matrix[..., row, row, None]
         return x
 
-    def pytorch(self, at: Piece, matrix: Array, right: Array) -> Array:
+    def pytorch(self, at: LocalShards, matrix: Array, right: Array) -> Array:
         return torch.linalg.solve_triangular(matrix, right, upper=self.upper, unitriangular=self.unit_diagonal)

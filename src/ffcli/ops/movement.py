@@ -13,7 +13,7 @@ from ffcli.ir.dim import Dim
 from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.fields import ANY_CASE, ONE_OR_MORE, Axes, Count, Integer, Offset, Scalar, Size
 from ffcli.ir.op import Op, need_rank
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, axis_index, axis_indices, spell_shape, with_size
 from ffcli.lazy import Array, np, torch
@@ -26,7 +26,7 @@ class Movement(Op):
     family = "movement"
     saves = "nothing"
 
-    def on_sizes(self, at: Piece, *arrays: Array) -> Array:
+    def on_sizes(self, at: LocalShards, *arrays: Array) -> Array:
         return self.numpy(at, *arrays)
 
 
@@ -57,10 +57,10 @@ class Transpose(Movement):
         names = words(len(x.dims))
         return Factors(spec([names], [[names[axis] for axis in self.order(len(names))]]), linear=[[0]])
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return x.transpose(self.order(x.ndim))
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return x.permute(self.order(x.ndim))
 
 
@@ -69,7 +69,7 @@ class Broadcast(Movement):
 
     name = "broadcast"
     aliases = ("expand", "broadcast_to")
-    settled = 1
+    folded_inputs = 1
     view = True
 
     shape: tuple[Size, ...]
@@ -80,10 +80,10 @@ class Broadcast(Movement):
     def factors(self, x: TensorType) -> Factors:
         return Factors("... -> ...", linear=[[0]])
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return np.broadcast_to(x, at.output.size)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return x.expand(at.output.size)
 
 
@@ -110,10 +110,10 @@ class Concat(Movement):
     def factors(self, *operands: TensorType) -> Factors:
         return _along(operands[0], (self.axis,), operands=len(operands))
 
-    def numpy(self, at: Piece, *arrays: Array) -> Array:
+    def numpy(self, at: LocalShards, *arrays: Array) -> Array:
         return np.concatenate(arrays, self.axis)
 
-    def pytorch(self, at: Piece, *tensors: Array) -> Array:
+    def pytorch(self, at: LocalShards, *tensors: Array) -> Array:
         return torch.cat(tensors, self.axis)
 
 
@@ -121,7 +121,7 @@ class Split(Movement):
     """Cuts a tensor along an axis, with one output for each of `sizes`."""
 
     name = "split"
-    settled = 1
+    folded_inputs = 1
     view = True
 
     sizes: Annotated[tuple[Size, ...], Field(min_length=1)]
@@ -139,11 +139,11 @@ class Split(Movement):
     def factors(self, x: TensorType) -> Factors:
         return _along(x, (self.axis,), outputs=len(self.sizes))
 
-    def numpy(self, at: Piece, x: Array) -> tuple[Array, ...]:
+    def numpy(self, at: LocalShards, x: Array) -> tuple[Array, ...]:
         ends = itertools.accumulate(region.size[self.axis] for region in at.outputs[:-1])
         return tuple(np.split(x, list(ends), self.axis))
 
-    def pytorch(self, at: Piece, x: Array) -> tuple[Array, ...]:
+    def pytorch(self, at: LocalShards, x: Array) -> tuple[Array, ...]:
         return tuple(x.split(self.sizes, self.axis))
 
 
@@ -185,16 +185,16 @@ class Slice(Slicing):
     """`x[start:end:step]` along each of `axes`, as in Python. A null start or end is left open."""
 
     name = "slice"
-    settled = 4
+    folded_inputs = 4
     view = True
 
     def infer_shape(self, sizes: Sizes, x: Shape) -> Shape:
         return self.sliced(sizes, x)
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return x[self.index(x.ndim)]
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         for axis, bounds in self.ranges(x.ndim).items():
             kept = range(x.shape[axis])[slice(*bounds)]
             if kept.step < 0:  # PyTorch slices only forwards
@@ -230,7 +230,7 @@ class Pad(Movement):
     """Adds elements before and after each axis; a negative number removes them."""
 
     name = "pad"
-    settled = 3
+    folded_inputs = 3
 
     before: Offsets
     after: Offsets
@@ -249,13 +249,13 @@ class Pad(Movement):
         rule = _along(x, tuple(self._widths()))
         return rule if self.mode != "constant" or self.value == 0 else Factors(rule.spec)
 
-    def on_sizes(self, at: Piece, *arrays: Array) -> Array:
+    def on_sizes(self, at: LocalShards, *arrays: Array) -> Array:
         return None
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return self._pad(np, x)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return self._pad(torch, x)
 
     def _widths(self) -> dict[int, tuple[Any, Any]]:
@@ -291,10 +291,10 @@ class Reverse(Movement):
     def factors(self, x: TensorType) -> Factors:
         return _along(x, (self.axis,))
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return np.flip(x, self.axis)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return x.flip(self.axis)
 
 
@@ -317,12 +317,12 @@ class Upsample(Movement):
         names = words(len(x.dims))
         return Factors(spec([names], [[f"({name} _)" for name in names]]), linear=[[0]])
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         for axis, scale in enumerate(self.scales(x.ndim)):
             x = x.repeat(scale, axis)
         return x
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         for axis, scale in enumerate(self.scales(x.ndim)):
             x = x if scale == 1 else x.repeat_interleave(scale, axis)
         return x
@@ -333,7 +333,7 @@ class Triu(Op):
 
     name = "triu"
     family = "movement"
-    settled = 1
+    folded_inputs = 1
     saves = "nothing"
 
     diagonal: Offset = 0
@@ -345,13 +345,13 @@ class Triu(Op):
     def factors(self, x: TensorType) -> Factors:
         return _along(x, ())
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return getattr(np, self.name)(x, self._local_diagonal(at))
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return getattr(torch, self.name)(x, self._local_diagonal(at))
 
-    def _local_diagonal(self, at: Piece) -> Dim:
+    def _local_diagonal(self, at: LocalShards) -> Dim:
         return self.diagonal + at.output.start[-2] - at.output.start[-1]
 
 

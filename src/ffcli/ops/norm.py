@@ -10,7 +10,7 @@ from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.fields import ANY_CASE, Activation, Axes, Count, Integer, NonNegative, Probability
 from ffcli.ir.initializer import Constant, Zero
 from ffcli.ir.op import Op, WeightSpec, need_rank
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, axis_index, axis_indices
 from ffcli.lazy import Array, F, np, torch
@@ -91,10 +91,10 @@ class LayerNorm(_AcrossAxes):
     def weight_names(self) -> Sequence[str]:
         return ("weight", "bias")[: self.affine * (1 + self.use_bias)]
 
-    def numpy(self, at: Piece, x: Array, *weights: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, *weights: Array) -> Array:
         return self._affine(_standardized(x, self.axes, self.eps), *weights)
 
-    def pytorch(self, at: Piece, x: Array, *weights: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, *weights: Array) -> Array:
         return self._on_last_axes(F.layer_norm, x, weights)
 
 
@@ -114,10 +114,10 @@ class RmsNorm(_AcrossAxes):
         specs = super().weights(x)
         return [spec._replace(initializer=Zero()) for spec in specs] if self.zero_centered else specs
 
-    def numpy(self, at: Piece, x: Array, *weights: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, *weights: Array) -> Array:
         return self._affine(x / np.sqrt((x * x).mean(self.axes, keepdims=True) + self.eps), *self._scales(weights))
 
-    def pytorch(self, at: Piece, x: Array, *weights: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, *weights: Array) -> Array:
         return self._on_last_axes(F.rms_norm, x, self._scales(weights))
 
     def _scales(self, weights: Sequence[Array]) -> Sequence[Array]:
@@ -146,14 +146,14 @@ class BatchNorm(_Norm):
         pooled = self._pooled(len(x.dims)) if self.statistics == "batch" else ()
         return self._factors(words(len(x.dims), pooled))
 
-    def numpy(self, at: Piece, x: Array, *weights: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, *weights: Array) -> Array:
         if self.statistics == "batch":
             y = _standardized(x, self._pooled(x.ndim), self.eps)
         else:
             y = (x - self._spread(weights[-2], x)) / np.sqrt(self._spread(weights[-1], x) + self.eps)
         return activate(self.activation, at, self._affine(y, *weights[: 2 * self.affine]))
 
-    def pytorch(self, at: Piece, x: Array, *weights: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, *weights: Array) -> Array:
         named = zip(self.weight_names(), weights, strict=True)
         given = {name: weight.detach() if name.startswith("running") else weight for name, weight in named}
         operands = map(given.get, ("weight", "bias", "running_mean", "running_var"))
@@ -184,10 +184,10 @@ class InstanceNorm(_Norm):
     def factors(self, x: TensorType, *weights: TensorType) -> Factors:
         return self._factors(words(len(x.dims), range(2, len(x.dims))))
 
-    def numpy(self, at: Piece, x: Array, *weights: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, *weights: Array) -> Array:
         return self._affine(_standardized(x, range(2, x.ndim), self.eps), *weights)
 
-    def pytorch(self, at: Piece, x: Array, weight: Array = None, bias: Array = None) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, weight: Array = None, bias: Array = None) -> Array:
         return torch.group_norm(x, x.shape[1], weight, bias, self.eps)
 
 
@@ -213,19 +213,19 @@ class GroupNorm(_Norm):
         rule = self._factors(["b", "(g _)", *"_" * (len(x.dims) - 2)], ["b", "g"], ["b", "g"])
         return Factors(rule.spec, sizes={"g": self.num_groups})
 
-    def numpy(self, at: Piece, x: Array, *weights: Array) -> tuple[Array, ...]:
+    def numpy(self, at: LocalShards, x: Array, *weights: Array) -> tuple[Array, ...]:
         groups = self._groups_in(at)
         grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
         mean, rstd = _moments(grouped, [2], self.eps)
         y = self._affine(((grouped - mean) * rstd).reshape(x.shape), *weights)
         return (y, mean[..., 0], rstd[..., 0])[: self.output_count]
 
-    def pytorch(self, at: Piece, x: Array, weight: Array = None, bias: Array = None) -> tuple[Array, ...]:
+    def pytorch(self, at: LocalShards, x: Array, weight: Array = None, bias: Array = None) -> tuple[Array, ...]:
         sizes = (*x.shape[:2], math.prod(x.shape[2:]), self._groups_in(at))
         y, mean, rstd = torch.native_group_norm(x.contiguous(), weight, bias, *sizes, self.eps)
         return (y, mean.detach(), rstd.detach())[: self.output_count]
 
-    def _groups_in(self, at: Piece) -> int:
+    def _groups_in(self, at: LocalShards) -> int:
         return self.num_groups * at.output.size[1] // at.output.logical[1]
 
 
@@ -256,10 +256,10 @@ class Softmax(Op):
     def factors(self, x: TensorType) -> Factors:
         return Factors(aligned(len(x.dims), [axis_index(self.axis, len(x.dims))]))
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return softmax(x, self.axis)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return x.softmax(self.axis)
 
 
@@ -268,11 +268,11 @@ class LogSoftmax(Softmax):
 
     name = "log_softmax"
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         shifted = x - x.max(self.axis, keepdims=True, initial=-np.inf)
         return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return x.log_softmax(self.axis)
 
 

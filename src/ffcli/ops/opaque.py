@@ -9,7 +9,7 @@ from ffcli.errors import Error
 from ffcli.ir.dim import Dim
 from ffcli.ir.fields import Count
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import UNKNOWN, Shape, TensorType
 from ffcli.lazy import Array
@@ -52,7 +52,7 @@ class Torch(Op):
             return 0
         raise Error(f"the multiply-accumulates of {printable(self.title)} are not known")
 
-    def numpy(self, at: Piece, *arrays: Array) -> Array:
+    def numpy(self, at: LocalShards, *arrays: Array) -> Array:
         """Some of PyTorch's operators read and write files, so one that a file names is never called."""
         raise Error(f"there is no reference for {printable(self.title)}")
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from ffcli.ir.fields import ONE_OR_MORE, Count, Integer
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Role, TensorType, axis_index
 from ffcli.lazy import Array
@@ -35,7 +35,7 @@ class ParallelOp(Op):
     def infer(self, sizes: Sizes, operands: Sequence[TensorType]) -> Sequence[TensorType]:
         return [TensorType(operands[0].dims, operands[0].dtype)]
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         """What it does to a whole tensor."""
         return x
 

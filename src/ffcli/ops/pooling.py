@@ -9,7 +9,7 @@ from typing import Any
 from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors
 from ffcli.ir.fields import Activation
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, F, np, torch
@@ -40,7 +40,7 @@ class _Pool(Windowed):
         before, after, sizes = self.space_factors(x.dims)
         return Factors(f"b c {before} -> b c {after}", [[0]] if linear else (), sizes=sizes, then=self.activation)
 
-    def _seen(self, at: Piece, x: Array, fill: float, beyond: float | None = None) -> list[Array]:
+    def _seen(self, at: LocalShards, x: Array, fill: float, beyond: float | None = None) -> list[Array]:
         """What each point of the kernel sees."""
         space = at.output.size[2:]
         padded = self.padded(x, space, fill, beyond)
@@ -65,11 +65,11 @@ class MaxPool(_Pool):
     def factors(self, x: TensorType) -> Factors:
         return self._factors(x, linear=False)
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -math.inf
         return activate(self.activation, at, reduce(np.maximum, self._seen(at, x, lowest)))
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         if (y := self._native("max", x)) is None:
             _, kernel, stride, dilation, _, _ = zip(*self.sweeps(tuple(x.shape)), strict=True)
             padded = self.padded(x, space := at.output.size[2:], -math.inf)
@@ -89,13 +89,13 @@ class AvgPool(_Pool):
     def factors(self, x: TensorType) -> Factors:
         return self._factors(x, linear=is_float(x.dtype))
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return activate(self.activation, at, self._mean(at, x, np))
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         y = self._native("avg", x, count_include_pad=self.count_include_pad)
         return activate(self.activation, at, self._mean(at, x, torch) if y is None else y, pytorch=True)
 
-    def _mean(self, at: Piece, x: Array, library: Any) -> Array:
+    def _mean(self, at: LocalShards, x: Array, library: Any) -> Array:
         counts = self._seen(at, library.ones_like(x[:1, :1]), int(self.count_include_pad), beyond=0)
         return sum(self._seen(at, x, 0)) / sum(counts)

@@ -9,7 +9,7 @@ from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors
 from ffcli.ir.fields import ANY_CASE
 from ffcli.ir.op import Op, same_dtype
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, spell_shape
 from ffcli.lazy import Array, np, torch
@@ -81,10 +81,10 @@ class Recurrent(Op):
         """Each step of each sample uses each element of the two matrices once."""
         return product(x[:2]) * (product(weight) + product(recurrence))
 
-    def numpy(self, at: Piece, *arrays: Array) -> tuple[Array, ...]:
+    def numpy(self, at: LocalShards, *arrays: Array) -> tuple[Array, ...]:
         return self._run(np, *arrays)
 
-    def pytorch(self, at: Piece, *tensors: Array) -> tuple[Array, ...]:
+    def pytorch(self, at: LocalShards, *tensors: Array) -> tuple[Array, ...]:
         return self._run(torch, *tensors)
 
     def _run(self, library: Any, x: Array, weight: Array, recurrence: Array, *optional: Array) -> tuple[Array, ...]:

@@ -11,7 +11,7 @@ from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.fields import Axes, Integer, Size
 from ffcli.ir.op import Op, Saves
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, axis_index, axis_indices, with_size
 from ffcli.lazy import Array, np
@@ -19,7 +19,7 @@ from ffcli.lazy import Array, np
 
 class Reduce(Op):
     family = "reduction"
-    settled = 1
+    folded_inputs = 1
 
     #: Whether it has no value for an empty axis.
     needs_elements: ClassVar[bool] = False
@@ -60,11 +60,18 @@ class _OverAxes(Reduce):
         return getattr(x, method)(axes, keepdim=self.keepdims) if axes else x
 
 
+def _value_range(x: Array) -> tuple[Array, Array]:
+    """The least and the greatest value of an array's type: the maximum and the minimum of no elements, as in ONNX."""
+    if x.dtype.kind in "iu":
+        return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    return (False, True) if x.dtype.kind == "b" else (-np.inf, np.inf)
+
+
 def _all_sizes(x: Array) -> bool:
     return all(isinstance(item, int | Expr) for item in x.flat)
 
 
-def _extreme(pick: Callable[..., Dim], at: Piece, x: Array) -> Array:
+def _extreme(pick: Callable[..., Dim], at: LocalShards, x: Array) -> Array:
     to_one = math.prod(at.output.size) == 1
     return np.array(pick(*x.flat), dtype=object) if to_one and _all_sizes(x) else None
 
@@ -79,13 +86,13 @@ class ReduceSum(_OverAxes):
     def is_additive(self, x: TensorType) -> bool:
         return True
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return np.sum(x, self.reduced(x.ndim), keepdims=self.keepdims)
 
-    def on_sizes(self, at: Piece, x: Array) -> Array:
+    def on_sizes(self, at: LocalShards, x: Array) -> Array:
         return self.numpy(at, x) if _all_sizes(x) else None
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return self._in_pytorch(x, "sum")
 
 
@@ -99,13 +106,13 @@ class ReduceMean(_OverAxes):
     def is_additive(self, x: TensorType) -> bool:
         return is_float(x.dtype)
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return np.sum(x, self.reduced(x.ndim), keepdims=self.keepdims) / self._count(at)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return self._in_pytorch(x, "sum") / self._count(at)
 
-    def _count(self, at: Piece) -> int:
+    def _count(self, at: LocalShards) -> int:
         whole = at.operands[0].logical
         return math.prod(whole[axis] for axis in self.reduced(len(whole)))
 
@@ -116,13 +123,13 @@ class ReduceProd(_OverAxes):
     name = "reduce_prod"
     aliases = ("prod",)
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return np.prod(x, self.reduced(x.ndim), keepdims=self.keepdims)
 
-    def on_sizes(self, at: Piece, x: Array) -> Array:
+    def on_sizes(self, at: LocalShards, x: Array) -> Array:
         return self.numpy(at, x) if _all_sizes(x) else None
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         for axis in self.reduced(x.ndim):  # PyTorch takes one at a time
             x = x.prod(axis, keepdim=True)
         return x.reshape(at.output.size)
@@ -134,13 +141,13 @@ class ReduceMax(_OverAxes):
     name = "reduce_max"
     aliases = ("amax",)
 
-    def numpy(self, at: Piece, x: Array) -> Array:
-        return np.max(x, self.reduced(x.ndim), keepdims=self.keepdims)
+    def numpy(self, at: LocalShards, x: Array) -> Array:
+        return np.max(x, self.reduced(x.ndim), keepdims=self.keepdims, initial=_value_range(x)[0])
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return self._in_pytorch(x, "amax")
 
-    def on_sizes(self, at: Piece, x: Array) -> Array:
+    def on_sizes(self, at: LocalShards, x: Array) -> Array:
         return _extreme(maximum, at, x)
 
 
@@ -150,13 +157,13 @@ class ReduceMin(_OverAxes):
     name = "reduce_min"
     aliases = ("amin",)
 
-    def numpy(self, at: Piece, x: Array) -> Array:
-        return np.min(x, self.reduced(x.ndim), keepdims=self.keepdims)
+    def numpy(self, at: LocalShards, x: Array) -> Array:
+        return np.min(x, self.reduced(x.ndim), keepdims=self.keepdims, initial=_value_range(x)[1])
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return self._in_pytorch(x, "amin")
 
-    def on_sizes(self, at: Piece, x: Array) -> Array:
+    def on_sizes(self, at: LocalShards, x: Array) -> Array:
         return _extreme(minimum, at, x)
 
 
@@ -176,10 +183,10 @@ class Argmax(Reduce):
     def infer_dtype(self, x: str) -> str:
         return "int64"
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return getattr(np, self.name)(x, self.axis, keepdims=self.keepdims)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return getattr(x, self.name)(self.axis, keepdim=self.keepdims)
 
 
@@ -194,7 +201,7 @@ class Cumsum(Op):
 
     name = "cumsum"
     family = "reduction"
-    settled = 1
+    folded_inputs = 1
     saves: ClassVar[Saves] = "nothing"
 
     axis: Integer
@@ -206,7 +213,7 @@ class Cumsum(Op):
     def factors(self, x: TensorType) -> Factors:
         return Factors(aligned(len(x.dims), [axis_index(self.axis, len(x.dims))]), linear=[[0]])
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return x.cumsum(self.axis)
 
     pytorch = numpy
@@ -221,7 +228,7 @@ class Cumprod(Cumsum):
     def factors(self, x: TensorType) -> Factors:
         return Factors(super().factors(x).spec)
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return x.cumprod(self.axis)
 
     pytorch = numpy
@@ -257,11 +264,11 @@ class Sort(Op):
     def factors(self, x: TensorType) -> Factors:
         return Factors(aligned(len(x.dims), [axis_index(self.axis, len(x.dims))], outputs=2))
 
-    def numpy(self, at: Piece, x: Array) -> tuple[Array, Array]:
+    def numpy(self, at: LocalShards, x: Array) -> tuple[Array, Array]:
         indices = _ranking(x, self.axis, self.descending)
         return np.take_along_axis(x, indices, self.axis), indices
 
-    def pytorch(self, at: Piece, x: Array) -> tuple[Array, ...]:
+    def pytorch(self, at: LocalShards, x: Array) -> tuple[Array, ...]:
         return tuple(x.sort(dim=self.axis, descending=self.descending, stable=True))
 
 
@@ -270,7 +277,7 @@ class TopK(Op):
 
     name = "topk"
     family = "reduction"
-    settled = 1
+    folded_inputs = 1
     saves = "output"
 
     k: Size
@@ -294,10 +301,10 @@ class TopK(Op):
     def factors(self, x: TensorType) -> Factors:
         return Factors(aligned(len(x.dims), [axis_index(self.axis, len(x.dims))], outputs=2))
 
-    def numpy(self, at: Piece, x: Array) -> tuple[Array, Array]:
+    def numpy(self, at: LocalShards, x: Array) -> tuple[Array, Array]:
         indices = _ranking(x, self.axis, self.largest).take(np.arange(at.output.size[self.axis]), self.axis)
         return np.take_along_axis(x, indices, self.axis), indices
 
-    def pytorch(self, at: Piece, x: Array) -> tuple[Array, ...]:
+    def pytorch(self, at: LocalShards, x: Array) -> tuple[Array, ...]:
         ranked = x.sort(dim=self.axis, descending=self.largest, stable=True)
         return tuple(part.narrow(self.axis, 0, self.k) for part in ranked)

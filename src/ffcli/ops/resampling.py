@@ -10,7 +10,7 @@ from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors, aligned
 from ffcli.ir.fields import ANY_CASE, Finite, Positive, Size
 from ffcli.ir.op import Op, need_rank
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, F, np, torch
@@ -28,7 +28,7 @@ class Resize(Op):
     name = "resize"
     aliases = ("interpolate",)
     family = "movement"
-    settled = 3
+    folded_inputs = 3
     saves = "nothing"
 
     #: The whole shape of the result.
@@ -61,7 +61,7 @@ class Resize(Op):
         exact = is_float(x.dtype) or self.mode == "nearest"
         return Factors(aligned(len(x.dims), self.resized_axes(x.dims)), linear=[[0]] if exact else ())
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         for axis in self.resized_axes(at.operands[0].logical):
             old, new = x.shape[axis], at.output.size[axis]
             if self.mode == "nearest":
@@ -70,7 +70,7 @@ class Resize(Op):
                 x = np.moveaxis(np.moveaxis(x, axis, -1) @ self.matrix(axis, old, new), -1, axis)
         return x if is_float(at.output.dtype) or self.mode == "nearest" else x.round()
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         for axis in self.resized_axes(at.operands[0].logical):
             old, new = x.shape[axis], at.output.size[axis]
             if self.mode == "nearest":
@@ -161,7 +161,7 @@ class GridSample(Op):
         points = " ".join(f"p{axis}" for axis in range(rank))
         return Factors(f"b c {'_ ' * rank}, b {points} _ -> b c {points}", linear=[[0]])
 
-    def numpy(self, at: Piece, x: Array, grid: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, grid: Array) -> Array:
         space = x.shape[2:]
         neighbours = [self._neighbours(grid[..., -1 - axis], size) for axis, size in enumerate(space)]
         batch = np.arange(len(x)).reshape(-1, *[1] * len(space))
@@ -172,7 +172,7 @@ class GridSample(Op):
             y = y + channels_last[(batch, *positions)] * np.prod(weights, axis=0)[..., None]
         return np.moveaxis(y, -1, 1)
 
-    def pytorch(self, at: Piece, x: Array, grid: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, grid: Array) -> Array:
         if x.ndim == 3:  # PyTorch samples only images and volumes
             return self.pytorch(at, x[:, :, None], F.pad(grid[:, None], (0, 1)))[:, :, 0]
         mode = "bilinear" if self.mode == "linear" else self.mode

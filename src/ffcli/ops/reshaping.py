@@ -9,7 +9,7 @@ from ffcli.ir.dim import Expr, product
 from ffcli.ir.factors import Factors, regrouped
 from ffcli.ir.fields import Axes, Integer, Offset
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, axis_index, axis_indices, spell_shape
 from ffcli.lazy import Array
@@ -17,7 +17,7 @@ from ffcli.lazy import Array
 
 class Reshaping(Op):
     family = "movement"
-    settled = 1
+    folded_inputs = 1
     saves = "nothing"
     view = True
 
@@ -30,7 +30,7 @@ class Reshaping(Op):
     def factors(self, x: TensorType) -> Factors:
         return regrouped(x.dims, self.reshaped(Sizes(), x.dims))
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return x.reshape(at.output.size)
 
     pytorch = on_sizes = numpy

@@ -10,7 +10,7 @@ from ffcli.ir.dim import at_most
 from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.fields import ANY_CASE, Integer
 from ffcli.ir.op import same_dtype
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Shape, TensorType, axis_index, spell_shape
 from ffcli.lazy import Array, np, torch
@@ -41,7 +41,7 @@ class _Scattering(Lookup):
     def _factors(self, text: str) -> Factors:
         return Factors(text, linear=[[0, 2]] if self.reduce in (None, "sum") else ())
 
-    def numpy(self, at: Piece, x: Array, indices: Array, updates: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, indices: Array, updates: Array) -> Array:
         y, written = x.copy(), self.positions(np, x, indices)
         if self.reduce is None:
             y[written] = updates
@@ -49,7 +49,7 @@ class _Scattering(Lookup):
             getattr(np, _IN_NUMPY[self.reduce]).at(y, written, updates)
         return y
 
-    def pytorch(self, at: Piece, x: Array, indices: Array, updates: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, indices: Array, updates: Array) -> Array:
         places = _numbered(torch, x)[self.positions(torch, x, indices.long())].flatten()
         if self.reduce is None:
             return x.flatten().scatter(0, places, updates.flatten()).reshape(x.shape)
@@ -131,11 +131,11 @@ class SliceScatter(Slicing):
         _need_shape(sizes, updates, self.sliced(sizes, x))
         return x
 
-    def numpy(self, at: Piece, x: Array, updates: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array, updates: Array) -> Array:
         y = x.copy()
         y[self.index(x.ndim)] = updates
         return y
 
-    def pytorch(self, at: Piece, x: Array, updates: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array, updates: Array) -> Array:
         places = torch.as_tensor(_numbered(np, x)[self.index(x.ndim)].flatten())  # PyTorch slices only forwards
         return x.flatten().scatter(0, places, updates.flatten()).reshape(x.shape)

@@ -11,7 +11,7 @@ from ffcli.ir.dim import Dim, ceil_divide, product
 from ffcli.ir.fields import DType, Finite, Integer, Offset, Record, Scalar, Size
 from ffcli.ir.initializer import InitializerField, layer_default
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Contents, Shape, TensorType
 from ffcli.lazy import Array, np, torch
@@ -66,7 +66,7 @@ class Weight(Source):
 
     name = "weight"
     aliases = ("parameter",)
-    settled = 1
+    folded_inputs = 1
     foldable = False
 
     shape: tuple[Size, ...]
@@ -92,7 +92,7 @@ class Full(Source):
     """A tensor with one value throughout."""
 
     name = "full"
-    settled = 1
+    folded_inputs = 1
 
     shape: tuple[Size, ...]
     value: Scalar = 0
@@ -101,10 +101,10 @@ class Full(Source):
     def infer_shape(self, sizes: Sizes) -> Shape:
         return self.shape
 
-    def numpy(self, at: Piece) -> Array:
+    def numpy(self, at: LocalShards) -> Array:
         return np.full(at.output.size, self.value)
 
-    def pytorch(self, at: Piece) -> Array:
+    def pytorch(self, at: LocalShards) -> Array:
         return torch.full(at.output.size, self.value, dtype=getattr(torch, self.dtype))
 
 
@@ -113,7 +113,7 @@ class Arange(Source):
 
     name = "arange"
     aliases = ("range",)
-    settled = 3
+    folded_inputs = 3
 
     end: Offset
     start: Offset = 0
@@ -130,11 +130,11 @@ class Arange(Source):
         distance = self.end - self.start if self.step > 0 else self.start - self.end
         return (sizes.maximum(0, ceil_divide(distance, abs(self.step))),)
 
-    def numpy(self, at: Piece) -> Array:
+    def numpy(self, at: LocalShards) -> Array:
         steps: Array = np.arange(at.output.size[0])
         return steps * self.step + self.start
 
-    def pytorch(self, at: Piece) -> Array:
+    def pytorch(self, at: LocalShards) -> Array:
         return torch.arange(at.output.size[0]) * self.step + self.start
 
 
@@ -151,10 +151,10 @@ class Linspace(Source):
     def infer_shape(self, sizes: Sizes) -> Shape:
         return (self.steps,)
 
-    def numpy(self, at: Piece) -> Array:
+    def numpy(self, at: LocalShards) -> Array:
         return np.linspace(self.start, self.end, at.output.size[0])
 
-    def pytorch(self, at: Piece) -> Array:
+    def pytorch(self, at: LocalShards) -> Array:
         return torch.linspace(self.start, self.end, self.steps, dtype=torch.float64)
 
 
@@ -175,8 +175,8 @@ class ShapeOf(Op):
         value = operands[0].shape[self.start : self.end]
         return [TensorType((len(value),), "int64", value=value)]
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return np.array(at.operands[0].logical[self.start : self.end], dtype=np.int64)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return torch.as_tensor(self.numpy(at, x))

@@ -14,8 +14,8 @@ from ffcli.ir.dtype import is_float, numpy_dtype
 from ffcli.ir.factors import Factors
 from ffcli.ir.fields import ANY_CASE, DType, Finite, Integer, Positive, Probability, Real, Scalar
 from ffcli.ir.op import make_op
-from ffcli.ir.piece import Piece
 from ffcli.ir.ratio import Ratio
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import Element, TensorType
 from ffcli.lazy import Array, F, np, torch
@@ -96,7 +96,7 @@ row(WithScalar, "scalar_pow", "x ** value", lambda x, p: x ** float(p), lambda x
 # fmt: on
 
 
-def activate(activation: str | None, at: Piece, x: Array, *, pytorch: bool = False) -> Array:
+def activate(activation: str | None, at: LocalShards, x: Array, *, pytorch: bool = False) -> Array:
     """Apply the activation that is fused into a layer, if there is one."""
     if activation is None:
         return x
@@ -111,12 +111,12 @@ class Gelu(Pointwise):
 
     approximate: Annotated[Literal["none", "tanh"], ANY_CASE] = "none"
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         if self.approximate == "tanh":
             return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         return x / 2 * (1 + _erf(x / math.sqrt(2)))
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return F.gelu(x, approximate=self.approximate)
 
 
@@ -127,10 +127,10 @@ class LeakyRelu(Pointwise):
 
     negative_slope: Finite = 0.01
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return np.where(x > 0, x, x * self.negative_slope)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return F.leaky_relu(x, self.negative_slope)
 
 
@@ -139,7 +139,7 @@ class Clip(Pointwise):
 
     name = "clip"
     aliases = ("clamp",)
-    settled = 2
+    folded_inputs = 2
 
     min: Scalar | None = None
     max: Scalar | None = None
@@ -152,10 +152,10 @@ class Clip(Pointwise):
             x = x if bound is None or x is None else on_whole_numbers(rule)(sizes, x, bound)
         return x  # type: ignore[no-any-return]
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return np.clip(x, self.min, self.max)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return x if self.min is None and self.max is None else x.clamp(self.min, self.max)
 
 
@@ -163,7 +163,7 @@ class Cast(Pointwise):
     """The same numbers in another type. Floats become integers by rounding towards zero."""
 
     name = "cast"
-    settled = 1
+    folded_inputs = 1
     saves = "nothing"
 
     dtype: DType
@@ -175,7 +175,7 @@ class Cast(Pointwise):
         linear = is_float(self.dtype) and is_float(operands[0].dtype)
         return Factors("... -> ...", linear=[[0]] if linear or self.dtype == operands[0].dtype else ())
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return x
 
     pytorch = numpy
@@ -195,17 +195,17 @@ class Dropout(Pointwise):
     """Zeroes elements at random in training, and scales the rest by 1 / (1 - rate)."""
 
     name = "dropout"
-    settled = 2
+    folded_inputs = 2
     saves = "mask"
     foldable = False
 
     rate: Probability = 0.5
     seed: Integer = 0
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         return at.dropout(x, self.rate, at.output)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return F.dropout(x, self.rate) if at.random else x
 
 
@@ -228,13 +228,13 @@ class NanToNum(Pointwise):
             largest if self.posinf is None else self.posinf,
         )
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         if not is_float(at.output.dtype):
             return x
         low, high = self.bounds(at.output.dtype)
         return np.select([np.isnan(x), x == np.inf, x == -np.inf], [self.nan, high, low], x)
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return x.nan_to_num(self.nan, self.posinf, self.neginf)
 
 
@@ -255,11 +255,11 @@ class FakeQuantize(Pointwise):
             raise ValueError("expected quant_min <= zero_point <= quant_max")
         return self
 
-    def numpy(self, at: Piece, x: Array) -> Array:
+    def numpy(self, at: LocalShards, x: Array) -> Array:
         # PyTorch multiplies by a single-precision reciprocal, which decides the ties; it sends NaN to the floor.
         scale = np.float32(self.scale)
         code = np.round(x * (np.float32(1) / scale)) + self.zero_point
         return (np.fmin(np.fmax(code, self.quant_min), self.quant_max) - self.zero_point) * scale
 
-    def pytorch(self, at: Piece, x: Array) -> Array:
+    def pytorch(self, at: LocalShards, x: Array) -> Array:
         return torch.fake_quantize_per_tensor_affine(x, self.scale, self.zero_point, self.quant_min, self.quant_max)

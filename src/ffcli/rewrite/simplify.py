@@ -92,7 +92,7 @@ def _drop_settled_inputs(draft: Draft) -> None:
             shapes = (draft.tensors[name].type.shape or () for name in node.operands if name)
             needed = sorted(node.op.symbols() - draft.given_symbols - symbols(chain.from_iterable(shapes)))
             sources = list(dict.fromkeys(origins.get(name, "") for name in needed))
-            if all(sources) and len(sources) <= node.op.settled:
+            if all(sources) and len(sources) <= node.op.folded_inputs:
                 draft.rewire(node, [*node.operands, *sources])
         for tensor in node.outputs:
             for name in symbols(tensor.type.shape or ()):

@@ -65,10 +65,10 @@ def effort(graphs: Sequence[Graph]) -> int:
 def peak_bytes(graph: Graph) -> int:
     """The most memory that a run holds at once. A size that depends on data counts as 1."""
     live = peak = 0
-    for node, spent in schedule(graph, graph.outputs):
+    for node, freed in schedule(graph, graph.outputs):
         live += sum(elements(tensor.type) for tensor in node.outputs)
         peak = max(peak, live + _scratch(graph, node))
-        live -= sum(elements(graph.tensors[name].type) for name in spent)
+        live -= sum(elements(graph.tensors[name].type) for name in freed)
     return peak * _BYTES
 
 

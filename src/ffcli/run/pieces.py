@@ -1,34 +1,131 @@
-"""Running a node piece by piece, by its mapping alone, and holding the result to the whole run's.
+"""Running a node on each device's local shards, by its mapping alone, and holding the result to the whole run's.
 
-Each node starts from pieces of the whole run's operands. If every node passes, so does the graph; and
-since no rounding is handed on, a comparison or a floor never sees two sides of a tie.
+The question is whether a parallel graph computes what its sequential twin does. Each node starts from shards, partial
+sums and copies that are cut from the whole run's operands. Its tasks run, and their results are put together and
+compared. If every node passes, so does the graph; and since no rounding is handed on, a comparison or a floor never
+sees two sides of a tie.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ffcli.errors import CannotRun
 from ffcli.ir.graph import Graph, Mesh, Node, TaskAxis
-from ffcli.ir.piece import LEFT_OUT, Piece, Region
-from ffcli.ir.tensor import Role, TensorType
+from ffcli.ir.shards import LEFT_OUT, LocalShards, Region
+from ffcli.ir.tensor import Role, TensorType, spell_shape
 from ffcli.lazy import Array
 from ffcli.ops.parallel import ParallelOp
 from ffcli.run.compare import FLOAT64_TOLERANCE, RESIDUE, Comparison, compare, tolerance
-from ffcli.run.placement import Index, Misplaced, Pieces, Place, assemble, devices, fetch, places, position, scatter
-from ffcli.run.values import generator
-from ffcli.run.whole import Step, compute, is_folded
+from ffcli.run.inputs.drawing import generator
+from ffcli.run.whole import Evaluation, compute, is_folded
 from ffcli.text import quote
+
+#: A piece's slice number along each dimension, then its number among the partial sums and among the copies.
+Index: TypeAlias = tuple[int, ...]
+#: A device's coordinates on the mesh. With no mesh, each piece has a place of its own: its index.
+Place: TypeAlias = tuple[int, ...]
+Pieces: TypeAlias = Mapping[Place, Array]
+
+
+class Misplaced(Exception):
+    """A piece is not where a mapping or a layout says that it is."""
+
+
+class Assembled(NamedTuple):
+    array: Array
+    #: The sum of the sizes of each element's partial sums, which bounds the error of adding them.
+    magnitude: Array
+
+
+def devices(mesh: Mesh, axes: Sequence[str], start: Place | None = None) -> Iterator[Place]:
+    """The devices that differ from `start`, by default the first, only along `axes`. Earlier axes are outer."""
+    size, origin = dict(mesh), dict(zip(dict(mesh), start or (0,) * len(mesh), strict=True))
+    for point in itertools.product(*(range(size[axis]) for axis in axes)):
+        yield tuple((origin | dict(zip(axes, point, strict=True))).values())
+
+
+def position(mesh: Mesh, axes: Sequence[str], device: Place) -> int:
+    """A device's number along `axes` taken together."""
+    size, at, number = dict(mesh), dict(zip(dict(mesh), device, strict=True)), 0
+    for axis in axes:
+        number = number * size[axis] + at[axis]
+    return number
+
+
+def places(tensor: TensorType, mesh: Mesh) -> Iterator[tuple[Place, Index]]:
+    """Where each piece is. The first copy of a piece comes ahead of the others."""
+    parallel = tensor.degrees
+    if not mesh:
+        yield from ((index, index) for index in itertools.product(*(range(parallel.degree(r)) for r in parallel.roles)))
+        return
+    axes = [parallel.axes(role) for role in parallel.roles]
+    for device in devices(mesh, [axis for group in axes for axis in group]):
+        yield device, tuple(position(mesh, group, device) for group in axes)
+
+
+def scatter(array: Array, tensor: TensorType, mesh: Mesh, random: np.random.Generator) -> Pieces:
+    """An array in pieces. Partial sums are uneven and of both signs, so that only linear operators pass them."""
+    summands = _summands(array, tensor.degrees.sum, random)
+    return {place: summands[index[-2]][Region.of(tensor, index[:-2]).box] for place, index in places(tensor, mesh)}
+
+
+def fetch(pieces: Pieces, place: Place, what: str) -> Array:
+    if place not in pieces:
+        raise Misplaced(f"there is no piece of {what} at {list(place)}")
+    return pieces[place]
+
+
+def assemble(pieces: Pieces, tensor: TensorType, mesh: Mesh) -> Assembled:
+    """The array that some pieces stand for. Copies must be the same to the last bit."""
+    first: dict[Index, Array] = {}
+    for place, index in places(tensor, mesh):
+        piece, size = fetch(pieces, place, "it"), Region.of(tensor, index[:-2]).size
+        if piece.shape != size:
+            raise Misplaced(f"the piece at {list(place)} is {spell_shape(piece.shape)}, not {spell_shape(size)}")
+        original: Array = first.setdefault(index[:-1], piece)
+        if original is not piece and not np.array_equal(original, piece, equal_nan=piece.dtype.kind in "fc"):
+            raise Misplaced(f"the piece at {list(place)} differs from the one that it should be a copy of")
+    total = np.zeros(Region.of(tensor).size, piece.dtype)
+    magnitude = np.zeros(total.shape if tensor.degrees.sum > 1 and total.dtype.kind in "fc" else ())
+    with np.errstate(all="ignore"):
+        for index, piece in first.items():
+            box = Region.of(tensor, index[:-1]).box
+            total[box] = total[box] + piece if index[-1] else piece
+            if magnitude.shape == total.shape and total.dtype.kind in "fc":
+                magnitude[box] += np.abs(piece)
+    return Assembled(total, magnitude)
+
+
+def _summands(array: Array, count: int, random: np.random.Generator) -> list[Array]:
+    if count == 1:
+        return [array]
+    shape = (count - 1, *array.shape)
+    if array.dtype.kind in "fc":
+        # Each element's own size sets its noise, so that a mask's huge numbers do not drown the rest.
+        sizes = np.nan_to_num(np.abs(array), posinf=0.0)
+        floor = np.minimum(sizes, 1).mean() if sizes.any() else 1.0
+        noise = random.standard_normal(shape) * (np.minimum(sizes, 1e300) + floor) * (2 / math.sqrt(count))
+    else:
+        noise = random.integers(-9, 10, shape)
+    with np.errstate(all="ignore"):
+        return [np.asarray(part).astype(array.dtype, copy=False) for part in (array - _total(noise, array), *noise)]
+
+
+def _total(noise: Array, like: Array) -> Array:
+    return np.asarray(noise.sum(0)).astype(like.dtype, copy=False)
 
 
 def is_in_pieces(graph: Graph, node: Node) -> bool:
     return any(t.parallel for t in (*graph.operand_types(node), *(tensor.type for tensor in node.outputs)))
 
 
-def check_pieces(graph: Graph, step: Step, seed: int) -> Iterator[Comparison]:
+def check_pieces(graph: Graph, step: Evaluation, seed: int) -> Iterator[Comparison]:
     """Compare each output of a step with what its tasks make of the operands' pieces."""
     node, mesh = step.node, graph.mesh
     if not all(isinstance(array, np.ndarray) for array in step.results):
@@ -51,15 +148,15 @@ def check_pieces(graph: Graph, step: Step, seed: int) -> Iterator[Comparison]:
         summed = any(tensor.degrees.sum > 1 for tensor in (*ins, *outs))
         for tensor, pieces, kind, expected in zip(node.outputs, made, outs, step.results, strict=True):
             name = tensor.name
-            found, bulk = assemble(pieces, kind, mesh)
+            found, magnitude = assemble(pieces, kind, mesh)
             if summed and expected.dtype.kind == "f":  # infinite summands of both signs add up to NaN
                 found = np.where(np.isfinite(expected) | np.isfinite(found), found, expected)
-            yield compare(name, found, expected, allowed, RESIDUE + residue * np.nan_to_num(bulk, posinf=0.0))
+            yield compare(name, found, expected, allowed, RESIDUE + residue * np.nan_to_num(magnitude, posinf=0.0))
     except (Misplaced, CannotRun) as error:
         yield Comparison(name, None, allowed, str(error))
 
 
-def _check_divisible(step: Step) -> None:
+def _check_divisible(step: Evaluation) -> None:
     """Refuse a size that depends on the data, and has come out as one that its slices do not divide."""
     for tensor, array in zip(step.node.outputs, step.results, strict=True):
         for size, slices in zip(array.shape, tensor.type.degrees.shard, strict=False):
@@ -78,7 +175,7 @@ def _sized(tensor: TensorType, array: Array) -> TensorType:
 
 
 def _computed(
-    step: Step, held: Sequence[Pieces | None], ins: Sequence[TensorType], outs: Sequence[TensorType], mesh: Mesh
+    step: Evaluation, held: Sequence[Pieces | None], ins: Sequence[TensorType], outs: Sequence[TensorType], mesh: Mesh
 ) -> Sequence[Pieces]:
     """Run each task. On a mesh it reads what its own device holds, whichever pieces those are."""
     node = step.node
@@ -92,7 +189,7 @@ def _computed(
                 regions[i] = Region.of(ins[i], index[:-2])
         indices = [_index(t, node.mapping, task, [a.outputs[i] for a in node.mapping]) for i, t in enumerate(outs)]
         written = [Region.of(tensor, index[:-2]) for tensor, index in zip(outs, indices, strict=True)]
-        at = Piece(regions, written, step.random)
+        at = LocalShards(regions, written, step.random)
         for pieces, index, result in zip(made, indices, compute(node.op, at, arrays), strict=True):
             pieces[device if mesh else index] = result
     return made

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ffcli.ir.graph import Graph, Node
 
 
-class Turn(NamedTuple):
+class Scheduled(NamedTuple):
     node: Node
     #: The tensors that nothing needs once this node has run.
-    spent: tuple[str, ...]
+    freed: tuple[str, ...]
 
 
 def needed(graph: Graph, wanted: Collection[str]) -> list[Node]:
@@ -24,7 +24,7 @@ def needed(graph: Graph, wanted: Collection[str]) -> list[Node]:
     return nodes[::-1]
 
 
-def schedule(graph: Graph, wanted: Collection[str]) -> list[Turn]:
+def schedule(graph: Graph, wanted: Collection[str]) -> list[Scheduled]:
     """The needed nodes, with each source put off until its first use so that few weights are alive at once."""
     order: dict[str, Node] = {}
     nodes = needed(graph, wanted)
@@ -38,6 +38,6 @@ def schedule(graph: Graph, wanted: Collection[str]) -> list[Turn]:
     turns, seen = [], {"", *wanted}
     for node in reversed(order.values()):
         touched = dict.fromkeys((*node.operands, *(tensor.name for tensor in node.outputs)))
-        turns.append(Turn(node, tuple(name for name in touched if name not in seen)))
+        turns.append(Scheduled(node, tuple(name for name in touched if name not in seen)))
         seen.update(touched)
     return turns[::-1]

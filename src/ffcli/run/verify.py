@@ -14,13 +14,13 @@ from ffcli.lazy import Array
 from ffcli.ops.onnx.onnxruntime import Unsupported
 from ffcli.run.budget import check_budget
 from ffcli.run.compare import Comparison, worst
-from ffcli.run.microbatches import check_microbatches
-from ffcli.run.noise import generators, has_dropout
+from ffcli.run.inputs.drawing import Draw, SeededValues
+from ffcli.run.inputs.noise import generators, has_dropout
+from ffcli.run.inputs.supply import Origins, Supply, stored_differences, without_weights
 from ffcli.run.pieces import check_pieces, is_in_pieces
-from ffcli.run.reference import Side, check_interfaces, compare_outputs, first_difference, unmatched
-from ffcli.run.supply import Origins, Supply, stored_differences, without_weights
-from ffcli.run.trials import Trial, Trials
-from ffcli.run.values import Draw, SeededValues
+from ffcli.run.verification.microbatches import check_microbatches
+from ffcli.run.verification.reference import Runnable, check_interfaces, compare_outputs, first_difference, unmatched
+from ffcli.run.verification.trials import Trial, Trials
 from ffcli.text import counted, listing, quote
 
 #: How many stored tensors that differ are looked into, when the outputs have not shown them.
@@ -154,11 +154,11 @@ class _Check:
         except CannotRun:
             return False
 
-    def _sides(self, graphs: Sequence[Graph], draw: Draw) -> tuple[list[Side], tuple[Origins, ...]]:
+    def _sides(self, graphs: Sequence[Graph], draw: Draw) -> tuple[list[Runnable], tuple[Origins, ...]]:
         drawn = SeededValues(*reversed(graphs), seed=self._seed, draw=draw)
         pairs = zip(graphs, graphs[::-1] if len(graphs) > 1 else [None], strict=True)
         supplies = [Supply(graph, other, drawn, vary_defaults=draw.number > 0) for graph, other in pairs]
-        return list(map(Side, graphs, supplies, self._random)), tuple(supply.origins() for supply in supplies)
+        return list(map(Runnable, graphs, supplies, self._random)), tuple(supply.origins() for supply in supplies)
 
     def _run(self, trial: Trial, graphs: Sequence[Graph]) -> None:
         (model, *references), origins = self._sides(graphs, trial.draw)
@@ -185,7 +185,7 @@ class _Check:
         self.verdict = self._compared(verdict, trial, model, run.arrays, references[0]) if references else verdict
 
     def _compared(
-        self, verdict: Verdict, trial: Trial, model: Side, found: Mapping[str, Array], reference: Side
+        self, verdict: Verdict, trial: Trial, model: Runnable, found: Mapping[str, Array], reference: Runnable
     ) -> Verdict:
         try:
             expected = reference.run().outputs()

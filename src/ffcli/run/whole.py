@@ -19,7 +19,7 @@ from ffcli.ir.dim import Expr, substitute
 from ffcli.ir.dtype import BITS, is_float, numpy_dtype
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece, Region
+from ffcli.ir.shards import LocalShards, Region
 from ffcli.ir.tensor import Tensor, TensorType, integer_shape, spell_shape
 from ffcli.ir.values import is_symbolic, to_array
 from ffcli.lazy import Array
@@ -33,7 +33,7 @@ from ffcli.text import quote
 Random: TypeAlias = Callable[[], np.random.Generator]
 
 
-class Step(NamedTuple):
+class Evaluation(NamedTuple):
     """A node that has just run, with any data-dependent sizes in its attributes filled in."""
 
     node: Node
@@ -56,7 +56,7 @@ class Run:
         graph: Graph,
         values: Mapping[str, Array],
         random: Mapping[str, Random] | None = None,
-        adjust: Callable[[Step], Sequence[Array]] | None = None,
+        adjust: Callable[[Evaluation], Sequence[Array]] | None = None,
     ) -> None:
         self.graph, self.values = graph, values
         self.turns = schedule(graph, graph.outputs)
@@ -64,10 +64,10 @@ class Run:
         self._random, self._adjust = random or {}, adjust
         self._sizes: dict[str, int] = {}
 
-    def __iter__(self) -> Iterator[Step]:
-        for node, spent in self.turns:
+    def __iter__(self) -> Iterator[Evaluation]:
+        for node, freed in self.turns:
             yield self._step(node)
-            for name in spent:
+            for name in freed:
                 del self.arrays[name]
 
     def outputs(self) -> dict[str, Array]:
@@ -76,12 +76,12 @@ class Run:
             pass
         return self.arrays
 
-    def _step(self, node: Node) -> Step:
+    def _step(self, node: Node) -> Evaluation:
         if self._sizes and node.op.symbols():
             node = replace(node, op=node.op.substitute(self._sizes))
         operands = [self.arrays[name] if name else None for name in node.operands]
         try:
-            step = Step(node, operands, self.results(node, operands), self._random.get(node.name))
+            step = Evaluation(node, operands, self.results(node, operands), self._random.get(node.name))
             for tensor, array in zip(node.outputs, self._adjust(step) if self._adjust else step.results, strict=True):
                 self._check_shape(tensor, array)
                 self.arrays[tensor.name] = self._as_stored(node, tensor.type.dtype, array)
@@ -114,7 +114,7 @@ class Run:
             for array, t in zip(operands, self.graph.operand_types(node), strict=True)
         ]
         made = [Region.whole(self._shape(t) or (), t.dtype or "") for t in types]
-        return compute(node.op, Piece(read, made, self._random.get(node.name)), operands)
+        return compute(node.op, LocalShards(read, made, self._random.get(node.name)), operands)
 
     def _shape(self, tensor: TensorType) -> tuple[int, ...] | None:
         return integer_shape(tensor.shape and tuple(substitute(size, self._sizes) for size in tensor.shape))
@@ -143,7 +143,7 @@ def is_folded(node: Node) -> bool:
     return bool(node.operands) and all(value is not None and not is_symbolic(value) for value in values)
 
 
-def compute(op: Op, at: Piece, operands: Sequence[Array]) -> list[Array]:
+def compute(op: Op, at: LocalShards, operands: Sequence[Array]) -> list[Array]:
     """An operator's reference on one piece, with operands and results in the types that runs compute in."""
     if op.family == "foreign":  # its reference is someone else's, and goes by the types that it is given
         operands = [narrowed(array, region.dtype) for array, region in zip(operands, at.operands, strict=True)]

@@ -19,7 +19,7 @@ from ffcli.sp.tree import Tree, compose
 MAX_REPEATS = 250_000
 
 
-class _Step(NamedTuple):
+class _TrieNode(NamedTuple):
     """A node of the trie: `tree`, of `size` leaves, runs after the step numbered `parent`."""
 
     parent: int
@@ -47,12 +47,12 @@ class _Trie:
 
     def __init__(self, most_leaves: int) -> None:
         self.most_leaves = most_leaves
-        self.steps = [_Step(0, 0, 0)]
+        self.steps = [_TrieNode(0, 0, 0)]
         self.joins: dict[tuple[int, ...], int] = {(): 0}
         self.placed = 0
 
     def extend(self, parent: int, tree: Tree[int], size: int) -> int:
-        self.steps.append(_Step(parent, tree, size))
+        self.steps.append(_TrieNode(parent, tree, size))
         return len(self.steps) - 1
 
     def join(self, ends: tuple[int, ...]) -> int:

@@ -1,18 +1,20 @@
-"""Choose a method, run it, and measure the tree against the graph."""
+"""Choosing a method of decomposition, running it, and measuring the tree against the graph."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
+from itertools import pairwise
 from math import lcm
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from ffcli.errors import Error, unknown
-from ffcli.sp.barriers import added_barriers
 from ffcli.sp.dag import Dag, Node
 from ffcli.sp.digraph import Digraph
 from ffcli.sp.duplicate import duplicated_tree
 from ffcli.sp.exact import exact_tree
-from ffcli.sp.result import METHODS, Barrier, Comparison, Decomposition, Method, Witness
 from ffcli.sp.synchronize import synchronized_tree
 from ffcli.sp.transitive import reduced
 from ffcli.sp.tree import (
@@ -29,6 +31,48 @@ from ffcli.sp.tree import (
 )
 from ffcli.sp.witness import find_witness
 from ffcli.text import quote
+
+Method: TypeAlias = Literal["exact", "sources-first", "synchronize", "duplicate"]
+METHODS: tuple[Method, ...] = get_args(Method)
+
+
+class Comparison(NamedTuple):
+    """One measure, of the graph and of its tree."""
+
+    graph: float
+    tree: float
+
+
+class Witness(NamedTuple):
+    """An N, which no SP graph has: paths a to c, a to d and b to d, and no other path among the four."""
+
+    a: Node
+    b: Node
+    c: Node
+    d: Node
+
+    def __str__(self) -> str:
+        a, b, c, d = map(quote, self)
+        return f"paths lead from {a} to {c}, from {a} to {d} and from {b} to {d}, and no other joins these"
+
+
+class Barrier(NamedTuple):
+    """Added orderings: every node in `after` waits for every node in `before`."""
+
+    before: tuple[Node, ...]
+    after: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """A tree (`None` for an empty graph), the method that made it, and how it differs from the graph."""
+
+    method: Method
+    tree: Tree[Node] | None
+    critical_path: Comparison
+    work: Comparison
+    witness: Witness | None = None
+    added_orderings: tuple[Barrier, ...] = ()
 
 
 def decompose(dag: Dag, method: Method | None = None, *, sources: Iterable[Node] | None = None) -> Decomposition:
@@ -126,3 +170,39 @@ def _named(tree: Tree[int], names: Sequence[Node]) -> Tree[Node]:
         return below[0][0], (Series if node.kind == "series" else Parallel)(*[child for _, child in below])
 
     return fold(tree, lambda leaf: (leaf, names[leaf]), branch)[1]
+
+
+_Ends: TypeAlias = tuple[list[int], list[int]]
+
+
+def added_barriers(tree: Tree[int], graph: Digraph) -> list[tuple[list[int], list[int]]]:
+    """Pairs `(before, after)`: the graph with edges from all of `before` to all of `after` is the tree.
+
+    Each step of a series joins the sinks of one child to the sources of the next. Nothing lies between
+    those, so the graph orders such a pair only by an edge. Nodes that have all their edges are left out.
+    """
+    found = []
+
+    def branch(node: Composition[int], ends: list[_Ends]) -> _Ends:
+        if node.kind == "parallel":
+            return _union([sources for sources, _ in ends]), _union([sinks for _, sinks in ends])
+        for (_, before), (after, _) in pairwise(ends):
+            waiting = set(after)
+            edges = [waiting.intersection(graph.succ[u]) for u in before]
+            if sum(map(len, edges)) < len(before) * len(after):
+                count = Counter(v for targets in edges for v in targets)
+                early = [u for u, targets in zip(before, edges, strict=True) if len(targets) < len(after)]
+                found.append((sorted(early), sorted(v for v in after if count[v] < len(before))))
+        return ends[0][0], ends[-1][1]
+
+    fold(tree, lambda leaf: ([leaf], [leaf]), branch)
+    return sorted(found)
+
+
+def _union(groups: list[list[int]]) -> list[int]:
+    """Pour the smaller lists into the largest, so that deep nesting does not copy a node again and again."""
+    largest = max(groups, key=len)
+    for group in groups:
+        if group is not largest:
+            largest += group
+    return largest

@@ -9,11 +9,11 @@ from collections.abc import Generator, Iterable
 from typing import Any, TypeAlias, TypeVar, cast
 
 R = TypeVar("R")
-Call: TypeAlias = Generator[Any, Any, R]
+Recursive: TypeAlias = Generator[Any, Any, R]
 
 
-def run(call: Call[R]) -> R:
-    stack: list[Call[Any]] = [call]
+def run(call: Recursive[R]) -> R:
+    stack: list[Recursive[Any]] = [call]
     value = None
     while stack:
         try:
@@ -25,7 +25,7 @@ def run(call: Call[R]) -> R:
     return cast("R", value)
 
 
-def each(calls: Iterable[Call[R]]) -> Call[list[R]]:
+def each(calls: Iterable[Recursive[R]]) -> Recursive[list[R]]:
     """The results of several calls."""
     results = []
     for call in calls:

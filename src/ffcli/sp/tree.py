@@ -1,4 +1,4 @@
-"""Series-parallel trees, and the loops that traverse them however deep they are.
+"""Series-parallel trees, n-ary and binary, and the loops that traverse them however deep they are.
 
 A tree is a leaf (any hashable value that is not a `Composition`) or a composition of trees.
 """
@@ -6,9 +6,10 @@ A tree is a leaf (any hashable value that is not a `Composition`) or a compositi
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, cast
+from functools import reduce
+from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, cast, get_args
 
-from ffcli.errors import Error
+from ffcli.errors import Error, unknown
 
 L = TypeVar("L")
 R = TypeVar("R")
@@ -200,3 +201,49 @@ def compose(kind: Kind, children: Sequence[Tree[L]]) -> Tree[L]:
     if len(children) == 1:
         return children[0]
     return (_LooseSeries if kind == "series" else _LooseParallel)(*children)
+
+
+Associativity: TypeAlias = Literal["left", "right"]
+
+
+class _Pair(Composition[L]):
+    __slots__ = ()
+
+    def __init__(self, left: Tree[L], right: Tree[L]) -> None:
+        super().__init__(left, right)
+
+    @property
+    def left(self) -> Tree[L]:
+        return self.children[0]
+
+    @property
+    def right(self) -> Tree[L]:
+        return self.children[1]
+
+
+class BinarySeries(_Pair[L]):
+    """`left`, then `right`."""
+
+    __slots__ = ()
+    kind = "series"
+
+
+class BinaryParallel(_Pair[L]):
+    """`left` beside `right`."""
+
+    __slots__ = ()
+    kind = "parallel"
+
+
+def to_binary(tree: Tree[L], associativity: Associativity = "right") -> Tree[L]:
+    """Any tree in pairs: `a b c` becomes `(a b) c` if left-associative, and `a (b c)` if right."""
+    if associativity not in get_args(Associativity):
+        raise unknown("associativity", associativity, get_args(Associativity))
+
+    def branch(node: Composition[L], children: list[Tree[L]]) -> Tree[L]:
+        pair = BinarySeries if node.kind == "series" else BinaryParallel
+        if associativity == "left":
+            return reduce(pair, children)
+        return reduce(lambda right, left: pair(left, right), reversed(children))
+
+    return fold(to_nary(tree), lambda leaf: leaf, branch)

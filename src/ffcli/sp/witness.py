@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 from ffcli.sp.digraph import Digraph
-from ffcli.sp.outline import outline
-from ffcli.sp.split import components
+from ffcli.sp.top_down import components, top_down_tree
 from ffcli.sp.tree import Tree
 
 
 def find_witness(graph: Digraph) -> list[int]:
     """`[a, b, c, d]` with only the paths a to c, a to d and b to d, in a reduced graph that is not SP."""
-    knots = []
+    primes = []
 
-    def note(knot: list[int]) -> Tree[int]:
-        knots.append(knot)
-        return knot[0]
+    def note(prime: list[int]) -> Tree[int]:
+        primes.append(prime)
+        return prime[0]
 
-    outline(graph, note)
-    return _witness_in(graph, min(knots, key=len))
+    top_down_tree(graph, note)
+    return _witness_in(graph, min(primes, key=len))
 
 
-def _witness_in(graph: Digraph, knot: list[int]) -> list[int]:
-    """An N inside a knot, in linear time.
+def _witness_in(graph: Digraph, prime: list[int]) -> list[int]:
+    """An N inside a prime part, in linear time.
 
     Let d be the last node that joins separate components of the prefix before it. Any a and b from two
     components are unordered, so it only remains to find a c that follows a but neither b nor d.
     """
-    graph = graph.induced(knot)
+    graph = graph.induced(prime)
     d = _last_join(graph)
     prefix = graph.induced(range(d))
     side = {node: i for i, members in enumerate(components(prefix)) for node in members}
@@ -41,7 +40,7 @@ def _witness_in(graph: Digraph, knot: list[int]) -> list[int]:
         missed = sorted(sinks.difference(graph.pred[c]))
         a = next((a for a in graph.pred[c] if side[a] != side[missed[0]]), graph.pred[c][0])
         b = next(b for b in missed if side[b] != side[a])
-    return [knot[node] for node in (a, b, c, d)]
+    return [prime[node] for node in (a, b, c, d)]
 
 
 def _last_join(graph: Digraph) -> int:

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 from ffcli.builder.binding import bind
 from ffcli.errors import Error
 from ffcli.ir.dim_syntax import to_dim
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.tensor import OMITTED
 from ffcli.parallel.splits import splits_of
 from tests.formats.onnx.oracle import exact, feeds, model, observed, read, shape
@@ -131,7 +131,7 @@ def test_an_operator_that_becomes_ours_keeps_its_shapes_edges_and_numbers(proto,
     graph, node = last_node(proto, SIZES[0])
     assert list(node.inputs) == proto.graph.node[0].input
     inputs = feeds(proto, SIZES[0])
-    at = Piece.whole(graph.operand_types(node), [tensor.type for tensor in node.outputs])
+    at = LocalShards.whole(graph.operand_types(node), [tensor.type for tensor in node.outputs])
     ours, theirs = node.op.numpy(at, *operand_arrays(proto, node, inputs)), observed(proto, inputs)
     for tensor, array in zip(node.outputs, ours if isinstance(ours, tuple) else [ours], strict=True):
         np.testing.assert_allclose(array, theirs[tensor.name], rtol=1e-3, atol=1e-4)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import defs, helper, numpy_helper
 
+from ffcli import GraphBuilder
 from ffcli.errors import CannotRun
 from ffcli.formats.onnx.reader import import_model
 from ffcli.formats.onnx.values import onnx_values
@@ -308,3 +309,11 @@ def test_a_subgraph_runs_with_its_own_opsets_meaning(opset, monkeypatch):
 def test_an_operator_that_only_onnxruntime_has_says_what_to_install(monkeypatch):
     proto = model("(float[2, 3] x) => (float[2, 3] y) { y = com.microsoft.QuickGelu(x) }")
     assert outcomes(proto, feeds(proto, {}), monkeypatch) == ["ok", "refused"]
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("reduce_max", -np.inf), ("reduce_min", np.inf)])
+def test_the_extreme_of_no_elements_is_infinite(kind, expected):
+
+    b = GraphBuilder()
+    graph = b.build(getattr(b, kind)(b.input([2, 0], name="x"), [1], name="y"))
+    assert evaluate(graph, {"x": np.zeros((2, 0))})["y"].tolist() == [expected] * 2

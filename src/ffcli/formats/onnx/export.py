@@ -34,7 +34,7 @@ from ffcli.ir.tensor import integer_shape
 from ffcli.ops.foreign import Onnx
 from ffcli.ops.onnx.standard import type_proto
 from ffcli.ops.source import Input
-from ffcli.run.values import drawn_values
+from ffcli.run.inputs.drawing import drawn_values
 
 #: For a model that does not come from ONNX. It has Gelu and LayerNormalization, and runtimes have long had it.
 DEFAULT_OPSET = 20

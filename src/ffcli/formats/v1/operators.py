@@ -13,7 +13,7 @@ from ffcli.formats.v1.values import (
     DATA_TYPES,
     FLOAT,
     Json,
-    Unsayable,
+    NotInV1,
     as_is,
     integer,
     member,
@@ -187,7 +187,7 @@ def native_layer(site: Site, inputs: int) -> Layer | None:
         for field in form.fields:
             value |= field.write(site)
         need(_fits_32_bits(value))
-    except Unsayable:
+    except NotInV1:
         return None
     return Layer(form.type, value, *_slots(form, op, inputs))
 

@@ -28,7 +28,7 @@ from ffcli.text import counted, listing, quote
 MAX_MADE_NAME = 200
 
 
-class Port(NamedTuple):
+class NodeSlot(NamedTuple):
     node: int
     slot: str
 
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
     name: str
     op: Op
     layer: Layer
-    inputs: Sequence[Port | None]
+    inputs: Sequence[NodeSlot | None]
     #: Each output's slot, with a tensor that has no name yet.
     outputs: Mapping[str, Tensor]
 
@@ -55,7 +55,7 @@ def read_v1(document: Any) -> Graph:
     extra = extra or Annex()
     numbers = list(entries)
     places = {number: place for place, number in enumerate(numbers)}
-    needs = [[places[port.node] for port in entry.inputs if port] for entry in entries.values()]
+    needs = [[places[end.node] for end in entry.inputs if end] for entry in entries.values()]
     order = topological_order(needs, lambda place: entries[numbers[place]].name or f"node {numbers[place]}")
     entries = {numbers[place]: entries[numbers[place]] for place in order}
 
@@ -77,7 +77,7 @@ def _entries(raw: Any) -> dict[int, Entry]:
     if len(numbers) > MAX_NODES:
         raise Error(f"{len(numbers):,} nodes are past the limit of {MAX_NODES:,}")
     labelled = member(raw, "node_labels", each(pair(integer, as_is)))
-    labels = _by_node(numbers, [(Port(number, "label"), label) for number, label in labelled], "node_labels")
+    labels = _by_node(numbers, [(NodeSlot(number, "label"), label) for number, label in labelled], "node_labels")
     outputs = _by_node(numbers, member(raw, "output_labels", each(pair(_output, as_is))), "output_labels")
     edges = member(bare, "edges", each(lambda edge: (_end(edge, "dst"), _end(edge, "src"))))
     inputs = _by_node(numbers, edges, "edges")
@@ -110,8 +110,8 @@ def _shapes_show_inverted_transposes(entries: Mapping[int, Entry]) -> bool:
     """
     only_inverted = False
     for entry in entries.values():
-        if entry.layer.type == "transpose" and (port := entry.inputs[0]):
-            before = _axes(entries[port.node].outputs[port.slot])
+        if entry.layer.type == "transpose" and (end := entry.inputs[0]):
+            before = _axes(entries[end.node].outputs[end.slot])
             (after,) = map(_axes, entry.outputs.values())
             perm = vars(entry.op)["perm"]
             if len(before) == len(perm):
@@ -134,15 +134,15 @@ def _with_transpose_inverted(entry: Entry) -> Entry:
     return entry._replace(op=make_op("transpose", {"perm": inverse_permutation(vars(entry.op)["perm"])}))
 
 
-def _output(value: Any) -> Port:
-    return Port(member(value, "node", integer), member(value, "slot_name", word).upper())
+def _output(value: Any) -> NodeSlot:
+    return NodeSlot(member(value, "node", integer), member(value, "slot_name", word).upper())
 
 
-def _end(edge: Any, side: str) -> Port:
-    return Port(member(edge, f"{side}Node", integer), member(edge, f"{side}Slot", word).upper())
+def _end(edge: Any, side: str) -> NodeSlot:
+    return NodeSlot(member(edge, f"{side}Node", integer), member(edge, f"{side}Slot", word).upper())
 
 
-def _by_node(numbers: Sequence[int], items: Sequence[tuple[Port, Any]], key: str) -> dict[int, dict[str, Any]]:
+def _by_node(numbers: Sequence[int], items: Sequence[tuple[NodeSlot, Any]], key: str) -> dict[int, dict[str, Any]]:
     grouped: dict[int, dict[str, Any]] = {}
     for number in numbers:
         if number in grouped:
@@ -157,7 +157,7 @@ def _by_node(numbers: Sequence[int], items: Sequence[tuple[Port, Any]], key: str
     return grouped
 
 
-def _entry(label: Any, inputs: Mapping[str, Port], outputs: Mapping[str, Any]) -> Entry:
+def _entry(label: Any, inputs: Mapping[str, NodeSlot], outputs: Mapping[str, Any]) -> Entry:
     op_attrs = member(label, "op_attrs", as_is)
     name = label.get("name")
     if not isinstance(name, str | None):
@@ -175,7 +175,7 @@ def _entry(label: Any, inputs: Mapping[str, Port], outputs: Mapping[str, Any]) -
     return Entry(name or "", op, layer, [inputs.get(slot) for slot in layer.inputs], tensors)
 
 
-def _gaps(inputs: Mapping[str, Port]) -> int:
+def _gaps(inputs: Mapping[str, NodeSlot]) -> int:
     """How many of the numbered slots before the last one have no edge."""
     digits = (slot.removeprefix("INPUT_") for slot in inputs)
     indices = [int(text) for text in digits if text.isdecimal() and len(text) <= 4]
@@ -201,7 +201,7 @@ def _nodes(entries: Mapping[int, Entry], extra: Annex) -> tuple[Node, ...]:
     pool.reserve(name for fields in extra.nodes.values() for name in fields.outputs)
     names = _node_names(entries, pool)
     nothing = NodeAnnex()
-    tensors: dict[Port | None, str] = {None: ""}
+    tensors: dict[NodeSlot | None, str] = {None: ""}
     nodes = []
     for number, entry in entries.items():
         name, fields = names[number], extra.nodes.get(number, nothing)
@@ -211,11 +211,11 @@ def _nodes(entries: Mapping[int, Entry], extra: Annex) -> tuple[Node, ...]:
             raise Error(f"{annex.KEY}: node {number} has {count} outputs, but {len(listed)} are named")
         outputs = []
         for index, (slot, tensor) in enumerate(entry.outputs.items()):
-            tensors[Port(number, slot)] = listed[index]
+            tensors[NodeSlot(number, slot)] = listed[index]
             outputs.append(Tensor(listed[index], tensor.type, tensor.create_grad, index in fields.declared))
         with within(f"{annex.KEY}: node {number}"):
             op = fields.complete(entry.op)
-        inputs = tuple(tensors[port] for port in entry.inputs)
+        inputs = tuple(tensors[end] for end in entry.inputs)
         nodes.append(Node(name, op, inputs, tuple(outputs), fields.scope, stage=fields.stage))
     return tuple(nodes)
 
@@ -247,7 +247,7 @@ def _first_uses(entries: Mapping[int, Entry]) -> dict[int, tuple[int, int]]:
     uses: dict[int, tuple[int, int]] = {}
     for number, entry in reversed(list(entries.items())):
         passes_on = isinstance(entry.op, ParallelOp) and number in uses
-        for index, port in enumerate(entry.inputs):
-            if port:
-                uses[port.node] = uses[number] if passes_on else (number, index)
+        for index, end in enumerate(entry.inputs):
+            if end:
+                uses[end.node] = uses[number] if passes_on else (number, index)
     return uses

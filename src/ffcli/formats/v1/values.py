@@ -27,13 +27,13 @@ DATA_TYPES = {
 _LARGEST_FLOAT32 = 3.4028234663852886e38
 
 
-class Unsayable(Exception):
+class NotInV1(Exception):
     """V1 has no way to say exactly this."""
 
 
 def need(condition: object) -> None:
     if not condition:
-        raise Unsayable
+        raise NotInV1
 
 
 def tagged(struct_name: str, **fields: Any) -> Json:
@@ -101,7 +101,7 @@ def pair(first: Callable[[Any], Any], second: Callable[[Any], Any]) -> Callable[
 
 
 class Codec(NamedTuple):
-    """One value in V1's spelling and in ours. `write` may raise `Unsayable`, and `read` an `Error`."""
+    """One value in V1's spelling and in ours. `write` may raise `NotInV1`, and `read` an `Error`."""
 
     write: Callable[[Any], Any] = as_is
     read: Callable[[Any], Any] = as_is

@@ -9,7 +9,7 @@ from ffcli.ir import dim
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.factors import Factors
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.tensor import Shape, TensorType
 from ffcli.lazy import Array, torch
 from ffcli.ops.attention import Attention
@@ -114,7 +114,7 @@ _HEADS: dict[str, Callable[[Call], Heads]] = {
 
 
 @equivalent("Attention")
-def attention(n: Call) -> Op | None:
+def _attention(n: Call) -> Op | None:
     understood = {"is_causal", "scale", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode", "softmax_precision"}
     extras = {name for name in n.attributes if name not in understood and n[name] != (-1 if "window" in name else 0)}
     if extras or n.rank() != 4 or len({n.dtype(index) for index in range(3)}) > 1:
@@ -125,7 +125,7 @@ def attention(n: Call) -> Op | None:
 
 
 @shape_rule("Attention ai.onnx.preview.FlexAttention")
-def attention_shape(n: Call) -> list[TensorType]:
+def _attention_shape(n: Call) -> list[TensorType]:
     h = _standard(n)
     y = h.merged() if n.rank() == 3 else (h.batch, h.heads, h.queries, h.value_size)
     keys, values = h.caches()
@@ -133,20 +133,20 @@ def attention_shape(n: Call) -> list[TensorType]:
 
 
 @shape_rule("ms.Attention ms.QAttention")
-def projecting_shape(n: Call) -> list[TensorType]:
+def _projecting_shape(n: Call) -> list[TensorType]:
     h, features, rows = _projecting(n), n.shape()[2], n.shape(1)[0]
     n.sizes.equal(features, rows, f"the input has {features} features but the weight expects {rows}")
     return [n.like(shape, 2 * (n.type == "QAttention")) for shape in (h.merged(), (2, *h.caches()[0]))]
 
 
 @shape_rule("ms.MultiHeadAttention")
-def multi_head_shape(n: Call) -> list[TensorType]:
+def _multi_head_shape(n: Call) -> list[TensorType]:
     h = _multi_head(n)
     return [n.like(shape) for shape in (h.merged(), *h.caches(), h.scores())]
 
 
 @shape_rule("ms.GroupQueryAttention")
-def grouped_shape(n: Call) -> list[TensorType]:
+def _grouped_shape(n: Call) -> list[TensorType]:
     """The cache keeps its length if it is a window, or has room for all the positions, as an operand's value tells."""
     h = _grouped(n)
     length = _cached(n, 3)
@@ -157,7 +157,7 @@ def grouped_shape(n: Call) -> list[TensorType]:
 
 
 @mac_rule(" ".join(_HEADS))
-def attention_macs(n: Call, y: Shape) -> Dim:
+def _attention_macs(n: Call, y: Shape) -> Dim:
     h = _HEADS[n.kind](n)
     if n.get("sliding_window_cache"):  # the keys that have left the cache are not there to be multiplied
         h = h._replace(keys=n.sizes.minimum(h.keys, _cached(n, 3) + h.queries))
@@ -166,7 +166,7 @@ def attention_macs(n: Call, y: Shape) -> Dim:
 
 
 @factor_rule("Attention ms.MultiHeadAttention ms.GroupQueryAttention ms.Attention")
-def attention_factors(n: Call) -> Factors | None:
+def _attention_factors(n: Call) -> Factors | None:
     if n.kind == "Attention":
         batched = [0, 1, 2, 4, 5, 6, *[3] * (n.has(3) and n.rank(3) == 4)]
         return along_batch(n, dict.fromkeys(batched, 0), [(n.rank(), 0), *[(4, 0)] * 3])
@@ -178,18 +178,18 @@ def attention_factors(n: Call) -> Factors | None:
 
 
 @shape_rule("RotaryEmbedding ms.RotaryEmbedding")
-def rotary(n: Call) -> TensorType:
+def _rotary(n: Call) -> TensorType:
     return n.like(n.operand(0).shape)
 
 
 @factor_rule("RotaryEmbedding ms.RotaryEmbedding")
-def rotary_factors(n: Call) -> Factors:
+def _rotary_factors(n: Call) -> Factors:
     batched = (0, 1) if n.domain else (0, 3) if n.has(3) else (0, 1, 2)
     return along_batch(n, dict.fromkeys(batched, 0), [(n.rank(), 0)])
 
 
 @torch_kernel("RotaryEmbedding")
-def rotary_pytorch(n: Call, at: Piece, x: Array, cos: Array, sin: Array, positions: Array = None) -> Array:
+def _rotary_pytorch(n: Call, at: LocalShards, x: Array, cos: Array, sin: Array, positions: Array = None) -> Array:
     heads = x.transpose(1, 2) if x.ndim == 4 else x.unflatten(-1, (n["num_heads"], -1))
     width = n.get("rotary_embedding_dim") or heads.shape[-1]
     cos, sin = ((wave if positions is None else wave[positions])[:, :, None, : width // 2] for wave in (cos, sin))

@@ -12,7 +12,7 @@ from ffcli.ir.dtype import CONTAINERS
 from ffcli.ir.factors import Factors
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import MAX_RANK, OMITTED, Element, Shape, TensorType, axis_index
 from ffcli.lazy import Array
@@ -189,7 +189,7 @@ packing_rule: Rules[Callable[[Mapping[str, Any], Shape, str], Dim]] = Rules()
 #: Its outputs in NumPy, where the onnx package's reference is wrong or missing in some opset. onnxruntime comes first.
 kernel: Rules[Callable[[Call, Sequence[Array]], Sequence[Array]]] = Rules()
 #: The same, ahead of any library, for what needs the run itself: subgraphs, random numbers, the sizes of a shard.
-runner: Rules[Callable[[Call, Piece, Sequence[Array]], Sequence[Array]]] = Rules()
+runner: Rules[Callable[[Call, LocalShards, Sequence[Array]], Sequence[Array]]] = Rules()
 #: Its first output in PyTorch, from the call, the piece and the operands, for where a gradient must flow through it.
 torch_kernel: Rules[Callable[..., Array]] = Rules()
 #: Whether onnxruntime departs from the specification for this node.

@@ -10,7 +10,7 @@ from typing import Any
 from ffcli.errors import CannotRun, Error
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.dtype import numpy_dtype
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.tensor import OMITTED, Contents, Element, TensorType, axis_index
 from ffcli.lazy import Array, np
 from ffcli.ops.on_sizes import choose
@@ -45,7 +45,7 @@ def _times(count: Dim | None, each: Dim | None) -> Dim | None:
 
 
 @shape_rule("If")
-def branch(n: Call) -> list[TensorType]:
+def _branch(n: Call) -> list[TensorType]:
     condition = _only(n.operand(0))
     names = ["then_branch", "else_branch"]
     found, failures = [], []
@@ -144,7 +144,7 @@ class _Iteration:
 
 
 @shape_rule("Loop")
-def loop(n: Call) -> list[TensorType]:
+def _loop(n: Call) -> list[TensorType]:
     limit, condition = (n.operand(index) if n.has(index) and index < len(_own(n)) else OMITTED for index in (0, 1))
     state = _own(n)[2:]
     passes = _Iteration(n, state)
@@ -167,7 +167,7 @@ def loop(n: Call) -> list[TensorType]:
 
 
 @shape_rule("Scan")
-def scan(n: Call) -> list[TensorType]:
+def _scan(n: Call) -> list[TensorType]:
     """In opset 8, lengths come first and every tensor has a batch axis."""
     batched = n.opset < 9
     operands = [n.like(n.shape(index)[batched:], index) for index in range(batched, len(_own(n)))]
@@ -188,7 +188,7 @@ def scan(n: Call) -> list[TensorType]:
 
 
 @shape_rule("SequenceMap")
-def sequence_map(n: Call) -> list[TensorType]:
+def _sequence_map(n: Call) -> list[TensorType]:
     body = Body(n, "body")
 
     def item(tensor: TensorType) -> TensorType:
@@ -204,7 +204,7 @@ def sequence_map(n: Call) -> list[TensorType]:
     return [sequence(body.exported_contents(listed([y])._replace(length=length, items=None))) for y in outputs]
 
 
-def _subgraph(n: Call, attribute: str, at: Piece, arrays: Sequence[Array]) -> Callable[..., list[Array]]:
+def _subgraph(n: Call, attribute: str, at: LocalShards, arrays: Sequence[Array]) -> Callable[..., list[Array]]:
     """One of a node's subgraphs, as a function from its inputs to its outputs."""
     graph: Mapping[str, Any] = n[attribute]["graph"]
     outer = dict(zip(n.captures, arrays[len(arrays) - len(n.captures) :], strict=True))
@@ -214,7 +214,7 @@ def _subgraph(n: Call, attribute: str, at: Piece, arrays: Sequence[Array]) -> Ca
         for node in graph["nodes"]:
             operands = [known[name] for name in (*node["inputs"], *node.get("captures", ()))]
             try:
-                results = run(inner_call(node, (), n), operands, Piece((), (), at.random))
+                results = run(inner_call(node, (), n), operands, LocalShards((), (), at.random))
             except Error as error:
                 raise error.within(f"{attribute}: node {quote(node['name'])}") from None
             known.update(zip(filter(None, node["outputs"]), results, strict=True))
@@ -228,12 +228,12 @@ def _uncaptured(n: Call, arrays: Sequence[Array]) -> list[Array]:
 
 
 @runner("If")
-def run_branch(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+def _run_branch(n: Call, at: LocalShards, arrays: Sequence[Array]) -> Sequence[Array]:
     return _subgraph(n, "then_branch" if arrays[0].item() else "else_branch", at, arrays)()
 
 
 @runner("Loop")
-def run_loop(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+def _run_loop(n: Call, at: LocalShards, arrays: Sequence[Array]) -> Sequence[Array]:
     body = _subgraph(n, "body", at, arrays)
     limit, condition, *carried = [*_uncaptured(n, arrays), None, None][: max(2, len(arrays) - len(n.captures))]
     going = np.array(True) if condition is None else condition
@@ -255,7 +255,7 @@ def run_loop(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 @runner("Scan")
-def run_scan(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+def _run_scan(n: Call, at: LocalShards, arrays: Sequence[Array]) -> Sequence[Array]:
     body, operands = _subgraph(n, "body", at, arrays), _uncaptured(n, arrays)
     if n.opset >= 9:
         return _scan_sample(n, body, operands)
@@ -284,7 +284,7 @@ def _scan_sample(n: Call, body: Callable[..., list[Array]], operands: Sequence[A
 
 
 @runner("SequenceMap")
-def run_sequence_map(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+def _run_sequence_map(n: Call, at: LocalShards, arrays: Sequence[Array]) -> Sequence[Array]:
     body, operands = _subgraph(n, "body", at, arrays), _uncaptured(n, arrays)
     rows = [body(*(x[i] if isinstance(x, list) else x for x in operands)) for i in range(len(operands[0]))]
     return [[row[place] for row in rows] for place in range(len(n["body"]["graph"]["outputs"]))]

@@ -31,21 +31,21 @@ declare_operands("STFT", "x steps window size")
 
 
 @shape_rule("DepthToSpace")
-def depth_to_space(n: Call) -> TensorType:
+def _depth_to_space(n: Call) -> TensorType:
     (batch, channels, height, width), block = n.shape(), n["blocksize"]
     left = n.sizes.divide(channels, block**2, f"blocks of {block**2} do not divide {channels} channels")
     return n.like([batch, left, height * block, width * block])
 
 
 @shape_rule("SpaceToDepth")
-def space_to_depth(n: Call) -> TensorType:
+def _space_to_depth(n: Call) -> TensorType:
     (batch, channels, *space), block = n.shape(), n["blocksize"]
     space = [n.sizes.divide(size, block, f"blocks of {block} do not divide a size of {size}") for size in space]
     return n.like([batch, channels * block**2, *space])
 
 
 @equivalent("GridSample ms.GridSample")
-def grid_sample(n: Call) -> Op | None:
+def _grid_sample(n: Call) -> Op | None:
     """Before opset 20, `linear` was called `bilinear`."""
     mode = n.get("mode", "linear").removeprefix("bi")
     if mode == "cubic" or not is_float(n.dtype()):
@@ -54,34 +54,34 @@ def grid_sample(n: Call) -> Op | None:
 
 
 @shape_rule("GridSample ms.GridSample")
-def grid_sample_shape(n: Call) -> TensorType:
+def _grid_sample_shape(n: Call) -> TensorType:
     return n.like([*n.shape()[:2], *n.shape(1)[1:-1]])
 
 
 @factor_rule("DepthToSpace SpaceToDepth GridSample")
-def image_factors(n: Call) -> Factors:
+def _image_factors(n: Call) -> Factors:
     return along_batch(n, {0: 0, 1: 0}, [(n.rank(), 0)])
 
 
 @shape_rule("AffineGrid")
-def affine_grid(n: Call) -> TensorType:
+def _affine_grid(n: Call) -> TensorType:
     _, _, *space = n.elements(1)
     return n.like([n.shape()[0], *n.filled(space), len(space)])
 
 
 @shape_rule("Col2Im")
-def col2im(n: Call) -> TensorType:
+def _col2im(n: Call) -> TensorType:
     batch, columns, _ = n.shape()
     return n.like([batch, columns // product(n.sizes_in(2)), *n.sizes_in(1)])
 
 
 @shape_rule("ImageDecoder")
-def decode(n: Call) -> TensorType:
+def _decode(n: Call) -> TensorType:
     return TensorType(n.filled([None, None, 1 if n.get("pixel_format") == "Grayscale" else 3]), "uint8")
 
 
 @shape_rule("STFT")
-def stft(n: Call) -> TensorType:
+def _stft(n: Call) -> TensorType:
     batch, length = n.shape()[:2]
     frame = n.sizes_in(3)[0] if n.has(3) else n.shape(2)[0] if n.has(2) else length
     frames = (length - frame) // n.sizes_in(1)[0] + 1
@@ -89,7 +89,7 @@ def stft(n: Call) -> TensorType:
 
 
 @shape_rule("DFT")
-def dft(n: Call) -> TensorType:
+def _dft(n: Call) -> TensorType:
     x = n.shape()
     axis = axis_index(n.number(2, "axis", 1 if n.opset < 20 else -2), len(x))
     to_real = n.get("onesided") and n.get("inverse")
@@ -100,14 +100,14 @@ def dft(n: Call) -> TensorType:
 
 
 @kernel("RoiAlign")
-def roi_align_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _roi_align_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     if n.opset < 16:
         n = replace(n.changed(coordinate_transformation_mode="output_half_pixel"), opset=16)
     return by_reference(n, arrays)
 
 
 @kernel("GridSample")
-def grid_sample_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _grid_sample_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     mode = n.get("mode", "linear").removeprefix("bi")  # the names before opset 20
     if mode == "cubic" and n.get("padding_mode") == "border":
         raise Unsupported("the onnx package's cubic GridSample differs from onnxruntime's at a border")

@@ -46,18 +46,18 @@ def _unpacked(attributes: Mapping[str, Any], table: Shape, dtype: str | None) ->
 
 
 @packing_rule("ms.GatherBlockQuantized")
-def packed_count(attributes: Mapping[str, Any], stored: Shape, dtype: str) -> Dim:
+def _packed_count(attributes: Mapping[str, Any], stored: Shape, dtype: str) -> Dim:
     return product(_unpacked(attributes, stored, dtype))
 
 
 @shape_rule("ms.GatherBlockQuantized")
-def gather_quantized(n: Call) -> TensorType:
+def _gather_quantized(n: Call) -> TensorType:
     table = _unpacked(n.attributes, n.shape(), n.dtype())
     return n.like(Take(axis=n.get("gather_axis", 0)).infer_shape(n.sizes, table, n.shape(1)), 2)
 
 
 @factor_rule("ms.GatherBlockQuantized")
-def gather_quantized_factors(n: Call) -> Factors:
+def _gather_quantized_factors(n: Call) -> Factors:
     table, picks, axis = ["_"] * n.rank(), words(n.rank(1)), axis_index(n.get("gather_axis", 0), n.rank())
     return Factors(spec([table, picks, table, table], [[*table[:axis], *picks, *table[axis + 1 :]]]))
 
@@ -69,7 +69,7 @@ def _has_coordinates(n: Call) -> bool:
 
 
 @equivalent("GatherND")
-def gather_nd(n: Call) -> Op | None:
+def _gather_nd(n: Call) -> Op | None:
     return GatherNd(batch_axes=n.get("batch_dims", 0)) if _has_coordinates(n) else None
 
 
@@ -81,24 +81,24 @@ def _reduction(n: Call) -> Combination | None:
 
 
 @equivalent("Scatter ScatterElements")
-def scatter(n: Call) -> Op:
+def _scatter(n: Call) -> Op:
     return Scatter(axis=n.get("axis", 0), reduce=_reduction(n))
 
 
 @equivalent("ScatterND")
-def scatter_nd(n: Call) -> Op | None:
+def _scatter_nd(n: Call) -> Op | None:
     """PyTorch writes `shape[i] = size` as a ScatterND. That one is left to the rule below, which keeps formulas."""
     on_sizes = any(is_symbolic(tensor.value or ()) for tensor in n.operands[::2])
     return ScatterNd(reduce=_reduction(n)) if _has_coordinates(n) and not on_sizes else None
 
 
 @shape_rule("ScatterElements TensorScatter ReverseSequence Trilu")
-def same_shape(n: Call) -> TensorType:
+def _same_shape(n: Call) -> TensorType:
     return n.like(n.operand(0).shape)
 
 
 @shape_rule("ScatterND")
-def scatter_sizes(n: Call) -> TensorType:
+def _scatter_sizes(n: Call) -> TensorType:
     result, values = n.like(n.operand(0).shape), [tensor.value for tensor in n.operands]
     if None in values or n.get("reduction", "none") != "none":
         return result
@@ -111,12 +111,12 @@ def scatter_sizes(n: Call) -> TensorType:
 
 
 @shape_rule("NonZero")
-def nonzero(n: Call) -> TensorType:
+def _nonzero(n: Call) -> TensorType:
     return TensorType((max(n.rank(), 1), n.sizes.fresh()), "int64")
 
 
 @shape_rule("Compress")
-def compress(n: Call) -> TensorType:
+def _compress(n: Call) -> TensorType:
     x, axis = (n.shape(), n.axis()) if "axis" in n.attributes else ((product(n.shape()),), 0)
     chosen, size = n.operand(1).value, x[axis]
     if chosen is None or is_symbolic(chosen):
@@ -125,7 +125,7 @@ def compress(n: Call) -> TensorType:
 
 
 @shape_rule("Unique")
-def unique(n: Call) -> list[TensorType]:
+def _unique(n: Call) -> list[TensorType]:
     x, axis = (n.shape(), n.axis()) if "axis" in n.attributes else ((product(n.shape()),), 0)
     count = n.sizes.fresh()
     indices = [TensorType((size,), "int64") for size in (count, x[axis], count)]
@@ -133,23 +133,23 @@ def unique(n: Call) -> list[TensorType]:
 
 
 @shape_rule("OneHot")
-def one_hot(n: Call) -> TensorType:
+def _one_hot(n: Call) -> TensorType:
     x, depth = n.shape(), n.elements(1)[0]
     axis = axis_index(n.get("axis", -1), len(x) + 1)
     return n.like(n.filled([*x[:axis], int(depth) if isinstance(depth, float) else depth, *x[axis:]]), 2)
 
 
 @factor_rule("OneHot")
-def one_hot_factors(n: Call) -> Factors:
+def _one_hot_factors(n: Call) -> Factors:
     x, axis = words(n.rank()), axis_index(n.get("axis", -1), n.rank() + 1)
     return Factors(spec([x, ["_"] * n.rank(1), ["_"]], [[*x[:axis], "_", *x[axis:]]]))
 
 
 @shape_rule("NonMaxSuppression")
-def suppress(n: Call) -> TensorType:
+def _suppress(n: Call) -> TensorType:
     return TensorType((n.sizes.fresh(), 3), "int64")
 
 
 @kernel("Scatter")
-def scatter_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _scatter_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     return by_reference(replace(n, type="ScatterElements", opset=11), arrays)

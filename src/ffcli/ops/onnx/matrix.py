@@ -41,7 +41,7 @@ declare_operands(
 
 
 @equivalent("Gemm")
-def linear(n: Call) -> Op | None:
+def _linear(n: Call) -> Op | None:
     if n.get("transA") or n.get("alpha", 1) != 1 or (n.rank(0) != 2 and n.opset < 29) or n.rank(1) != 2:
         return None
     if not n.get("transB"):
@@ -62,7 +62,7 @@ def _matrices(n: Call) -> list[Shape]:
 
 
 @shape_rule(f"{_GEMMS} {_PRODUCTS}")
-def product_shape(n: Call) -> TensorType:
+def _product_shape(n: Call) -> TensorType:
     a, b = _matrices(n)
     if n.type.endswith("Gemm") and (len(b) != 2 or (len(a) != 2 and n.opset < 29)):
         raise Error(f"Gemm multiplies two matrices, but the operands have {len(a)} and {len(b)} dimensions")
@@ -77,12 +77,12 @@ def product_shape(n: Call) -> TensorType:
 
 
 @mac_rule(f"{_GEMMS} {_PRODUCTS}")
-def product_macs(n: Call, y: Shape) -> Dim:
+def _product_macs(n: Call, y: Shape) -> Dim:
     return product(y) * _matrices(n)[0][-1]
 
 
 @factor_rule("Gemm")
-def gemm_factors(n: Call) -> Factors:
+def _gemm_factors(n: Call) -> Factors:
     a = words(n.rank(0) - 1)
     left = [*a[:-1], "k", *a[-1:]] if n.get("transA") else [*a, "k"]
     right, y = ["n", "k"] if n.get("transB") else ["k", "n"], [*a, "n"]
@@ -91,7 +91,7 @@ def gemm_factors(n: Call) -> Factors:
 
 
 @factor_rule(f"{_PRODUCTS.replace('ms.DynamicQuantizeMatMul', '')} {_PACKED} ms.QGemm")
-def row_factors(n: Call) -> Factors | None:
+def _row_factors(n: Call) -> Factors | None:
     """Rows and leading dimensions split. DynamicQuantizeMatMul's do not: it takes a scale from the whole input."""
     terms = [["_"] * len(tensor.shape or ()) for tensor in n.operands]
     by_row = [place for place, name in enumerate(names_of(n.kind)) if name in _BY_ROW and n.has(place)]
@@ -109,38 +109,38 @@ def row_factors(n: Call) -> Factors | None:
 
 
 @shape_rule(_PACKED)
-def packed_shape(n: Call) -> TensorType:
+def _packed_shape(n: Call) -> TensorType:
     x = n.shape()
     n.sizes.equal(x[-1], n["K"], f"the input has {x[-1]} features but the weight expects {n['K']}")
     return n.like([*x[:-1], n["N"]])
 
 
 @mac_rule(_PACKED)
-def packed_macs(n: Call, y: Shape) -> Dim:
+def _packed_macs(n: Call, y: Shape) -> Dim:
     return product([*y, n["K"]])
 
 
 @packing_rule(_PACKED)
-def packed_count(attributes: Mapping[str, Any], stored: Shape, dtype: str) -> Dim:
+def _packed_count(attributes: Mapping[str, Any], stored: Shape, dtype: str) -> Dim:
     return int(attributes["K"]) * int(attributes["N"])
 
 
 @mac_rule("GroupedMatMul")
-def grouped_macs(n: Call, y: Shape) -> Dim:
+def _grouped_macs(n: Call, y: Shape) -> Dim:
     return product(y) * n.shape()[-1]
 
 
 @mac_rule("ms.MoE")
-def expert_macs(n: Call, y: Shape) -> Dim:
+def _expert_macs(n: Call, y: Shape) -> Dim:
     """Each token goes through `k` experts, and uses each element of their weights once."""
     return product([*y[:-1], n.get("k", 1), sum(product(n.shape(index)[1:]) for index in (2, 4, 6) if n.has(index))])
 
 
 @shape_rule("ms.MoE ms.QMoE")
-def experts(n: Call) -> TensorType:
+def _experts(n: Call) -> TensorType:
     return n.like(n.operand(0).shape)
 
 
 @equivalent("Einsum")
-def einsum(n: Call) -> Op:
+def _einsum(n: Call) -> Op:
     return Einsum(equation=n["equation"])

@@ -7,7 +7,7 @@ from ffcli.ir import dim
 from ffcli.ir.dim import Dim, Expr, product
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.tensor import Element, Shape, TensorType, axis_indices, with_size
 from ffcli.ir.values import is_small, to_array
 from ffcli.lazy import Array, np
@@ -43,12 +43,12 @@ def _target(n: Call) -> list[Element]:
 
 
 @equivalent("Reshape")
-def reshape(n: Call) -> Op:
+def _reshape(n: Call) -> Op:
     return Reshape(shape=tuple(map(known, _target(n))))  # type: ignore[arg-type]
 
 
 @shape_rule("Reshape")
-def reshape_shape(n: Call) -> TensorType:
+def _reshape_shape(n: Call) -> TensorType:
     target = _target(n)
     if n.operand(0).shape is None:
         return n.like(n.filled([None if size == -1 else size for size in target]))
@@ -60,7 +60,7 @@ def reshape_shape(n: Call) -> TensorType:
 
 
 @equivalent("Flatten")
-def flatten(n: Call) -> Op:
+def _flatten(n: Call) -> Op:
     x, axis = n.shape(), n.get("axis", 1)
     if not -len(x) <= axis <= len(x):
         raise Error(f"axis {axis} is out of range for a tensor of rank {len(x)}")
@@ -68,7 +68,7 @@ def flatten(n: Call) -> Op:
 
 
 @equivalent("Squeeze")
-def squeeze(n: Call) -> Op:
+def _squeeze(n: Call) -> Op:
     if n.given(1, "axes") and (axes := n.ints(1, "axes")):
         return Squeeze(axes=axes)
     for size in n.shape():
@@ -78,18 +78,18 @@ def squeeze(n: Call) -> Op:
 
 
 @equivalent("Unsqueeze")
-def unsqueeze(n: Call) -> Op:
+def _unsqueeze(n: Call) -> Op:
     return Unsqueeze(axes=n.ints(1, "axes"))
 
 
 @shape_rule("Squeeze Unsqueeze")
-def along_unknown_axes(n: Call) -> TensorType:
+def _along_unknown_axes(n: Call) -> TensorType:
     count = len(n.elements(1, "axes")) if n.given(1, "axes") else known(None)
     return n.like(n.filled([None] * (n.rank() + (count if n.type == "Unsqueeze" else -count))))
 
 
 @equivalent("Concat")
-def concat(n: Call) -> Op | None:
+def _concat(n: Call) -> Op | None:
     return None if len(_not_vacant(n)) < len(n.operands) else Concat(axis=n.get("axis", 1))
 
 
@@ -100,27 +100,27 @@ def _not_vacant(n: Call) -> list[TensorType]:
 
 
 @shape_rule("Concat")
-def concat_shape(n: Call) -> TensorType:
+def _concat_shape(n: Call) -> TensorType:
     return Concat(axis=n["axis"]).infer(n.sizes, _not_vacant(n))[0]
 
 
 @shape_rule("ms.QLinearConcat")
-def quantized_concat(n: Call) -> TensorType:
+def _quantized_concat(n: Call) -> TensorType:
     return Concat(axis=n["axis"]).infer(n.sizes, n.operands[2::3])[0]
 
 
 @equivalent("Expand")
-def expand(n: Call) -> Op:
+def _expand(n: Call) -> Op:
     return Broadcast(shape=n.dims(1))
 
 
 @shape_rule("Expand")
-def expand_shape(n: Call) -> TensorType:
+def _expand_shape(n: Call) -> TensorType:
     return n.like(n.sizes.broadcast(n.shape(), n.sizes_in(1)))
 
 
 @equivalent("Split")
-def split(n: Call) -> Op:
+def _split(n: Call) -> Op:
     if n.given(1, "split") and (parts := n.dims(1, "split")):
         return Split(sizes=parts, axis=n.get("axis", 0))
     size, count = n.shape()[n.axis()], len(n.outputs)
@@ -132,7 +132,7 @@ def split(n: Call) -> Op:
 
 
 @shape_rule("Split")
-def split_shape(n: Call) -> list[TensorType]:
+def _split_shape(n: Call) -> list[TensorType]:
     parts = n.sizes_in(1, "split") if n.given(1, "split") else known(None)
     return [n.like(with_size(n.shape(), n.axis(), part)) for part in parts]
 
@@ -153,7 +153,7 @@ def _bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim | None, Dim
 
 
 @equivalent("Slice")
-def slice_(n: Call) -> Op:
+def _slice(n: Call) -> Op:
     axes = _slice_axes(n)
     steps = n.ints(4) if n.has(4) else (1,) * len(axes)
     sizes = [n.shape()[axis] for axis in axis_indices(axes, n.rank())]
@@ -163,7 +163,7 @@ def slice_(n: Call) -> Op:
 
 
 @shape_rule("Slice")
-def slice_shape(n: Call) -> TensorType:
+def _slice_shape(n: Call) -> TensorType:
     shape: list[Dim | None] = list(x := n.shape())
     try:
         axes = axis_indices(_slice_axes(n), len(x))
@@ -186,19 +186,19 @@ def _pads(n: Call) -> list[list[Element]]:
 
 
 @equivalent("Pad")
-def pad(n: Call) -> Op:
+def _pad(n: Call) -> Op:
     before, after = (tuple(map(known, side)) for side in _pads(n))
     return Pad(before=before, after=after, mode=n.get("mode", "constant"), value=n.number(2, "value", 0))  # type: ignore[arg-type]
 
 
 @shape_rule("Pad")
-def pad_shape(n: Call) -> TensorType:
+def _pad_shape(n: Call) -> TensorType:
     rows = zip(n.shape(), *_pads(n), strict=True)
     return n.like(n.filled([None if None in row else sum(row) for row in rows]))
 
 
 @shape_rule("Tile")
-def tile(n: Call) -> TensorType:
+def _tile(n: Call) -> TensorType:
     repeats = n.sizes_in(1)
     result = n.like([size * times for size, times in zip(n.shape(), repeats, strict=True)])
     if n.operand(0).value is None or not is_small(result) or dim.symbols(repeats):
@@ -207,23 +207,23 @@ def tile(n: Call) -> TensorType:
 
 
 @factor_rule("Tile")
-def tile_factors(n: Call) -> Factors:
+def _tile_factors(n: Call) -> Factors:
     x = words(n.rank(), [axis for axis, times in enumerate(n.elements(1)) if times != 1])
     return Factors(spec([x, ["_"]], [x]), linear=[[0]])
 
 
 @torch_kernel("Tile")
-def tile_pytorch(n: Call, at: Piece, x: Array, repeats: Array) -> Array:
+def _tile_pytorch(n: Call, at: LocalShards, x: Array, repeats: Array) -> Array:
     return x.repeat(repeats.tolist())
 
 
 @equivalent("Trilu")
-def trilu(n: Call) -> Op:
+def _trilu(n: Call) -> Op:
     return (Triu if n.get("upper", 1) else Tril)(diagonal=n.dims(1)[0] if n.has(1) else 0)
 
 
 @shape_rule("CenterCropPad")
-def center_crop(n: Call) -> TensorType:
+def _center_crop(n: Call) -> TensorType:
     axes = axis_indices(n.get("axes", tuple(range(n.rank()))), n.rank())
     return n.like(replaced(n.shape(), axes, n.sizes_in(1)))
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ffcli.ir import dim
 from ffcli.ir.factors import Factors, aligned, spec, words
 from ffcli.ir.op import Op, make_op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.tensor import Shape, TensorType, spell_shape
 from ffcli.lazy import Array, F, np
 from ffcli.ops.norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm
@@ -47,7 +47,7 @@ def _weights_span(n: Call, shape: Shape) -> bool:
 
 
 @equivalent(_ACROSS_AXES)
-def layer_norm(n: Call) -> Op | None:
+def _layer_norm(n: Call) -> Op | None:
     axes = tuple(range(n.axis(-1) - n.rank(), 0))
     if not _weights_span(n, n.shape()[axes[0] :]) or n.dtype(0) != n.dtype(1):
         return None
@@ -57,7 +57,7 @@ def layer_norm(n: Call) -> Op | None:
 
 
 @shape_rule(_ACROSS_AXES)
-def layer_norm_shape(n: Call) -> list[TensorType]:
+def _layer_norm_shape(n: Call) -> list[TensorType]:
     x, axis = n.shape(), n.axis(-1)
     statistic = TensorType((*x[:axis], *[1] * (len(x) - axis)), dtype_of(n.get("stash_type", 1)))
     n.sizes.broadcast_to(n.shape(1), x, "the scale")
@@ -65,13 +65,13 @@ def layer_norm_shape(n: Call) -> list[TensorType]:
 
 
 @factor_rule(_ACROSS_AXES)
-def layer_norm_factors(n: Call) -> Factors:
+def _layer_norm_factors(n: Call) -> Factors:
     x = words(n.rank(), range(n.axis(-1), n.rank()))
     return Factors(spec([x[len(x) - len(tensor.shape or ()) :] for tensor in n.operands], [x] * 3))
 
 
 @equivalent("BatchNormalization")
-def batch_norm(n: Call) -> Op | None:
+def _batch_norm(n: Call) -> Op | None:
     if n.get("training_mode") or not n.get("spatial", 1) or n.rank() < 2:
         return None
     # ONNX's momentum is the share of the old statistics, and ours that of the new.
@@ -79,17 +79,17 @@ def batch_norm(n: Call) -> Op | None:
 
 
 @shape_rule("BatchNormalization")
-def batch_norm_shape(n: Call) -> list[TensorType]:
+def _batch_norm_shape(n: Call) -> list[TensorType]:
     return [n.like(n.operand(0).shape), *[n.like(n.operand(3).shape, 3)] * 4]
 
 
 @equivalent("InstanceNormalization")
-def instance_norm(n: Call) -> Op:
+def _instance_norm(n: Call) -> Op:
     return InstanceNorm(eps=_eps(n), affine=True)
 
 
 @equivalent("GroupNormalization")
-def group_norm(n: Call) -> Op | None:
+def _group_norm(n: Call) -> Op | None:
     """Before opset 21, the weights had an entry for each group."""
     per_channel = n.opset >= 21 or dim.equal(n.shape(1)[0], n.shape()[1])
     return GroupNorm(num_groups=n["num_groups"], eps=_eps(n)) if per_channel else None
@@ -97,22 +97,22 @@ def group_norm(n: Call) -> Op | None:
 
 @shape_rule("ms.GatedRMSNorm ms.BranchwiseRMSNorm")
 @shape_rule("GroupNormalization MeanVarianceNormalization LRN Softmax LogSoftmax ms.QLinearSoftmax ms.BiasSoftmax")
-def unchanged(n: Call) -> TensorType:
+def _unchanged(n: Call) -> TensorType:
     return n.like(n.operand(0).shape)
 
 
 @shape_rule("ms.GroupNorm ms.SkipGroupNorm")
-def fused_group_norm(n: Call) -> list[TensorType]:
+def _fused_group_norm(n: Call) -> list[TensorType]:
     return [n.like(n.operand(0).shape)] * 2
 
 
 @factor_rule("GroupNormalization ms.GroupNorm ms.SkipGroupNorm ms.BiasSplitGelu")
-def sample_factors(n: Call) -> Factors:
+def _sample_factors(n: Call) -> Factors:
     return along_batch(n, {0: 0, 3: 0}, [(n.rank(), 0)] * 2)
 
 
 @equivalent("Softmax LogSoftmax")
-def softmax(n: Call) -> Op | None:
+def _softmax(n: Call) -> Op | None:
     """Before opset 13, it was over all the axes from `axis` on."""
     axis = n.get("axis", -1 if n.opset >= 13 else 1)
     one_axis = n.opset >= 13 or axis == -1 or all(size == 1 for size in n.shape()[n.axis(1) + 1 :])
@@ -120,12 +120,12 @@ def softmax(n: Call) -> Op | None:
 
 
 @factor_rule("Softmax LogSoftmax")
-def softmax_factors(n: Call) -> Factors:
+def _softmax_factors(n: Call) -> Factors:
     return Factors(aligned(n.rank(), range(n.axis(-1 if n.opset >= 13 else 1), n.rank())))
 
 
 @shape_rule(_SKIPPING)
-def skip_norm(n: Call) -> list[TensorType]:
+def _skip_norm(n: Call) -> list[TensorType]:
     x, scale = n.sizes.broadcast(n.shape(), n.shape(1)), n.shape(2)
     n.sizes.equal(x[-1], scale[-1], f"the input has {x[-1]} features but the scale has shape {spell_shape(scale)}")
     statistic = TensorType((*x[:-1], 1), "float32")
@@ -133,23 +133,23 @@ def skip_norm(n: Call) -> list[TensorType]:
 
 
 @factor_rule(_SKIPPING)
-def skip_norm_factors(n: Call) -> Factors:
+def _skip_norm_factors(n: Call) -> Factors:
     return Factors("... _, ... _, _, _, _ -> ... _, ... _, ... _, ... _")
 
 
 @shape_rule("ms.EmbedLayerNormalization ms.QEmbedLayerNormalization")
-def embed_and_norm(n: Call) -> list[TensorType]:
+def _embed_and_norm(n: Call) -> list[TensorType]:
     y = TensorType((*n.shape(), n.shape(2)[1]), "float32" if n.type.startswith("Q") else n.dtype(2))
     return [y, TensorType(n.shape()[:1], "int32"), y]
 
 
 @factor_rule("ms.EmbedLayerNormalization")
-def embed_factors(n: Call) -> Factors:
+def _embed_factors(n: Call) -> Factors:
     return along_batch(n, {0: 0, 1: 0, 7: 0, 8: 0}, [(3, 0), (1, 0), (3, 0)])
 
 
 @kernel("Softmax LogSoftmax Hardmax")
-def softmax_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _softmax_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     """Before opset 13 these act on all the dimensions from `axis` on, and the default is 1."""
     if n.opset >= 13:
         return by_reference(n, arrays)
@@ -159,7 +159,7 @@ def softmax_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 @torch_kernel("Softmax LogSoftmax Hardmax")
-def softmax_pytorch(n: Call, at: Piece, x: Array) -> Array:
+def _softmax_pytorch(n: Call, at: LocalShards, x: Array) -> Array:
     """Softmax, LogSoftmax and Hardmax. Before opset 13 they run over all the dimensions from `axis` on."""
     if n.opset < 13:
         rows, axis = x.flatten(n.get("axis", 1)), -1
@@ -173,7 +173,7 @@ def softmax_pytorch(n: Call, at: Piece, x: Array) -> Array:
 
 
 @kernel("GroupNormalization")
-def group_norm_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _group_norm_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     """Before opset 21, the scale and the bias have an element for each group."""
     x, scale, bias = arrays
     repeats = x.shape[1] // len(scale)
@@ -182,7 +182,7 @@ def group_norm_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 @kernel("BatchNormalization")
-def batch_norm_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _batch_norm_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     """Before opset 14, a node trains if it has more than one output. With `spatial` 0, weights vary by position."""
     if n.opset >= 14:
         return by_reference(n, arrays)
@@ -194,7 +194,7 @@ def batch_norm_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 @torch_kernel("LRN")
-def lrn_pytorch(n: Call, at: Piece, x: Array) -> Array:
+def _lrn_pytorch(n: Call, at: LocalShards, x: Array) -> Array:
     """An even window reaches further ahead in ONNX, and further back in PyTorch."""
     constants = n.get("alpha", 1e-4), n.get("beta", 0.75), n.get("bias", 1.0)
     return F.local_response_norm(x.flip(1), n["size"], *constants).flip(1)

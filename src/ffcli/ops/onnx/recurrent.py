@@ -35,7 +35,7 @@ declare_operands(
 
 
 @equivalent("RNN GRU LSTM")
-def recurrent(n: Call) -> Op | None:
+def _recurrent(n: Call) -> Op | None:
     """Ours have the usual activations, with no clipping, no peepholes and no coupled gates."""
     if "clip" in n.attributes or n.get("input_forget"):
         return None
@@ -54,7 +54,7 @@ def recurrent(n: Call) -> Op | None:
 
 
 @shape_rule(_LAYERS)
-def recurrent_shape(n: Call) -> list[TensorType]:
+def _recurrent_shape(n: Call) -> list[TensorType]:
     first, second, features = n.shape()
     directions = 2 if n.get("direction") == "bidirectional" else 1
     hidden = n.get("hidden_size") or n.shape(2)[2]
@@ -67,13 +67,13 @@ def recurrent_shape(n: Call) -> list[TensorType]:
 
 
 @mac_rule(_LAYERS)
-def recurrent_macs(n: Call, y: Shape) -> Dim:
+def _recurrent_macs(n: Call, y: Shape) -> Dim:
     """Each step of each sample uses each element of the two weights once."""
     return product(n.shape()[:2]) * (product(n.shape(1)) + product(n.shape(2)))
 
 
 @factor_rule("RNN GRU LSTM")
-def recurrent_factors(n: Call) -> Factors:
+def _recurrent_factors(n: Call) -> Factors:
     axis = 0 if n.get("layout") else 1
     return along_batch(n, {0: axis, 4: 0, 5: axis, 6: axis}, [(4, 2 * axis), (3, axis), (3, axis)])
 
@@ -86,7 +86,7 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
 
 
 @kernel("RNN GRU LSTM")
-def recurrent_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _recurrent_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     """The reference ignores `sequence_lens`, `clip` and the activations."""
     padded: list[Array] = [*arrays, *[None] * 5]
     x, w, r, bias, lengths, *states, peepholes = padded[:8]

@@ -25,12 +25,12 @@ def _axes(n: Call) -> tuple[int, ...] | None:
 
 
 @equivalent(_OURS)
-def reduce(n: Call) -> Op:
+def _reduce(n: Call) -> Op:
     return make_op(n.type, {"axes": _axes(n), "keepdims": bool(n.get("keepdims", 1))})
 
 
 @shape_rule(f"{_OURS} {_OTHERS}")
-def reduced(n: Call) -> TensorType:
+def _reduced(n: Call) -> TensorType:
     keep = bool(n.get("keepdims", 1))
     try:
         axes = _axes(n)
@@ -40,46 +40,46 @@ def reduced(n: Call) -> TensorType:
 
 
 @factor_rule(_OTHERS)
-def reduced_factors(n: Call) -> Factors:
+def _reduced_factors(n: Call) -> Factors:
     axes = _axes(n)
     x = words(n.rank(), range(n.rank()) if axes is None else axis_indices(axes, n.rank()))
     return Factors(spec([x, ["_"]], [[word for word in x if word != "_" or n.get("keepdims", 1)]]))
 
 
 @equivalent("ArgMax ArgMin")
-def argmax(n: Call) -> Op | None:
+def _argmax(n: Call) -> Op | None:
     attributes = {"axis": n.get("axis", 0), "keepdims": bool(n.get("keepdims", 1))}
     return None if n.get("select_last_index") else make_op(n.type, attributes)
 
 
 @equivalent("CumSum CumProd")
-def cumulative(n: Call) -> Op | None:
+def _cumulative(n: Call) -> Op | None:
     return None if n.get("exclusive") or n.get("reverse") else make_op(n.type, {"axis": n.ints(1)[0]})
 
 
 @shape_rule("CumSum CumProd")
-def running(n: Call) -> TensorType:
+def _running(n: Call) -> TensorType:
     return n.like(n.operand(0).shape)
 
 
 @factor_rule("CumSum CumProd")
-def running_factors(n: Call) -> Factors:
+def _running_factors(n: Call) -> Factors:
     x = words(n.rank(), axis_indices(n.ints(1), n.rank()))
     return Factors(spec([x, ["_"] * n.rank(1)], [x]))
 
 
 @factor_rule("Hardmax LpNormalization")
-def along_axis_factors(n: Call) -> Factors | None:
+def _along_axis_factors(n: Call) -> Factors | None:
     return Factors(aligned(n.rank(), [n.axis(-1)])) if n.type != "Hardmax" or n.opset >= 13 else None
 
 
 @equivalent("TopK")
-def topk(n: Call) -> Op:
+def _topk(n: Call) -> Op:
     largest, ordered = bool(n.get("largest", 1)), bool(n.get("sorted", 1))
     return TopK(k=n.dims(1, "k")[0], axis=n.get("axis", -1), largest=largest, sorted=ordered)
 
 
 @shape_rule("TopK")
-def topk_shape(n: Call) -> list[TensorType]:
+def _topk_shape(n: Call) -> list[TensorType]:
     shape = with_size(n.shape(), n.axis(-1), n.sizes_in(1, "k")[0])
     return [n.like(shape), TensorType(shape, "int64")]

@@ -12,7 +12,7 @@ from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.dtype import is_float
 from ffcli.ir.factors import Factors, spec, words
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.tensor import Element, Shape, TensorType, axis_indices, integer_shape
 from ffcli.lazy import Array, np, torch
 from ffcli.ops.onnx.call import (
@@ -67,7 +67,7 @@ def _stretches(n: Call) -> bool:
 
 
 @equivalent("Resize Upsample")
-def resize(n: Call) -> Op | None:
+def _resize(n: Call) -> Op | None:
     """Before opset 11, positions were asymmetric, and were rounded down when enlarging but up when shrinking."""
     mode, new = n.get("mode", "nearest"), _new_sizes(n)
     sizes = [size for size in new if isinstance(size, int | Expr)]
@@ -100,12 +100,12 @@ def resize(n: Call) -> Op | None:
 
 
 @shape_rule("Resize Upsample")
-def resize_shape(n: Call) -> TensorType:
+def _resize_shape(n: Call) -> TensorType:
     return n.like(replaced(n.shape(), _resized_axes(n), n.filled(_new_sizes(n))))
 
 
 @factor_rule("Resize Upsample")
-def resize_factors(n: Call) -> Factors | None:
+def _resize_factors(n: Call) -> Factors | None:
     """The axes that keep their sizes split."""
     if n.get("coordinate_transformation_mode") == "tf_crop_and_resize" or not _stretches(n):
         return None
@@ -117,20 +117,20 @@ def resize_factors(n: Call) -> Factors | None:
 
 
 @runner("Resize")
-def run_resize(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+def _run_resize(n: Call, at: LocalShards, arrays: Sequence[Array]) -> Sequence[Array]:
     """A Resize is given the sizes of its whole output, but a device makes only its own shard of that."""
     local = _with_local_sizes(n, at, arrays)
     return by_libraries(n, arrays) if local is arrays else run(n, local)
 
 
-def _with_local_sizes(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+def _with_local_sizes(n: Call, at: LocalShards, arrays: Sequence[Array]) -> Sequence[Array]:
     if optional(arrays, 3) is None or not at.outputs or at.output.size == at.output.logical:
         return arrays
     return [*arrays[:3], np.take(at.output.size, n.get("axes", range(len(at.output.size))))]
 
 
 @kernel("Resize Upsample")
-def resize_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _resize_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     if n.get("antialias"):
         return by_reference(n, arrays)
     x = arrays[0]
@@ -146,7 +146,7 @@ def resize_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 @torch_kernel("Resize Upsample")
-def resize_pytorch(n: Call, at: Piece, x: Array, *settings: Array) -> Array:
+def _resize_pytorch(n: Call, at: LocalShards, x: Array, *settings: Array) -> Array:
     if n.get("antialias"):
         raise CannotRun("the ONNX operator Resize has no gradient here with antialias", hint="use --backend numpy")
     arrays = [None, *(None if setting is None else np.array(setting.tolist()) for setting in settings)]

@@ -36,7 +36,7 @@ def equivalent_of(n: Call) -> Op | None:
     if op is None or n.outputs != tuple(range(op.output_count)):
         return None
     needed = len(op.operands) + len(op.weight_names())
-    fits = op.variadic or needed <= len(n.operands) <= needed + len(op.optional) + op.settled
+    fits = op.variadic or needed <= len(n.operands) <= needed + len(op.optional) + op.folded_inputs
     return op if fits and id(OMITTED) not in map(id, n.operands[:needed]) else None
 
 
@@ -61,7 +61,7 @@ def infer(n: Call) -> Sequence[TensorType]:
 def factors(n: Call) -> Factors | None:
     """How the node may be split, or None if it can only be copied."""
     rule = factor_rule.by_kind.get(n.kind)
-    if rule is None and (op := equivalent_of(n)) and not op.settled:
+    if rule is None and (op := equivalent_of(n)) and not op.folded_inputs:
         return op.factors(*n.operands)
     if (found := rule and _apply(rule, n)) is None:
         return None

@@ -20,7 +20,7 @@ from typing import Any
 from ffcli.errors import CannotRun
 from ffcli.ir.dtype import is_float, numpy_dtype
 from ffcli.ir.op import Op
-from ffcli.ir.piece import LEFT_OUT, Piece, Region
+from ffcli.ir.shards import LEFT_OUT, LocalShards, Region
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import OMITTED, UNKNOWN, TensorType
 from ffcli.ir.values import is_small, to_array, to_value
@@ -39,7 +39,7 @@ _PLAIN = frozenset(
 )
 
 
-def settled(n: Call, outputs: Sequence[TensorType]) -> Sequence[TensorType]:
+def constant_folded(n: Call, outputs: Sequence[TensorType]) -> Sequence[TensorType]:
     """The types of a node whose operands are all constants, so that no size need be left to depend on data."""
     if n.kind not in _SELECTING:
         return outputs
@@ -51,12 +51,12 @@ def settled(n: Call, outputs: Sequence[TensorType]) -> Sequence[TensorType]:
     return [t._replace(value=to_value(a, t.dtype)) if is_small(t) else t for t, a in zip(found, arrays, strict=True)]
 
 
-def run(n: Call, arrays: Sequence[Array], at: Piece | None = None) -> tuple[Array, ...]:
+def run(n: Call, arrays: Sequence[Array], at: LocalShards | None = None) -> tuple[Array, ...]:
     """The node's outputs. Operands and results are in their own types, and a sequence is a list."""
     n = replace(n, operands=list(map(_type_of, arrays)), sizes=Sizes())
     try:
         if n.kind in runner.by_kind:
-            results = runner.by_kind[n.kind](n, at or Piece((), ()), arrays)
+            results = runner.by_kind[n.kind](n, at or LocalShards((), ()), arrays)
         else:
             results = by_libraries(n, arrays)
         return tuple(results[place] for place in n.outputs)
@@ -109,7 +109,7 @@ def by_operator(op: Op, arrays: Sequence[Array]) -> list[Array]:
     """The outputs of an operator of ours, in their own types."""
     types = [OMITTED if x is None else TensorType(x.shape, x.dtype.name.replace("object", "string")) for x in arrays]
     outputs = op.infer(Sizes(), types)
-    at = Piece([LEFT_OUT if t is OMITTED else Region.of(t) for t in types], list(map(Region.of, outputs)))
+    at = LocalShards([LEFT_OUT if t is OMITTED else Region.of(t) for t in types], list(map(Region.of, outputs)))
     wide = [x.astype(float) if is_float(t.dtype) else x for x, t in zip(arrays, types, strict=True)]
     result = op.numpy(at, *wide)
     results = result if isinstance(result, tuple) else (result,)
@@ -155,7 +155,7 @@ def output_shape(n: Call) -> tuple[int, ...]:
     return Region.of(rules.infer(replace(n, outputs=(0,)))[0]).size
 
 
-def differentiable(n: Call, at: Piece, *operands: Array) -> Array:
+def differentiable(n: Call, at: LocalShards, *operands: Array) -> Array:
     """The node's first output as a PyTorch tensor, through which a gradient flows."""
     if n.kind not in torch_kernel.by_kind:
         raise CannotRun(f"the ONNX operator {n.kind} has no gradient here", hint="use --backend numpy")

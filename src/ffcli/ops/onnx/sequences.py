@@ -55,12 +55,12 @@ def _longer(contents: Contents, change: int) -> Dim | None:
 
 
 @shape_rule("SequenceEmpty SequenceConstruct")
-def construct(n: Call) -> TensorType:
+def _construct(n: Call) -> TensorType:
     return sequence(listed(n.operands, dtype_of(n.get("dtype", 1))))
 
 
 @shape_rule("SequenceInsert")
-def insert(n: Call) -> TensorType:
+def _insert(n: Call) -> TensorType:
     contents, item = _contents(n), n.operand(1)
     if (items := contents.items) is not None and (at := _position(n, 2, len(items))) is not None:
         return sequence(listed([*items[:at], item, *items[at:]]))
@@ -68,7 +68,7 @@ def insert(n: Call) -> TensorType:
 
 
 @shape_rule("SequenceErase")
-def erase(n: Call) -> TensorType:
+def _erase(n: Call) -> TensorType:
     contents = _contents(n)
     if (items := contents.items) and (at := _position(n, 1, -1)) is not None:
         return sequence(listed([*items[:at], *items[at:][1:]], contents.dtype))
@@ -76,7 +76,7 @@ def erase(n: Call) -> TensorType:
 
 
 @shape_rule("SequenceAt")
-def item_at(n: Call) -> TensorType:
+def _item_at(n: Call) -> TensorType:
     contents = _contents(n)
     if contents.items is None or (at := _position(n, 1, 0)) is None:
         return any_item(n, contents)
@@ -86,13 +86,13 @@ def item_at(n: Call) -> TensorType:
 
 
 @shape_rule("SequenceLength")
-def length(n: Call) -> TensorType:
+def _length(n: Call) -> TensorType:
     count = _contents(n).length
     return TensorType((), "int64", value=None if count is None else (count,))
 
 
 @shape_rule("SplitToSequence")
-def split(n: Call) -> TensorType:
+def _split(n: Call) -> TensorType:
     x, axis = n.shape(), n.axis()
     if n.has(1) and n.rank(1) == 1:
         parts = n.elements(1)
@@ -111,7 +111,7 @@ def split(n: Call) -> TensorType:
 
 
 @shape_rule("ConcatFromSequence")
-def concat(n: Call) -> TensorType:
+def _concat(n: Call) -> TensorType:
     contents = _contents(n)
     if contents.shape is None:
         return TensorType(None, contents.dtype)
@@ -127,7 +127,7 @@ def concat(n: Call) -> TensorType:
 
 
 @shape_rule("Optional")
-def optional(n: Call) -> TensorType:
+def _optional(n: Call) -> TensorType:
     if n.has(0):
         return TensorType(None, "optional", contents=listed(n.operands))
     kind = n["type"]["type"]
@@ -136,7 +136,7 @@ def optional(n: Call) -> TensorType:
 
 
 @shape_rule("OptionalGetElement")
-def element(n: Call) -> TensorType:
+def _element(n: Call) -> TensorType:
     if known(n.dtype()) != "optional":
         return n.operand(0)
     contents = n.operand(0).contents
@@ -144,5 +144,5 @@ def element(n: Call) -> TensorType:
 
 
 @shape_rule("OptionalHasElement")
-def has_element(n: Call) -> TensorType:
+def _has_element(n: Call) -> TensorType:
     return TensorType((), "bool")

@@ -10,7 +10,7 @@ from ffcli.ir import ratio
 from ffcli.ir.dim import Expr, ceil_divide, product
 from ffcli.ir.dtype import is_float, numpy_dtype, to_dtype
 from ffcli.ir.op import Op
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.tensor import TensorType
 from ffcli.ir.values import MAX_ELEMENTS, is_symbolic
 from ffcli.lazy import Array, np
@@ -35,7 +35,7 @@ declare_operands("MelWeightMatrix", "count size rate lower_bound upper_bound")
 
 
 @equivalent("Constant")
-def constant(n: Call) -> Op:
+def _constant(n: Call) -> Op:
     ((name, value),) = n.attributes.items()
     if name in ("value", "sparse_value"):
         return Constant.parse(dict(value["tensor"].items()), "attribute")
@@ -57,30 +57,30 @@ def _filler(n: Call) -> tuple[int | float, str]:
 
 
 @equivalent("ConstantOfShape")
-def full(n: Call) -> Op:
+def _full(n: Call) -> Op:
     value, dtype = _filler(n)
     return Full(shape=n.dims(0), value=value, dtype=dtype)
 
 
 @shape_rule("ConstantOfShape")
-def full_shape(n: Call) -> TensorType:
+def _full_shape(n: Call) -> TensorType:
     return TensorType(n.sizes_in(0), _filler(n)[1])
 
 
 @shape_rule("Size")
-def size(n: Call) -> TensorType:
+def _size(n: Call) -> TensorType:
     return TensorType((), "int64", value=(product(n.shape()),))
 
 
 @equivalent("Range")
-def arange(n: Call) -> Op | None:
+def _arange(n: Call) -> Op | None:
     ends = [ratio.to_ratio(known(n.elements(index)[0])) for index in range(3)]
     start, end, step = (known(x if x and x.denominator == 1 else None).numerator for x in ends)
     return None if isinstance(step, Expr) else Arange(start=start, end=end, step=step, dtype=known(n.dtype()))
 
 
 @shape_rule("Range")
-def range_shape(n: Call) -> TensorType:
+def _range_shape(n: Call) -> TensorType:
     start, end, step = bounds = [n.elements(index)[0] for index in range(3)]
     count: Any = None
     if not is_symbolic(bounds):
@@ -96,17 +96,17 @@ def range_shape(n: Call) -> TensorType:
 
 
 @shape_rule("RandomNormalLike RandomUniformLike Bernoulli EyeLike")
-def like(n: Call) -> TensorType:
+def _like(n: Call) -> TensorType:
     return TensorType(n.operand(0).shape, dtype_of(n["dtype"]) if n.get("dtype") else n.dtype())
 
 
 @shape_rule("HannWindow HammingWindow BlackmanWindow")
-def window(n: Call) -> TensorType:
+def _window(n: Call) -> TensorType:
     return TensorType(n.sizes_in(0), dtype_of(n.get("output_datatype", 1)))
 
 
 @runner("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
-def run_random(n: Call, at: Piece, arrays: Sequence[Array]) -> Sequence[Array]:
+def _run_random(n: Call, at: LocalShards, arrays: Sequence[Array]) -> Sequence[Array]:
     """The numbers come from the run's generator, so that two models can be given the same."""
     random = at.random() if at.random else np.random.default_rng(0)
     shape = arrays[0].shape if arrays else n["shape"]

@@ -98,7 +98,7 @@ def _check_channels(n: Call, expected: Dim) -> None:
 
 
 @equivalent("Conv")
-def conv(n: Call) -> Op | None:
+def _conv(n: Call) -> Op | None:
     weight, groups = integers(_weight(n)), n.get("group", 1)
     if not _like_ours(n) or 0 in weight:
         return None
@@ -108,7 +108,7 @@ def conv(n: Call) -> Op | None:
 
 
 @shape_rule(_CONVOLUTIONS)
-def conv_shape(n: Call) -> TensorType:
+def _conv_shape(n: Call) -> TensorType:
     weight = _weight(n)
     _check_channels(n, weight[1] * n.get("group", 1))
     shape = _slid(n, weight[0], weight[2:])
@@ -116,17 +116,17 @@ def conv_shape(n: Call) -> TensorType:
 
 
 @mac_rule(_CONVOLUTIONS)
-def conv_macs(n: Call, y: Shape) -> Dim:
+def _conv_macs(n: Call, y: Shape) -> Dim:
     return product(y) * product(_weight(n)[1:])
 
 
 @mac_rule("CausalConvWithState")
-def causal_conv_macs(n: Call, y: Shape) -> Dim:
+def _causal_conv_macs(n: Call, y: Shape) -> Dim:
     return product(y) * n.shape(1)[-1]
 
 
 @equivalent("ConvTranspose")
-def conv_transpose(n: Call) -> Op | None:
+def _conv_transpose(n: Call) -> Op | None:
     weight, groups = integers(_weight(n)), n.get("group", 1)
     if _same(n) or not _like_ours(n) or "output_shape" in n.attributes or 0 in weight:
         return None
@@ -146,7 +146,7 @@ def _spread(n: Call, kernel: Any) -> list[Dim]:
 
 
 @shape_rule("ConvTranspose")
-def conv_transpose_shape(n: Call) -> TensorType:
+def _conv_transpose_shape(n: Call) -> TensorType:
     weight = _weight(n)
     _check_channels(n, weight[0])
     space = n.get("output_shape", ())[2 - len(weight) :] or _spread(n, weight[2:])
@@ -154,12 +154,12 @@ def conv_transpose_shape(n: Call) -> TensorType:
 
 
 @mac_rule("ConvTranspose")
-def conv_transpose_macs(n: Call, y: Shape) -> Dim:
+def _conv_transpose_macs(n: Call, y: Shape) -> Dim:
     return product(n.shape()) * product(_weight(n)[1:])
 
 
 @equivalent("MaxPool AveragePool")
-def pool(n: Call) -> Op | None:
+def _pool(n: Call) -> Op | None:
     if not _like_ours(n):
         return None
     window = _window(n, n["kernel_shape"])
@@ -170,37 +170,37 @@ def pool(n: Call) -> Op | None:
 
 
 @shape_rule(_POOLS)
-def pool_shape(n: Call) -> list[TensorType]:
+def _pool_shape(n: Call) -> list[TensorType]:
     shape = _slid(n, None, n["kernel_shape"])
     return [n.like(shape), TensorType(shape, "int64")]
 
 
 @shape_rule("MaxUnpool")
-def unpool(n: Call) -> TensorType:
+def _unpool(n: Call) -> TensorType:
     return n.like(n.sizes_in(2) if n.has(2) else [*n.shape()[:2], *_spread(n, n["kernel_shape"])])
 
 
 @equivalent("GlobalAveragePool GlobalMaxPool")
-def global_pool(n: Call) -> Op:
+def _global_pool(n: Call) -> Op:
     return (ReduceMax if "Max" in n.type else ReduceMean)(axes=tuple(range(2, n.rank())), keepdims=True)
 
 
 @shape_rule("GlobalLpPool ms.QLinearGlobalAveragePool")
-def global_pool_shape(n: Call) -> TensorType:
+def _global_pool_shape(n: Call) -> TensorType:
     x = n.shape()
     ones = [1] * (len(x) - 2)
     return n.like([x[0], *ones, x[-1]] if _channels_last(n) else [*x[:2], *ones])
 
 
 @factor_rule(f"{_CONVOLUTIONS} {_POOLS} ConvTranspose GlobalLpPool LRN ms.QLinearGlobalAveragePool")
-def window_factors(n: Call) -> Factors:
+def _window_factors(n: Call) -> Factors:
     """MaxPool's indices count through the whole batch, so with them it does not split."""
     batched = {"DeformConv": (0, 2, 4), "FusedConv": (0, 3)}.get(n.type, (0,))
     return along_batch(n, dict.fromkeys(batched, 0), [(n.rank(), 0)])
 
 
 @kernel("GlobalLpPool")
-def global_lp_pool_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _global_lp_pool_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     x, p = arrays[0], n.get("p", 2)
     return [((np.abs(x) ** p).sum(tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)).astype(x.dtype)]
 
@@ -236,7 +236,7 @@ def _padded(x: Array, pads: Sequence[tuple[int, int]], fill: float = 0) -> Array
 
 
 @kernel("Conv")
-def conv_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _conv_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     x, weight, bias = arrays[0], arrays[1], optional(arrays, 2)
     stride, dilation, _ = zip(*_steps(n, weight.shape[2:]), strict=True)
     window = {"kernel": weight.shape[2:], "stride": stride, "dilation": dilation, "use_bias": bias is not None}
@@ -246,7 +246,7 @@ def conv_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 @kernel("ConvTranspose")
-def conv_transpose_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _conv_transpose_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     """The whole result, with no padding, is cropped or extended to the output's shape."""
     x, weight, bias = arrays[0], arrays[1], optional(arrays, 2)
     stride, dilation, _ = zip(*_steps(n, weight.shape[2:]), strict=True)
@@ -262,7 +262,7 @@ def conv_transpose_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 @kernel("MaxPool AveragePool LpPool")
-def pool_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+def _pool_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     x, sizes, space = arrays[0], n["kernel_shape"], output_shape(n)[2:]
     windows, pads = _steps(n, sizes), _sliding_pads(n, x.shape[2:], sizes)
     beyond = []  # how far a last window runs past the padding
@@ -291,6 +291,6 @@ def pool_numpy(n: Call, arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 @wrong_in_onnxruntime("MaxPool AveragePool LpPool")
-def is_dilated_and_padded_to_fit(n: Call) -> bool:
+def _is_dilated_and_padded_to_fit(n: Call) -> bool:
     """onnxruntime pads such a pool as if there were no dilation, against the specification and ONNX's own tests."""
     return _same(n) and max(n.get("dilations") or [1]) > 1

@@ -7,7 +7,7 @@ import pytest
 from ffcli.builder.binding import bind
 from ffcli.formats.onnx.export import to_onnx
 from ffcli.ir.dtype import numpy_dtype
-from ffcli.run.values import SeededValues, drawn_values
+from ffcli.run.inputs.drawing import SeededValues, drawn_values
 from tests.run.evaluation import evaluate
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")

@@ -8,8 +8,8 @@ import pytest
 import ffcli
 from ffcli.errors import Error, Notice
 from ffcli.formats.placements import to_placements
+from ffcli.run.inputs.drawing import SeededValues
 from ffcli.run.pytorch.verification.launch import launch
-from ffcli.run.values import SeededValues
 from tests.run.evaluation import evaluate
 from tests.run.pytorch.plans import MODELS, TEXT, model, plan
 

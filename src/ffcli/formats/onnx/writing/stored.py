@@ -11,7 +11,7 @@ import numpy as np
 from ffcli.errors import Error, within
 from ffcli.ir.dtype import BITS, numpy_dtype
 from ffcli.ir.graph import Graph, Node
-from ffcli.ir.piece import LEFT_OUT, Piece, Region
+from ffcli.ir.shards import LEFT_OUT, LocalShards, Region
 from ffcli.ir.tensor import integer_shape, spell_shape
 from ffcli.ir.values import is_known, is_symbolic, to_array
 from ffcli.lazy import Array
@@ -125,7 +125,7 @@ class Stored:
             return [_as(self.graph.value_of(first.name), first.dtype)]
         types = self.graph.operand_types(node)
         regions = [Region.of(t) if name else LEFT_OUT for name, t in zip(node.operands, types, strict=True)]
-        at = Piece(regions, [Region.of(tensor.type) for tensor in node.outputs])
+        at = LocalShards(regions, [Region.of(tensor.type) for tensor in node.outputs])
         with within(str(node)):
             if op.view or op.name == "concat":  # these only move elements, so they need no wider copy
                 result = op.numpy(at, *operands)
@@ -135,8 +135,8 @@ class Stored:
         return [_as(array, tensor.dtype) for array, tensor in zip(results, node.outputs, strict=True)]
 
 
-def _piece(constant: Constant) -> Piece:
-    return Piece([], [Region.whole(integer_shape(constant.shape) or (), constant.dtype)])
+def _piece(constant: Constant) -> LocalShards:
+    return LocalShards([], [Region.whole(integer_shape(constant.shape) or (), constant.dtype)])
 
 
 def _is_read(node: Node) -> bool:

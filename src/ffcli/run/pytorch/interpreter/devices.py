@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, placement_types
 
-from ffcli.ir.piece import Region
+from ffcli.ir.shards import Region
 from ffcli.ir.tensor import Layout
 from ffcli.parallel.routes import Transition, adjoint, route
 from ffcli.run.pytorch.all_to_all import all_to_all

@@ -12,7 +12,7 @@ import torch
 from ffcli.errors import CannotRun, Error
 from ffcli.ir.dtype import is_float
 from ffcli.ir.graph import Node
-from ffcli.ir.piece import Piece, Region
+from ffcli.ir.shards import LocalShards, Region
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import OMITTED, TensorType
 from ffcli.ir.values import is_small, to_array, to_value
@@ -51,9 +51,9 @@ class Kernels:
 
     def source(self, node: Node) -> torch.Tensor:
         """The whole of a constant, a range or the like."""
-        return self.run(node, Piece([], [Region.of(node.outputs[0].type)]), [])[0]
+        return self.run(node, LocalShards([], [Region.of(node.outputs[0].type)]), [])[0]
 
-    def run(self, node: Node, at: Piece, operands: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+    def run(self, node: Node, at: LocalShards, operands: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
         try:
             results = self._results(node, at, operands)
             tensors = [self.tensor(array, region.dtype) for array, region in zip(results, at.outputs, strict=True)]
@@ -63,7 +63,7 @@ class Kernels:
             raise CannotRun(f"PyTorch cannot compute it: {str(error).splitlines()[0]}").within(str(node)) from error
         return [x if tensor.create_grad else x.detach() for x, tensor in zip(tensors, node.outputs, strict=True)]
 
-    def _results(self, node: Node, at: Piece, operands: Sequence[torch.Tensor | None]) -> Sequence[Array]:
+    def _results(self, node: Node, at: LocalShards, operands: Sequence[torch.Tensor | None]) -> Sequence[Array]:
         types = [tensor.type for tensor in node.outputs]
         if all(t.value and None not in t.value and r.size == t.shape for t, r in zip(types, at.outputs, strict=True)):
             return list(map(to_array, types))  # sizes were derived from these, as computed in their own types
@@ -79,7 +79,7 @@ def as_tensor(array: Array, dtype: str) -> torch.Tensor:
     return array if isinstance(array, torch.Tensor) else torch.from_numpy(np.array(widened(array, dtype)))
 
 
-def _foreign(op: Onnx, at: Piece, operands: Sequence[torch.Tensor | None]) -> Sequence[Array]:
+def _foreign(op: Onnx, at: LocalShards, operands: Sequence[torch.Tensor | None]) -> Sequence[Array]:
     """Where no gradient flows, ONNX's own reference will do."""
     if any(x is not None and x.requires_grad for x in operands) and any(is_float(r.dtype) for r in at.outputs):
         types = [OMITTED if x is None else _type_of(x, region) for x, region in zip(operands, at.operands, strict=True)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ffcli.ir.graph import Node
-from ffcli.ir.piece import Region
+from ffcli.ir.shards import Region
 from ffcli.ir.tensor import Role
 from ffcli.lazy import Array
 from ffcli.ops.indexing import Lookup

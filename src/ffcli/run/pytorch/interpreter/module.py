@@ -26,6 +26,7 @@ from ffcli.ir.tensor import Layout, spell_shape
 from ffcli.lazy import Array
 from ffcli.ops.source import Weight
 from ffcli.parallel.routes import with_role
+from ffcli.run.inputs.drawing import generator
 from ffcli.run.pytorch import checkpoints
 from ffcli.run.pytorch.groups import device_mesh, local
 from ffcli.run.pytorch.interpreter.kernels import as_tensor
@@ -35,7 +36,6 @@ from ffcli.run.pytorch.interpreter.stage import Feed
 from ffcli.run.pytorch.interpreter.statistics import RunningStatistics, TrackedNorm, find_norms
 from ffcli.run.pytorch.interpreter.weights import StepWeights
 from ffcli.run.pytorch.training import LossFunction, ParallelModule, Process, count_targets, loss_term
-from ffcli.run.values import generator
 from ffcli.step.mesh import CONTEXT, PARALLELISMS, TENSOR
 from ffcli.text import listing, quote
 

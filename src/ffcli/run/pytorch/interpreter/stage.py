@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from ffcli.ir.graph import Node
-from ffcli.ir.piece import LEFT_OUT, Piece, Region
+from ffcli.ir.shards import LEFT_OUT, LocalShards, Region
 from ffcli.ops.attention import Attending
 from ffcli.ops.experts import Experts
 from ffcli.ops.unary import Dropout
@@ -221,7 +221,9 @@ class _SegmentRun:
 
     def _compute(self, task: Task, operands: Sequence[Tensor]) -> list[Tensor]:
         node, statistics = self.program.model.nodes[task.place], self.feed.statistics
-        at = Piece([self._region(task, value) for value in task.reads], [self._region(task, x) for x in task.writes])
+        at = LocalShards(
+            [self._region(task, value) for value in task.reads], [self._region(task, x) for x in task.writes]
+        )
         if (result := statistics.evaluate(task, node.op, at, operands)) is not None:
             return [result]
         seed = None
@@ -252,7 +254,7 @@ class _SegmentRun:
         is_read_later = result in self.kept or result.name in self.program.sharding.results
         return kind.traits.in_batch_norm and kind.op.family == "elementwise" and not is_read_later
 
-    def _dispatched(self, run: Callable[..., list[Tensor]], at: Piece, operands: Sequence[Tensor]) -> Tensor:
+    def _dispatched(self, run: Callable[..., list[Tensor]], at: LocalShards, operands: Sequence[Tensor]) -> Tensor:
         tokens, chosen, scores, *weights = operands
         first, count = at.operands[3].start[0], len(weights[0])
 
@@ -272,7 +274,7 @@ class _SegmentRun:
         return self.microbatches.in_batch(within, value.axis, self.index)
 
 
-def _run_node(kernels: Kernels, node: Node, at: Piece, seed: int | None, *operands: Tensor) -> list[Tensor]:
+def _run_node(kernels: Kernels, node: Node, at: LocalShards, seed: int | None, *operands: Tensor) -> list[Tensor]:
     if seed is not None:
         torch.manual_seed(seed)
     elif isinstance(node.op, Dropout) and node.op.rate and operands[0].requires_grad:

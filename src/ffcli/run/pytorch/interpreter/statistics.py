@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ffcli.ir.piece import Piece
+from ffcli.ir.shards import LocalShards
 from ffcli.ir.tensor import Layout
 from ffcli.ops.norm import BatchNorm
 from ffcli.parallel.routes import route
@@ -68,7 +68,7 @@ class RunningStatistics:
         #: For each norm, microbatch and statistic, this device's shard and its layout.
         self._seen: dict[tuple[TrackedNorm, int, int], tuple[Tensor, Layout]] = {}
 
-    def evaluate(self, task: Task, op: object, at: Piece, operands: Sequence[Tensor]) -> Tensor | None:
+    def evaluate(self, task: Task, op: object, at: LocalShards, operands: Sequence[Tensor]) -> Tensor | None:
         """In evaluation, a node's result by the running statistics. None for a node that runs as always."""
         if self.training or task.place not in self._norms:
             return None

@@ -13,10 +13,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ffcli.ir.graph import Graph, Node
-from ffcli.ir.piece import LEFT_OUT, Piece, Region
+from ffcli.ir.shards import LEFT_OUT, LocalShards, Region
 from ffcli.ir.tensor import Layout
 from ffcli.lazy import Array
 from ffcli.run.compare import RESIDUE, Comparison, compare, worst
+from ffcli.run.inputs.drawing import SeededValues, generator
+from ffcli.run.inputs.supply import Supply
 from ffcli.run.pytorch.groups import join_group, local
 from ffcli.run.pytorch.interpreter.devices import Devices
 from ffcli.run.pytorch.interpreter.kernels import Kernels
@@ -27,8 +29,6 @@ from ffcli.run.pytorch.interpreter.statistics import RunningStatistics
 from ffcli.run.pytorch.interpreter.weights import StepWeights
 from ffcli.run.pytorch.sharded.vocabulary import sliced_cross_entropy
 from ffcli.run.pytorch.verification.verdict import TOLERANCE, CollectiveCall, TorchVerdict, compare_traffic
-from ffcli.run.supply import Supply
-from ffcli.run.values import SeededValues, generator
 from ffcli.step.mesh import PIPELINE
 
 #: Our names for PyTorch's collectives. Any other is recorded under its own.
@@ -209,7 +209,7 @@ class _Reference:
     def _run(self, node: Node, read: list[int | None], made: list[int | None], index: int) -> list[Tensor]:
         operands = [self.tensor(x, axis, index) if x else None for x, axis in zip(node.operands, read, strict=True)]
         outputs = [self._region(tensor.name, axis) for tensor, axis in zip(node.outputs, made, strict=True)]
-        return self.kernels.run(node, Piece(list(map(self._region, node.operands, read)), outputs), operands)
+        return self.kernels.run(node, LocalShards(list(map(self._region, node.operands, read)), outputs), operands)
 
     def _region(self, name: str, axis: int | None) -> Region:
         if not name:

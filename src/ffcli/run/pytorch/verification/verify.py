@@ -11,11 +11,11 @@ from dataclasses import replace
 from ffcli.errors import CannotRun, Error, Notice
 from ffcli.ir.graph import Graph, mesh_size
 from ffcli.run.budget import check_budget, elements, memory_bytes
+from ffcli.run.inputs.sizing import bind_all
 from ffcli.run.pytorch import require_torch
 from ffcli.run.pytorch.interpreter.program import Program
 from ffcli.run.pytorch.verification.launch import explained, launch
 from ffcli.run.pytorch.verification.verdict import TorchVerdict
-from ffcli.run.sizing import bind_all
 from ffcli.text import listing, quote
 from ffcli.units import spell_bytes
 

@@ -27,9 +27,9 @@ from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import spell_shape
 from ffcli.lazy import Array
 from ffcli.run.compare import Comparison, compare, tolerance, tolerances
+from ffcli.run.inputs.supply import has_value, sources
 from ffcli.run.schedule import needed
-from ffcli.run.supply import has_value, sources
-from ffcli.run.whole import Random, Run, Step, rounded
+from ffcli.run.whole import Evaluation, Random, Run, rounded
 from ffcli.text import listing, quote
 
 #: How many times a model's own rounding error another model may be away from it.
@@ -42,14 +42,14 @@ _STEPPED = ("floor", "ceil", "round", "sign", "mod", "fake_quantize_per_tensor_a
 _STEPPED_INSIDE = ("Mod", "Hardmax", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MoE", "QMoE")
 
 
-class Side(NamedTuple):
+class Runnable(NamedTuple):
     """A model with all that it runs on."""
 
     graph: Graph
     values: Mapping[str, Array]
     random: Mapping[str, Random]
 
-    def run(self, adjust: Callable[[Step], Sequence[Array]] | None = None) -> Run:
+    def run(self, adjust: Callable[[Evaluation], Sequence[Array]] | None = None) -> Run:
         return Run(self.graph, self.values, self.random, adjust)
 
 
@@ -59,7 +59,9 @@ class Outcome(NamedTuple):
     tie: str | None = None
 
 
-def compare_outputs(model: Side, found: Mapping[str, Array], reference: Side, expected: Mapping[str, Array]) -> Outcome:
+def compare_outputs(
+    model: Runnable, found: Mapping[str, Array], reference: Runnable, expected: Mapping[str, Array]
+) -> Outcome:
     """Compare the outputs that the two sides gave."""
     both = tolerances(model.graph), tolerances(reference.graph)
     allowed = {name: max(each[name] for each in both) for name in model.graph.outputs}
@@ -102,21 +104,23 @@ def _deciding(graph: Graph, allowed: Mapping[str, float]) -> set[str]:
     return found
 
 
-def _decisions(side: Side, deciding: Collection[str]) -> dict[str, Step]:
+def _decisions(side: Runnable, deciding: Collection[str]) -> dict[str, Evaluation]:
     return {step.node.name: step for step in side.run() if step.node.name in deciding} if deciding else {}
 
 
-def _rounding_errors(side: Side, exact: Mapping[str, Array], decisions: Mapping[str, Step]) -> dict[str, float]:
+def _rounding_errors(
+    side: Runnable, exact: Mapping[str, Array], decisions: Mapping[str, Evaluation]
+) -> dict[str, float]:
     """How far each output moves when every tensor is rounded to its type, and every decision stays as it was."""
 
-    def adjust(step: Step) -> Sequence[Array]:
+    def adjust(step: Evaluation) -> Sequence[Array]:
         return _stored(decisions.get(step.node.name, step))
 
     outputs = side.run(adjust).outputs()
     return {name: compare(name, array, exact[name], 0.0).error or 0.0 for name, array in outputs.items()}
 
 
-def _stored(step: Step) -> list[Array]:
+def _stored(step: Evaluation) -> list[Array]:
     return [rounded(array, tensor.type.dtype) for array, tensor in zip(step.results, step.node.outputs, strict=True)]
 
 
@@ -127,7 +131,9 @@ class _Ties:
     operator is fused into another. Other nodes keep the model's own numbers, so errors still add up.
     """
 
-    def __init__(self, model: Side, deciding: Collection[str], theirs: Mapping[str, Step], allowed: float) -> None:
+    def __init__(
+        self, model: Runnable, deciding: Collection[str], theirs: Mapping[str, Evaluation], allowed: float
+    ) -> None:
         self.run, self._deciding, self._allowed = model.run(self._adjust), deciding, allowed
         self._theirs: defaultdict[tuple[int, ...], list[Array]] = defaultdict(list)
         for array in filter(_is_real, (array for step in theirs.values() for array in step.operands)):
@@ -135,7 +141,7 @@ class _Ties:
         #: The first node whose results that changed.
         self.first: str | None = None
 
-    def _adjust(self, step: Step) -> Sequence[Array]:
+    def _adjust(self, step: Evaluation) -> Sequence[Array]:
         if step.node.name not in self._deciding:
             return step.results
         operands = [self._counterpart(array) if _is_real(array) else array for array in step.operands]
@@ -164,7 +170,7 @@ def _is_real(array: Array) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.kind == "f"
 
 
-def first_difference(model: Side, reference: Side, outputs: Sequence[Comparison]) -> Comparison:
+def first_difference(model: Runnable, reference: Runnable, outputs: Sequence[Comparison]) -> Comparison:
     """The first tensor that differs on the way to an output that does. Others may share no more than a name."""
     failed = [c for c in outputs if c.difference]
     ours, theirs = (

@@ -47,8 +47,11 @@ class Region(NamedTuple):
 LEFT_OUT = Region.whole((), "")
 
 
-class Piece(NamedTuple):
-    """One task of an operator: the region of each operand that it reads, and of each output that it makes."""
+class LocalShards(NamedTuple):
+    """What one device has of a node: the region of each operand that it reads, and of each output that it makes.
+
+    Most operators ignore it. Those that depend on positions, as a causal mask does, need to know where they are.
+    """
 
     operands: Sequence[Region]
     outputs: Sequence[Region]
@@ -56,7 +59,7 @@ class Piece(NamedTuple):
     random: Callable[[], np.random.Generator] | None = None
 
     @classmethod
-    def whole(cls, operands: Sequence[TensorType], outputs: Sequence[TensorType]) -> Piece:
+    def whole(cls, operands: Sequence[TensorType], outputs: Sequence[TensorType]) -> LocalShards:
         return cls([Region.of(tensor) for tensor in operands], [Region.of(tensor) for tensor in outputs])
 
     @property

@@ -1,31 +1,88 @@
-"""Split a graph from the top down, as far as its own structure allows.
+"""Splitting a graph from the top down, as far as its own structure allows.
 
-What is left are the *knots*: connected parts with no series cut. They are the parts that are not SP.
-Splitting a whole part at each level of nesting would be quadratic, so SP blocks are merged first, and small
-pieces are peeled off the outside at a cost that depends only on them.
+A graph that is not connected is a parallel composition of its components. One with a series cut, a prefix that wholly
+precedes the rest, is a series composition. What is left are the *prime* parts, as modular decomposition calls them:
+connected, with no series cut. They are the parts that are not series-parallel.
+
+Splitting a whole part at each level of nesting would be quadratic. So series-parallel blocks are merged first, and
+small pieces are peeled off the outside at a cost that depends only on them.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from ffcli.sp.digraph import Digraph
 from ffcli.sp.exact import Block, merge_blocks, quotient
-from ffcli.sp.recursion import Call, each, run
-from ffcli.sp.split import series_cuts, split
+from ffcli.sp.recursion import Recursive, each, run
 from ffcli.sp.tree import Kind, Tree, compose, leaves
+
+
+def components(graph: Digraph) -> list[list[int]]:
+    """The connected components, each sorted."""
+    seen = [False] * graph.size
+    found = []
+    for start in range(graph.size):
+        if not seen[start]:
+            seen[start] = True
+            members = [start]
+            for node in members:
+                for other in graph.pred[node] + graph.succ[node]:
+                    if not seen[other]:
+                        seen[other] = True
+                        members.append(other)
+            found.append(sorted(members))
+    return found
+
+
+def series_cuts(graph: Digraph) -> list[int]:
+    """The sizes of the prefixes that wholly precede the rest.
+
+    A cut is one where every sink of the prefix has an edge to every source of the rest, so a sweep only
+    has to count the sinks, the sources and the edges between them.
+    """
+    pred, succ = graph
+    is_sink, is_source = [False] * graph.size, [not sources for sources in pred]
+    sinks, sources, between = 0, sum(is_source), 0
+    cuts = []
+    for node in range(graph.size - 1):
+        is_source[node] = False
+        for old in pred[node]:
+            if is_sink[old]:
+                is_sink[old] = False
+                sinks -= 1
+                between -= 1 + sum([is_source[v] for v in succ[old]])
+        is_sink[node] = True
+        sinks, sources = sinks + 1, sources - 1
+        for new in succ[node]:
+            if pred[new][-1] == node:
+                is_source[new] = True
+                sources += 1
+                between += sum([is_sink[u] for u in pred[new]])
+        if between == sinks * sources:
+            cuts.append(node + 1)
+    return cuts
+
+
+def split(graph: Digraph) -> tuple[Kind, Sequence[Sequence[int]]]:
+    """The top level of the graph's tree. A prime part, like a single node, comes back in one piece."""
+    pieces = components(graph)
+    if len(pieces) > 1:
+        return "parallel", pieces
+    return "series", [range(*ends) for ends in pairwise([0, *series_cuts(graph), graph.size])]
+
 
 # The most nodes in a peeled piece.
 _SMALL = 48
 
 
-def outline(graph: Digraph, untie: Callable[[list[int]], Tree[int]]) -> Tree[int]:
-    """The tree of a transitively reduced graph, with `untie(nodes)` in the place of each knot."""
+def top_down_tree(graph: Digraph, tree_of_prime: Callable[[list[int]], Tree[int]]) -> Tree[int]:
+    """The tree of a transitively reduced graph, with `tree_of_prime(nodes)` in the place of each prime part."""
 
-    def build(graph: Digraph, blocks: Sequence[Block], part: Sequence[int]) -> Call[Tree[int]]:
+    def build(graph: Digraph, blocks: Sequence[Block], part: Sequence[int]) -> Recursive[Tree[int]]:
         if len(part) == 1:
             return blocks[part[0]].tree
         graph, blocks = graph.induced(part), [blocks[i] for i in part]
@@ -34,7 +91,7 @@ def outline(graph: Digraph, untie: Callable[[list[int]], Tree[int]]) -> Tree[int
         rest = sorted(core.nodes)
         kind, pieces = split(graph.induced(rest))
         if len(pieces) == 1 and len(rest) > 1:
-            tree = untie(sorted(node for i in rest for node in leaves(blocks[i].tree)))
+            tree = tree_of_prime(sorted(node for i in rest for node in leaves(blocks[i].tree)))
         else:
             tree = compose(kind, (yield each(build(graph, blocks, [rest[i] for i in p]) for p in pieces)))
         for kind, nodes, leads in reversed(peels):

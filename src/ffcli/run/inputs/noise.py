@@ -15,8 +15,8 @@ from functools import partial
 from ffcli.ir.graph import Graph, Node
 from ffcli.ops.foreign import Onnx
 from ffcli.ops.unary import Dropout
+from ffcli.run.inputs.drawing import generator
 from ffcli.run.schedule import needed
-from ffcli.run.values import generator
 from ffcli.run.whole import Random
 
 

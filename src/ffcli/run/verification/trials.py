@@ -16,9 +16,9 @@ from ffcli.ir.dtype import BITS, is_float, is_integer
 from ffcli.ir.graph import Graph
 from ffcli.ops.source import Input
 from ffcli.run.budget import check_budget, effort, elements
-from ffcli.run.sizing import USUAL_FLOOR, Sizing
-from ffcli.run.thresholds import Threshold, highest_branch, magnitudes, position_symbols, size_thresholds
-from ffcli.run.values import Draw
+from ffcli.run.inputs.drawing import Draw
+from ffcli.run.inputs.sizing import USUAL_FLOOR, Sizing
+from ffcli.run.verification.thresholds import Threshold, highest_branch, magnitudes, position_symbols, size_thresholds
 from ffcli.text import listing, quote
 
 #: The effort that any one run may take beside the first, which is a few seconds' worth.

@@ -24,9 +24,9 @@ from ffcli.lazy import Array
 from ffcli.ops.constant import Constant
 from ffcli.ops.source import Input, Weight
 from ffcli.run.compare import tolerance
+from ffcli.run.inputs.drawing import SeededValues
+from ffcli.run.inputs.uses import Kind
 from ffcli.run.schedule import needed
-from ffcli.run.uses import Kind
-from ffcli.run.values import SeededValues
 from ffcli.run.whole import is_supplied, rounded
 from ffcli.text import quote
 

@@ -22,8 +22,8 @@ from ffcli.ops.foreign import Onnx
 from ffcli.ops.source import Input, Weight
 from ffcli.ops.window import Windowed
 from ffcli.run.compare import is_cast
+from ffcli.run.inputs.uses import COMPARISONS, scalars
 from ffcli.run.schedule import needed
-from ffcli.run.uses import COMPARISONS, scalars
 from ffcli.run.whole import is_folded
 
 #: A larger number stands for "no limit", as at the end of a slice.

@@ -20,7 +20,7 @@ from ffcli.ops.norm import BatchNorm
 from ffcli.ops.source import Input
 from ffcli.run.budget import elements
 from ffcli.run.compare import Comparison, compare, tolerances, worst
-from ffcli.run.whole import Run, Step
+from ffcli.run.whole import Evaluation, Run
 
 
 def check_microbatches(plan: Graph, values: Mapping[str, Array], others: Mapping[str, Array]) -> Comparison | None:
@@ -81,7 +81,7 @@ class _FrozenStatistics:
         self._spelt_out = spelt_out
         self._means: dict[str, Sequence[Array]] = {}
 
-    def __call__(self, step: Step) -> Sequence[Array]:
+    def __call__(self, step: Evaluation) -> Sequence[Array]:
         op = step.node.op
         if isinstance(op, BatchNorm) and op.statistics == "batch":
             return step.operands[:1]

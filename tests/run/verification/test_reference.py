@@ -10,8 +10,8 @@ from ffcli.errors import CannotRun
 from ffcli.ir.arrays import Values
 from ffcli.ir.frozen import FrozenMap
 from ffcli.rewrite.decompose import decompose_ops
-from ffcli.run.supply import Origins
-from ffcli.run.values import drawn_values
+from ffcli.run.inputs.drawing import drawn_values
+from ffcli.run.inputs.supply import Origins
 from ffcli.run.verify import verify
 
 RANDOM = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from ffcli.ir.dim import Dim, Expr, at_most, exact_quotient, substitute, symbol,
 from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import Shape
 from ffcli.ops.source import Input
-from ffcli.run.uses import Kind, uses
+from ffcli.run.inputs.uses import Kind, uses
 from ffcli.run.whole import is_supplied
 from ffcli.text import listing
 

@@ -22,7 +22,7 @@ from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import integer_shape, spell_shape
 from ffcli.lazy import Array
 from ffcli.ops.source import Input
-from ffcli.run.uses import Kind, Use, uses
+from ffcli.run.inputs.uses import Kind, Use, uses
 from ffcli.run.whole import is_supplied, narrowed, rounded
 from ffcli.text import quote
 
