@@ -75,13 +75,19 @@ def check_constraint(path):
     condition = to_constraint(text)
     if not condition.symbols <= {"n", "m", "k"}:
         return
+    tree = ast.parse(text.strip(), mode="eval").body
+    options = tree.values if isinstance(tree, ast.BoolOp) else [tree]
     forms = [[simplest(condition)], *([restated([condition])] if len(condition.symbols) == 1 else [])]
     for sizes in ({"n": n, "m": m, "k": k} for n, m, k in [(1, 1, 1), (2, 5, 3), (4, 4, 1), (7, 1, 2), (12, 3, 9)]):
         with suppress(ZeroDivisionError, NameError, TypeError):  # Python evaluates what ffcli has cancelled
-            expected = bool(eval(text.strip(), {"__builtins__": {"min": min, "max": max}}, dict(sizes)))
+            expected = any([_evaluated(option, sizes) for option in options])  # noqa: C419  (any may divide by 0)
             assert _binds(graph, sizes) == expected, f"--dim differs at {sizes}"
             for form in forms:
                 assert all(part.substitute(sizes).holds for part in form) == expected, f"{form} differs at {sizes}"
+
+
+def _evaluated(comparison, sizes):
+    return eval(ast.unparse(comparison), {"__builtins__": {"min": min, "max": max}}, dict(sizes))
 
 
 def _binds(graph, sizes):

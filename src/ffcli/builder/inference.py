@@ -18,6 +18,8 @@ from ffcli.parallel.solver import solve
 
 
 class Inference(NamedTuple):
+    """All that follows for a node from its operator and its operands' types."""
+
     outputs: Sequence[TensorType]
     mapping: tuple[TaskAxis, ...] = ()
     #: The weights that were left out: each one's place among the operands, what it is, and its type.

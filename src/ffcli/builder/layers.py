@@ -21,6 +21,8 @@ from ffcli.text import quote
 
 
 class Layer(Protocol):
+    """The type of a builder's method for an operator, such as `b.linear`."""
+
     def __call__(self, *args: Any, name: str | None = None, **attrs: Any) -> Tensor: ...
 
 
@@ -76,6 +78,7 @@ class GraphBuilder:
     def split(
         self, x: Tensor, sizes: Sequence[Dim | str], axis: int = 0, *, name: str | None = None
     ) -> tuple[Tensor, ...]:
+        """The parts of `x` along `axis`, one for each of `sizes`."""
         return self.apply("split", x, sizes, axis, name=name)
 
     def assume(self, constraint: str) -> None:

@@ -87,6 +87,7 @@ def make_app(only: Iterable[str] = ()) -> typer.Typer:
 
 
 def main() -> None:
+    """Run the command line. An `Error` becomes one message on stderr and its exit code."""
     # A run makes many small objects that live to its end, and next to no cycles.
     gc.set_threshold(1_000_000, 100, 100)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

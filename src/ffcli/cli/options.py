@@ -36,6 +36,7 @@ def pairs(items: list[str] | None, flag: str) -> dict[str, str]:
 
 
 def check_standard_input(source: Source, flag: str, *files: str | None) -> None:
+    """Refuse a command line in which the model and one of `files`, or two of those, are both `-`."""
     if [source.model, *files].count("-") > 1:
         raise typer.BadParameter("only one file can be standard input", param_hint=flag)
 

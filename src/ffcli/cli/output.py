@@ -32,6 +32,8 @@ _SYNONYMS = {"gv": "dot", "htm": "html"}
 
 
 class Form(StrEnum):
+    """The values of `--format`."""
+
     TABLE = "table"
     JSON = "json"
 
@@ -83,6 +85,7 @@ def check_extension(path: Path | None, kind: str) -> None:
 
 
 def write(result: str | bytes, path: Path | None) -> None:
+    """Write a result to a file, which is replaced whole or not at all, or with no path to standard output."""
     # The escape for a lone surrogate is also the one that JSON has for it.
     data = result if isinstance(result, bytes) else result.encode("utf-8", "backslashreplace")
     try:

@@ -16,6 +16,8 @@ from ffcli.formats.structure import load_structure
 
 
 class Method(StrEnum):
+    """The values of `--method`."""
+
     EXACT = "exact"
     SOURCES_FIRST = "sources-first"
     SYNCHRONIZE = "synchronize"
@@ -23,6 +25,8 @@ class Method(StrEnum):
 
 
 class Side(StrEnum):
+    """Which way a binary tree leans."""
+
     LEFT = "left"
     RIGHT = "right"
 

@@ -16,6 +16,8 @@ from ffcli.ir.graph import Graph
 
 
 class Backend(StrEnum):
+    """The values of `--backend`."""
+
     NUMPY = "numpy"
     TORCH = "torch"
 

@@ -13,11 +13,13 @@ from ffcli.ir.op import Op
 
 
 def describe_model(name: str) -> dict[str, Any]:
+    """A built-in's entry in `list-models`, with the defaults of its configuration."""
     module = built_in_models()[name].load()
     return {"name": name, "description": _description(module), "config": module.Config().model_dump(mode="json")}
 
 
 def describe_operator(kind: type[Op]) -> dict[str, Any]:
+    """An operator's entry in `list-ops`."""
     return {
         "name": kind.name,
         "description": _description(kind),

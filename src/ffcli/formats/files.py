@@ -36,6 +36,7 @@ def label(name: Name) -> str:
 
 
 def read_file(name: Name) -> bytes:
+    """All the bytes of a file or of standard input, within the limits of their format."""
     try:
         if name == "-":
             if sys.stdin is None:
@@ -48,6 +49,7 @@ def read_file(name: Name) -> bytes:
 
 
 def read_stream(stream: BinaryIO) -> bytes:
+    """The same for an open stream, which is read no further than the limit."""
     head = stream.read(_HEAD)
     if len(head) < _HEAD:
         return head

@@ -26,6 +26,7 @@ from ffcli.text import quote
 
 
 def read_graph(document: dict[str, Any]) -> Graph:
+    """The graph of a parsed graph file, with every shape inferred and any stated one checked."""
     check_version(document, VERSION)
     file = GraphFile.parse(document)
     if len(file.nodes) > MAX_NODES // 16:  # no operator has that many weights

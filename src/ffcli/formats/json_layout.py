@@ -11,6 +11,7 @@ class Verbatim(str):
 
 
 def one_line(value: object) -> str:
+    """A value as JSON on one line, with text that is not ASCII left as it is."""
     return _ENCODER.encode(value)
 
 

@@ -19,6 +19,7 @@ class _RepeatedKey(Exception):
 
 
 def parse_json(data: bytes) -> Any:
+    """The value of a JSON text in any Unicode encoding. Unlike `json.loads`, it refuses a repeated key."""
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:

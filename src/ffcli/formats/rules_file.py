@@ -64,8 +64,10 @@ def _rule(fields: Any, index: int, origin: str) -> Rule:
 
 
 def rules_to_json(entries: Iterable[Entry]) -> str:
+    """The catalogue of rules, as `list-rules` prints it."""
     return layout_json({"rules": [entry._asdict() for entry in entries]})
 
 
 def sites_to_json(sites: Iterable[Site]) -> str:
+    """The places where rules match, as JSON."""
     return layout_json({"matches": [site._asdict() for site in sites]})

@@ -58,10 +58,12 @@ class Source:
 
     @property
     def label(self) -> str:
+        """What messages call the model."""
         return label(self.model)
 
     @property
     def is_built_in(self) -> bool:
+        """Whether the name is a built-in's, which wins over a file of that name."""
         return self.content is None and self.model in built_in_models()
 
     @cached_property
@@ -104,6 +106,7 @@ class Source:
         return parse_json(self.data[:])
 
     def load(self) -> Graph:
+        """The graph, with `dims` and `values` bound. Errors name the model."""
         with within(self.label), keeping_going() if self.keep_going else nullcontext():
             check_input_shapes(self.input_shapes, self)
             graph = bind(self.read(self.settings, self.input_shapes), self.dims, self.values)
@@ -157,6 +160,7 @@ class Source:
 
 
 def check_input_shapes(input_shapes: Mapping[str, Shape], *sources: Source) -> None:
+    """Refuse `--input-shape` where none of the models is an ONNX file."""
     if input_shapes and all(source.syntax != "onnx" for source in sources):
         raise Error("--input-shape is for ONNX files", hint="use --dim or --set for other models")
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def numpy_json(verdict: Verdict) -> str:
+    """The result of a check in NumPy."""
     own = {
         "runs": [{"dims": dict(run.dims), "scale": run.draw.scale} for run in verdict.runs],
         "weights": {
@@ -27,6 +28,7 @@ def numpy_json(verdict: Verdict) -> str:
 
 
 def torch_json(verdict: TorchVerdict) -> str:
+    """The result of a check in PyTorch's processes, with its collectives and gradients."""
     own = {
         "processes": mesh_size(verdict.graph.mesh),
         "transport": verdict.transport,

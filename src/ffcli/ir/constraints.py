@@ -38,6 +38,7 @@ class Constraint(NamedTuple):
 
     @property
     def symbols(self) -> frozenset[str]:
+        """The names of the symbols on either side."""
         return dim.symbols((self.left, self.right))
 
     @property
@@ -56,6 +57,7 @@ class Constraint(NamedTuple):
         return dim.equal(self.left, self.right)
 
     def substitute(self, values: Mapping[str, Dim]) -> Constraint:
+        """The comparison with some symbols replaced."""
         return Constraint(dim.substitute(self.left, values), self.relation, dim.substitute(self.right, values))
 
 
@@ -70,6 +72,7 @@ class AnyOf:
 
     @property
     def symbols(self) -> frozenset[str]:
+        """The names of the symbols in any of the options."""
         return frozenset().union(*(option.symbols for option in self.options))
 
     @property
@@ -81,6 +84,7 @@ class AnyOf:
         return None if None in verdicts else False
 
     def substitute(self, values: Mapping[str, Dim]) -> AnyOf:
+        """The condition with some symbols replaced."""
         return AnyOf(tuple(option.substitute(values) for option in self.options))
 
 

@@ -50,10 +50,12 @@ class Expr:
 
     @cached_property
     def symbols(self) -> frozenset[str]:
+        """The names of its symbols."""
         return frozenset().union(*(atom.symbols for monomial, _ in self.terms for atom in monomial))
 
     @cached_property
     def text(self) -> str:
+        """The formula in Python's syntax, as files have it."""
         return _spell(self)
 
     def __repr__(self) -> str:
@@ -98,6 +100,7 @@ class Expr:
 
 
 def symbol(name: str) -> Expr:
+    """The size with this name. Like every size, it is taken not to be negative."""
     return _expression((((_atom("symbol", (), name),), 1),))
 
 
@@ -118,6 +121,7 @@ def terms(dim: Dim) -> Terms:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    """The product of some sizes, which is 1 for none."""
     total: Dim = 1
     for dim in dims:
         total = total * dim
@@ -125,14 +129,17 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:
+    """`a / b` rounded up, for a positive `b`."""
     return (a + b - 1) // b
 
 
 def minimum(*dims: Dim) -> Dim:
+    """The least of some sizes, without those that can be shown never to be it."""
     return _extreme("min", dims)
 
 
 def maximum(*dims: Dim) -> Dim:
+    """The greatest of some sizes, without those that can be shown never to be it."""
     return _extreme("max", dims)
 
 
@@ -430,6 +437,7 @@ def _operand(dim: Dim) -> str:
 
 
 def spell_remainder(a: Dim, b: Dim) -> str:
+    """`a % b` as text, with the brackets that it needs."""
     return f"{_operand(a)} % {_operand(b)}"
 
 

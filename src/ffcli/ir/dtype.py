@@ -52,10 +52,12 @@ def to_dtype(name: object) -> str:
 
 
 def is_float(dtype: str | None) -> bool:
+    """Whether a type is a real floating-point one. False for an unknown type."""
     return dtype is not None and "float" in dtype
 
 
 def is_integer(dtype: str | None) -> bool:
+    """Whether a type is a signed or unsigned integer. False for an unknown type."""
     return dtype is not None and "int" in dtype
 
 
@@ -68,6 +70,7 @@ def byte_count(elements: Dim, dtype: str) -> Dim:
 
 @lru_cache
 def numpy_dtype(dtype: str) -> Any:
+    """NumPy's type of that name, or ml_dtypes'. Text and containers are objects."""
     if BITS[dtype] is None:
         return np.dtype(object)
     if hasattr(np, dtype):

@@ -36,6 +36,7 @@ def words(rank: int, whole: Collection[int] = ()) -> list[str]:
 
 
 def spec(operands: Sequence[Sequence[str]], outputs: Sequence[Sequence[str]]) -> str:
+    """The text of `Factors`, from a list of words for each operand and each output."""
     return " -> ".join(", ".join(map(" ".join, side)) for side in (operands, outputs))
 
 

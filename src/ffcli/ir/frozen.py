@@ -14,6 +14,8 @@ MAX_DEPTH = 200
 
 
 class FrozenMap(Mapping[str, Any]):
+    """An immutable, hashable dictionary. The lists in it become tuples, and the dictionaries frozen maps."""
+
     def __init__(self, items: Mapping[str, Any] | None = None, depth: int = 0) -> None:
         self._items = {key: freeze(value, depth + 1) for key, value in (items or {}).items()}
 
@@ -61,6 +63,7 @@ def freeze(value: Any, depth: int = 0) -> Any:
 
 
 def thaw(value: Any) -> Any:
+    """The inverse of `freeze`: plain lists and dictionaries, as JSON has them."""
     if isinstance(value, FrozenMap):
         return {key: thaw(item) for key, item in value.items()}
     return list(map(thaw, value)) if isinstance(value, tuple) else value

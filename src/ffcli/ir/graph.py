@@ -24,6 +24,8 @@ MAX_DEVICES = 1 << 20
 
 
 class MeshAxis(NamedTuple):
+    """One dimension of the grid of devices, such as `data` or `tensor`."""
+
     name: str
     size: int
 
@@ -32,6 +34,7 @@ Mesh = tuple[MeshAxis, ...]
 
 
 def mesh_size(mesh: Mesh) -> int:
+    """The number of devices in a mesh. No mesh is one device."""
     return math.prod(axis.size for axis in mesh)
 
 
@@ -98,6 +101,7 @@ class Graph:
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
+        """Every tensor, by name."""
         return {tensor.name: tensor for node in self.nodes for tensor in node.outputs}
 
     @cached_property

@@ -20,10 +20,13 @@ class Initializer(Record):
     type: str
 
     def draw(self, random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        """Values for a weight of this shape."""
         raise NotImplementedError
 
 
 class Zero(Initializer):
+    """All zeros."""
+
     type: Literal["zero"] = "zero"
 
     def draw(self, random: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -31,6 +34,8 @@ class Zero(Initializer):
 
 
 class Constant(Initializer):
+    """One number in every element."""
+
     type: Literal["constant"] = "constant"
     value: Scalar
     #: The type that the value is given in, where that is not the weight's.
@@ -41,6 +46,8 @@ class Constant(Initializer):
 
 
 class Uniform(Initializer):
+    """Uniform from `low` to `high`."""
+
     type: Literal["uniform"] = "uniform"
     low: Finite = 0.0
     high: Finite = 1.0
@@ -57,6 +64,8 @@ class Uniform(Initializer):
 
 
 class Normal(Initializer):
+    """Normal, with this mean and standard deviation."""
+
     type: Literal["normal"] = "normal"
     mean: Finite = 0.0
     std: NonNegative = 1.0
@@ -67,6 +76,8 @@ class Normal(Initializer):
 
 
 class TruncatedNormal(Initializer):
+    """Normal, but only from `low` to `high`, as PyTorch's `trunc_normal_`."""
+
     type: Literal["truncated_normal"] = "truncated_normal"
     mean: Finite = 0.0
     std: NonNegative = 1.0
@@ -104,10 +115,14 @@ class _Scaled(Initializer):
 
 
 class GlorotUniform(_Scaled):
+    """PyTorch's `xavier_uniform_`."""
+
     type: Literal["glorot_uniform"] = "glorot_uniform"
 
 
 class GlorotNormal(_Scaled):
+    """PyTorch's `xavier_normal_`."""
+
     type: Literal["glorot_normal"] = "glorot_normal"
 
 
@@ -125,10 +140,14 @@ class _Kaiming(_Scaled):
 
 
 class KaimingUniform(_Kaiming):
+    """PyTorch's `kaiming_uniform_`."""
+
     type: Literal["kaiming_uniform"] = "kaiming_uniform"
 
 
 class KaimingNormal(_Kaiming):
+    """PyTorch's `kaiming_normal_`."""
+
     type: Literal["kaiming_normal"] = "kaiming_normal"
 
 

@@ -13,6 +13,7 @@ class Names:
         self._suffixes: dict[str, int] = {}
 
     def reserve(self, names: Iterable[str]) -> None:
+        """Keep new names away from these."""
         self._reserved.update(names)
 
     def unused(self, stem: str) -> str:
@@ -36,4 +37,5 @@ class Names:
 
 
 def common_prefix(paths: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    """The parts that all the paths start with."""
     return tuple(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))

@@ -77,6 +77,7 @@ class Op(Record):
 
     @property
     def output_count(self) -> int:
+        """How many tensors a node of this operator makes."""
         return 1
 
     @property
@@ -90,6 +91,7 @@ class Op(Record):
         return vars(self).get("activation")
 
     def weight_names(self) -> Sequence[str]:
+        """The weights that follow its other operands, such as `weight` and `bias`."""
         return ()
 
     if TYPE_CHECKING:
@@ -150,11 +152,13 @@ class Op(Record):
         return inputs[: len(self.operands) + len(self.weight_names())] if self.folded_inputs else inputs
 
     def operand_name(self, index: int) -> str:
+        """What messages call one of its operands."""
         names = (*self.operands, *self.optional, *self.weight_names())
         return names[index] if index < len(names) and not self.variadic else f"input {index}"
 
     @classmethod
     def parse_attributes(cls, attrs: object) -> Self:
+        """The operator with these attributes, checked."""
         for key in attrs if isinstance(attrs, dict) else ():
             if key in _FROM_THE_INPUT and key not in cls.model_fields:
                 raise Error(f"unknown attribute {quote(key)}", hint="leave it out: it follows from the input's shape")
@@ -173,10 +177,12 @@ def find_operator(name: str) -> type[Op]:
 
 
 def make_op(name: str, attrs: Mapping[str, Any] | None = None) -> Op:
+    """The operator of that name with those attributes, as a graph file would give it."""
     return find_operator(name).parse_attributes(attrs or {})
 
 
 def same_dtype(*dtypes: str) -> str:
+    """The one type that some operands have. An `Error` if they differ."""
     for dtype in dtypes:
         if dtype != dtypes[0]:
             raise Error(f"operands have different types, {dtypes[0]} and {dtype}", hint="cast one of them")
@@ -184,6 +190,7 @@ def same_dtype(*dtypes: str) -> str:
 
 
 def need_rank(shape: Shape, least: int, what: str = "the input") -> None:
+    """Refuse a shape with too few dimensions."""
     if len(shape) < least:
         raise Error(f"{what} must have at least {counted(least, 'dimension')}, but has {len(shape)}")
 

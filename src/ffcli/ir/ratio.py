@@ -31,9 +31,11 @@ class Ratio:
         return isinstance(self.denominator, int) and self.denominator.bit_count() == 1
 
     def floor(self) -> Dim:
+        """The quotient, rounded down."""
         return self.numerator // self.denominator
 
     def ceil(self) -> Dim:
+        """The quotient, rounded up."""
         return -(-self.numerator // self.denominator)
 
 
@@ -41,6 +43,7 @@ Real: TypeAlias = "int | float | Expr | Ratio"
 
 
 def to_ratio(x: Real) -> Ratio | None:
+    """A number or a size as a ratio. None for a float that is no small binary fraction."""
     if isinstance(x, float):
         small = abs(x) < 2**31 and (x * MAX_DENOMINATOR).is_integer()
         return Ratio(*x.as_integer_ratio()) if small else None
@@ -48,6 +51,7 @@ def to_ratio(x: Real) -> Ratio | None:
 
 
 def add(x: Real, y: Real) -> Real | None:
+    """`x + y`, or None if rounding could change it."""
     a, b = to_ratio(x), to_ratio(y)
     if a is None or b is None or not ((a.is_exact and b.is_exact) or 1 in (a.denominator, b.denominator)):
         return None
@@ -55,10 +59,12 @@ def add(x: Real, y: Real) -> Real | None:
 
 
 def negate(x: Real) -> Real:
+    """`-x`, which never rounds."""
     return Ratio(-x.numerator, x.denominator) if isinstance(x, Ratio) else -x
 
 
 def multiply(x: Real, y: Real) -> Real | None:
+    """`x * y`, or None if rounding could change it."""
     a, b = to_ratio(x), to_ratio(y)
     if a is None or b is None:
         scale, size = (x, y) if a is None else (y, x)
@@ -71,6 +77,7 @@ def multiply(x: Real, y: Real) -> Real | None:
 
 
 def divide(x: Real, y: Real) -> Real | None:
+    """`x / y`, or None if rounding could change it or `y` may not be positive."""
     a, b = to_ratio(x), to_ratio(y)
     if a is None or b is None or not (a.is_exact and b.is_exact) or b.numerator == 0 or not at_most(0, b.numerator):
         return None

@@ -31,6 +31,7 @@ class Region(NamedTuple):
 
     @classmethod
     def whole(cls, shape: tuple[int, ...], dtype: str) -> Region:
+        """All of a tensor of this shape."""
         return cls(shape, (0,) * len(shape), shape, dtype)
 
     @property
@@ -60,10 +61,12 @@ class LocalShards(NamedTuple):
 
     @classmethod
     def whole(cls, operands: Sequence[TensorType], outputs: Sequence[TensorType]) -> LocalShards:
+        """What a single device has: every operand and output whole."""
         return cls([Region.of(tensor) for tensor in operands], [Region.of(tensor) for tensor in outputs])
 
     @property
     def output(self) -> Region:
+        """The region of the first output."""
         return self.outputs[0]
 
     def kept(self, rate: float, region: Region) -> Array:

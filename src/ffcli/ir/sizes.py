@@ -112,9 +112,11 @@ class Sizes:
         return True
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
+        """The lesser of two sizes, simplified by what has been observed."""
         return a if self.at_most(a, b) else b if self.at_most(b, a) else dim.minimum(a, b)
 
     def maximum(self, a: Dim, b: Dim) -> Dim:
+        """The greater of two sizes, simplified by what has been observed."""
         return a if self.at_most(b, a) else b if self.at_most(a, b) else dim.maximum(a, b)
 
     def reserve(self, names: Iterable[str]) -> None:

@@ -52,6 +52,7 @@ class Solutions(NamedTuple):
     period: int
 
     def has(self, value: int) -> bool:
+        """Whether a value of the symbol is a solution."""
         start = len(self.holds) - self.period
         return self.holds[value if value < start else start + (value - start) % self.period]
 

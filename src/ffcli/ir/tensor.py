@@ -60,6 +60,7 @@ class Layout(NamedTuple):
         return roles | dict.fromkeys(self.sum, "sum") | dict.fromkeys(self.copy, "copy")
 
     def axes(self, role: Role) -> tuple[str, ...]:
+        """The mesh axes that shard one dimension, or that hold partial sums or copies."""
         return self.sum if role == "sum" else self.copy if role == "copy" else self.shard[role]
 
     def local_shape(self, shape: Sequence[int], sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -81,19 +82,24 @@ class Parallel(NamedTuple):
 
     @property
     def pieces(self) -> int:
+        """The product of all the degrees: how many devices the tensor is on."""
         return math.prod(self.shard) * self.sum * self.copy
 
     @property
     def roles(self) -> tuple[Role, ...]:
+        """Each dimension's index, and then `"sum"` and `"copy"`."""
         return (*range(len(self.shard)), "sum", "copy")
 
     def degree(self, role: Role) -> int:
+        """The number of slices of one dimension, of partial sums, or of copies."""
         return self.sum if role == "sum" else self.copy if role == "copy" else self.shard[role]
 
     def axes(self, role: Role) -> tuple[str, ...]:
+        """The mesh axes behind one degree. There are none without a mesh."""
         return self.layout.axes(role) if self.layout else ()
 
     def role_on(self, mesh_axis: str) -> Role | None:
+        """How the tensor differs along a mesh axis, or None if it is only on that axis's first device."""
         return next((role for role in self.roles if mesh_axis in self.axes(role)), None)
 
     def phrase(self, role: Role) -> str:
@@ -169,6 +175,7 @@ class Tensor:
 
     @property
     def dtype(self) -> str:
+        """The data type. An `Error` if it is unknown; `type.dtype` is then None."""
         if self.type.dtype is None:
             raise Error(f"the data type of {quote(self.name)} is unknown")
         return self.type.dtype
@@ -180,6 +187,7 @@ OMITTED = TensorType(None, None)
 
 
 def spell_shape(shape: Shape | None) -> str:
+    """A shape as messages show it, such as `[batch, 256]`."""
     return "unknown" if shape is None else f"[{', '.join(map(str, shape))}]"
 
 
@@ -197,6 +205,7 @@ def axis_index(axis: int, rank: int) -> int:
 
 
 def axis_indices(axes: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    """Several axes counted from the front. An `Error` if two are the same."""
     indices = tuple(axis_index(axis, rank) for axis in axes)
     if len(set(indices)) < len(indices):
         raise Error(f"axes {list(axes)} name one axis twice")
@@ -204,5 +213,6 @@ def axis_indices(axes: tuple[int, ...], rank: int) -> tuple[int, ...]:
 
 
 def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
+    """The shape with another size along one axis."""
     axis = axis_index(axis, len(shape))
     return (*shape[:axis], size, *shape[axis + 1 :])

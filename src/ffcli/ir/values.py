@@ -36,6 +36,7 @@ def is_small(tensor: TensorType) -> bool:
 
 
 def is_symbolic(value: Sequence[Element]) -> bool:
+    """Whether any element is a formula, or is unknown."""
     return not _PLAIN.issuperset(map(type, value))
 
 
@@ -53,6 +54,7 @@ def to_array(tensor: TensorType, *, symbolic: bool = False) -> Array:
 
 
 def to_value(array: Array, dtype: str | None) -> tuple[Element, ...]:
+    """The inverse of `to_array`: an array's elements in row-major order, rounded to `dtype`."""
     array = np.asarray(array)
     elements = array.ravel().tolist()
     if array.dtype != object or not is_symbolic(elements):

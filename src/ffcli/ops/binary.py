@@ -20,15 +20,21 @@ from ffcli.ops.pointwise import Pointwise, row
 
 
 class Binary(Pointwise):
+    """The base of the elementwise operators on two tensors, which broadcast."""
+
     operands = ("left", "right")
 
 
 class Comparison(Binary):
+    """The base of those that give truth values."""
+
     predicate = True
     saves = "nothing"
 
 
 class Bitwise(Binary):
+    """The base of those on the bits of integers."""
+
     saves = "nothing"
 
     def infer_dtype(self, *dtypes: str) -> str:

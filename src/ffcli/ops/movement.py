@@ -23,6 +23,8 @@ Offsets = Annotated[tuple[Offset, ...], ONE_OR_MORE]
 
 
 class Movement(Op):
+    """The base of the operators that move elements, and compute nothing."""
+
     family = "movement"
     saves = "nothing"
 

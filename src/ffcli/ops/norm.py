@@ -277,5 +277,6 @@ class LogSoftmax(Softmax):
 
 
 def softmax(x: Array, axis: int = -1) -> Array:
+    """Softmax in NumPy, with the maximum taken off first so that it cannot overflow."""
     powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return powers / powers.sum(axis, keepdims=True)

@@ -38,15 +38,18 @@ def on_numbers(rule: Rule) -> dict[str, Any]:
 
 
 def at_most(sizes: Sizes, a: Dim, b: Dim) -> Dim:
+    """`a <= b`."""
     verdict = sizes.at_most(a, b)
     return dim.minimum(1, dim.maximum(0, b - a + 1)) if verdict is None else verdict
 
 
 def less(sizes: Sizes, a: Dim, b: Dim) -> Dim:
+    """`a < b`."""
     return at_most(sizes, a + 1, b)
 
 
 def equal(sizes: Sizes, a: Dim, b: Dim) -> Dim:
+    """`a == b`."""
     verdict = dim.equal(a, b)
     return dim.minimum(+at_most(sizes, a, b), +at_most(sizes, b, a)) if verdict is None else verdict
 
@@ -57,10 +60,12 @@ def truth(sizes: Sizes, x: Dim) -> Dim:
 
 
 def choose(condition: Dim, left: Dim, right: Dim) -> Dim:
+    """`left if condition else right`."""
     return right + condition * (left - right)
 
 
 def sign(sizes: Sizes, x: Dim) -> Dim:
+    """-1, 0 or 1."""
     return sizes.minimum(1, sizes.maximum(-1, x))
 
 
@@ -78,6 +83,7 @@ def divide(sizes: Sizes, a: Dim, b: Dim) -> Dim | None:
 
 
 def remainder(sizes: Sizes, a: Dim, b: Dim) -> Dim | None:
+    """`a % b`, with the sign of the divisor as in Python."""
     if b == 0:
         return None
     if isinstance(b, Expr) and sizes.at_most(0, b):  # the prover has bounds only for a constant divisor
@@ -87,8 +93,10 @@ def remainder(sizes: Sizes, a: Dim, b: Dim) -> Dim | None:
 
 
 def truncate(sizes: Sizes, x: Expr | Ratio) -> Dim | None:
+    """A cast to an integer type, which rounds towards zero."""
     return divide(sizes, x.numerator, x.denominator) if isinstance(x, Ratio) else x
 
 
 def power(sizes: Sizes, base: Dim, exponent: Dim | float) -> Dim | None:
+    """A small whole power, as a product."""
     return dim.product([base] * int(exponent)) if exponent in (0, 1, 2, 3, 4) else None

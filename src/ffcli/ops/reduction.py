@@ -18,6 +18,8 @@ from ffcli.lazy import Array, np
 
 
 class Reduce(Op):
+    """The base of the operators that take axes away."""
+
     family = "reduction"
     folded_inputs = 1
 

@@ -16,6 +16,8 @@ from ffcli.lazy import Array
 
 
 class Reshaping(Op):
+    """The base of the operators that keep the elements in their order, under another shape."""
+
     family = "movement"
     folded_inputs = 1
     saves = "nothing"

@@ -19,6 +19,8 @@ from ffcli.ops.constant import Constant
 
 
 class Source(Op):
+    """The base of the operators that have no operands."""
+
     family = "source"
     operands = ()
     saves = "nothing"

@@ -25,6 +25,8 @@ from ffcli.ops.pointwise import Pointwise, row
 
 
 class WithScalar(Pointwise):
+    """The base of the elementwise operators whose second operand is an attribute."""
+
     rounds = True
 
     value: Scalar

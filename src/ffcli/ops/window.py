@@ -128,12 +128,14 @@ class Windowed(Op):
 
 
 def per_axis(name: str, values: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    """An attribute with an entry for each spatial dimension. A single one stands for all."""
     if len(values) not in (1, rank):
         raise Error(f"{name} has {len(values)} entries, but the input has {rank} dimensions after batch and channels")
     return values * rank if len(values) == 1 else values
 
 
 def pad_space(x: Array, widths: list[tuple[int, int]], fill: float) -> Array:
+    """An array or a PyTorch tensor, padded along the dimensions after the batch and the channels."""
     if not any(map(any, widths)):
         return x
     if isinstance(x, np.ndarray):

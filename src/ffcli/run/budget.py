@@ -86,6 +86,7 @@ def memory_bytes() -> int:
 
 
 def elements(tensor: TensorType) -> int:
+    """A tensor's number of elements. A size that depends on data counts as 1."""
     return _known(tensor.shape or ())
 
 

@@ -88,6 +88,7 @@ def compare(name: str, found: Array, expected: Array, allowed: float, slack: Arr
 
 
 def worst(comparisons: Iterable[Comparison]) -> Comparison:
+    """The comparison that is furthest off. One that differs comes before any that agrees."""
     return max(comparisons, key=lambda found: (found.difference is not None, found.error or 0))
 
 

@@ -38,6 +38,8 @@ class Misplaced(Exception):
 
 
 class Assembled(NamedTuple):
+    """A whole tensor, put together from its pieces."""
+
     array: Array
     #: The sum of the sizes of each element's partial sums, which bounds the error of adding them.
     magnitude: Array
@@ -76,6 +78,7 @@ def scatter(array: Array, tensor: TensorType, mesh: Mesh, random: np.random.Gene
 
 
 def fetch(pieces: Pieces, place: Place, what: str) -> Array:
+    """The piece at a place. Raises `Misplaced` if there is none."""
     if place not in pieces:
         raise Misplaced(f"there is no piece of {what} at {list(place)}")
     return pieces[place]
@@ -122,6 +125,7 @@ def _total(noise: Array, like: Array) -> Array:
 
 
 def is_in_pieces(graph: Graph, node: Node) -> bool:
+    """Whether any of a node's operands or outputs is on more than one device."""
     return any(t.parallel for t in (*graph.operand_types(node), *(tensor.type for tensor in node.outputs)))
 
 

@@ -9,6 +9,8 @@ from ffcli.ir.graph import Graph, Node
 
 
 class Scheduled(NamedTuple):
+    """A node's turn in a run."""
+
     node: Node
     #: The tensors that nothing needs once this node has run.
     freed: tuple[str, ...]

@@ -57,6 +57,7 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
+        """Whether all the numbers agree."""
         return self.failure is None
 
     def check(self) -> None:

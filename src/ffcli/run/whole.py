@@ -161,10 +161,12 @@ def compute(op: Op, at: LocalShards, operands: Sequence[Array]) -> list[Array]:
 
 
 def working_dtype(dtype: str) -> Any:
+    """The NumPy type that runs compute a tensor of this type in."""
     return numpy_dtype("float64" if is_float(dtype) else "complex128" if dtype == "complex64" else dtype)
 
 
 def widened(array: Array, dtype: str | None) -> Array:
+    """An array in the type that runs compute in."""
     return np.asarray(array).astype(working_dtype(dtype), copy=False) if dtype and BITS[dtype] else array
 
 
@@ -174,5 +176,6 @@ def rounded(array: Array, dtype: str | None) -> Array:
 
 
 def narrowed(array: Array, dtype: str | None) -> Array:
+    """An array in its tensor's own type."""
     with np.errstate(all="ignore"):
         return array.astype(numpy_dtype(dtype)) if dtype and (is_float(dtype) or dtype == "complex64") else array

@@ -51,6 +51,7 @@ class Dag:
 
     @property
     def edges(self) -> tuple[tuple[Node, Node], ...]:
+        """Each edge, as its source and its target."""
         return self.named_edges(self.digraph.succ)
 
     def named_edges(self, succ: Iterable[Iterable[int]]) -> tuple[tuple[Node, Node], ...]:
@@ -58,6 +59,7 @@ class Dag:
         return tuple((self.order[u], self.order[v]) for u, targets in enumerate(succ) for v in targets)
 
     def cost_of(self) -> dict[Node, float]:
+        """Each node's cost."""
         return dict(zip(self.nodes, self.costs, strict=True))
 
     def __repr__(self) -> str:

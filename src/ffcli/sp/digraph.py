@@ -14,6 +14,7 @@ class Digraph(NamedTuple):
 
     @classmethod
     def of(cls, succ: Sequence[tuple[int, ...]]) -> Digraph:
+        """The graph with these successors for each node."""
         pred: list[list[int]] = [[] for _ in succ]
         for node, targets in enumerate(succ):
             for target in targets:
@@ -22,6 +23,7 @@ class Digraph(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of nodes."""
         return len(self.succ)
 
     def induced(self, part: Sequence[int]) -> Digraph:
@@ -53,6 +55,7 @@ class Digraph(NamedTuple):
         return layers
 
     def ancestors(self, node: int) -> set[int]:
+        """The nodes from which a path leads to this one."""
         found: set[int] = set()
         pending = [node]
         while pending:

@@ -13,6 +13,7 @@ Recursive: TypeAlias = Generator[Any, Any, R]
 
 
 def run(call: Recursive[R]) -> R:
+    """The result of a recursive generator, computed with a list for its stack."""
     stack: list[Recursive[Any]] = [call]
     value = None
     while stack:

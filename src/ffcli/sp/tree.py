@@ -28,6 +28,7 @@ class Composition(Generic[L]):
 
     @property
     def children(self) -> tuple[Tree[L], ...]:
+        """The subtrees, in order."""
         return self._children
 
     def _fingerprint(self, number: Callable[[object], int]) -> int:

@@ -20,6 +20,8 @@ VERSION = 2
 
 
 class NodeAnnex(Record):
+    """What V1 cannot say of one node."""
+
     #: The names of its outputs, and the indices of those whose shapes no rule can check.
     outputs: tuple[str, ...] = ()
     declared: tuple[Natural, ...] = ()
@@ -39,6 +41,8 @@ class NodeAnnex(Record):
 
 
 class Annex(Record):
+    """The value of the `ffcli` key."""
+
     version: Count = 1
     name: str = "model"
     outputs: tuple[str, ...] | None = None

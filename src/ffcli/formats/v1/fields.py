@@ -39,9 +39,11 @@ class Site(NamedTuple):
 
     @property
     def rank(self) -> int:
+        """The rank of the first operand."""
         return len(self.operands[0].dims)
 
     def axis(self, axis: int) -> int:
+        """An axis of the first operand, counted from the front as V1 wants."""
         need(self.rank)
         return axis_index(axis, self.rank)
 
@@ -60,6 +62,7 @@ def same(attr: str, codec: Codec = PLAIN, *, key: str = "") -> Field:
 
 
 def computed(attr: str, key: str, write: Callable[[Site], Any], read: Callable[[Any], Any] = PLAIN.read) -> Field:
+    """One attribute as one key, whose value may depend on the node's operands."""
     return Field((attr,), lambda site: {key: write(site)}, lambda value: {attr: member(value, key, read)})
 
 
@@ -79,10 +82,12 @@ def only_if(test: Callable[[Site], object], *attrs: str) -> Field:
 
 
 def axis(key: str) -> Field:
+    """The attribute `axis`, under V1's key for it."""
     return computed("axis", key, lambda site: write_axis(site.axis(site.op.axis)), read_axis)
 
 
 def axes(of: Callable[[Site], Sequence[int]]) -> Field:
+    """The attribute `axes`, which V1 lists in order and from the front."""
     return computed("axes", "axes", lambda site: list(map(write_axis, sorted(of(site)))), each(read_axis))
 
 

@@ -47,6 +47,7 @@ def without_kaiming_uniform(weight: Weight) -> Initializer:
 
 
 def write_initializer(weight: Weight) -> Json:
+    """A weight's `InitializerAttrs`. Raises `NotInV1` for one that FlexFlow lacks."""
     initializer = without_kaiming_uniform(weight)
     if isinstance(initializer, Constant):
         value = tagged("ConstantInitializerAttrs", value=_write_value(initializer, weight.dtype))

@@ -203,6 +203,7 @@ def _fits_32_bits(value: object) -> bool:
 
 
 def own_layer(op: Op, inputs: int) -> Layer:
+    """The `"type": "ffcli"` form of an operator that V1 cannot say."""
     return Layer(OWN, tagged("FfcliAttrs", op=op.name, attrs=op.attrs()), *_slots(None, op, inputs))
 
 

@@ -29,6 +29,8 @@ MAX_MADE_NAME = 200
 
 
 class NodeSlot(NamedTuple):
+    """One end of an edge: a node's number, and the name of one of its inputs or outputs."""
+
     node: int
     slot: str
 

@@ -32,15 +32,18 @@ class NotInV1(Exception):
 
 
 def need(condition: object) -> None:
+    """Give up on V1's own form of a node, unless a condition holds."""
     if not condition:
         raise NotInV1
 
 
 def tagged(struct_name: str, **fields: Any) -> Json:
+    """One of FlexFlow's structs, which names its type."""
     return {"__type": struct_name, **fields}
 
 
 def variant(struct_name: str, kind: str, value: Any) -> Json:
+    """One of FlexFlow's variants: which kind it is, and a value of that kind."""
     return tagged(struct_name, type=kind, value=value)
 
 
@@ -57,10 +60,12 @@ def member(value: Any, key: str, read: Callable[[Any], T]) -> T:
 
 
 def as_is(value: Any) -> Any:
+    """The reader and writer of a value that V1 spells as we do."""
     return value
 
 
 def integer(value: Any) -> int:
+    """Read an integer, which may be written as `256.0` or `"256"`."""
     if type(value) is int:
         return value
     if isinstance(value, float | str) and isinstance(number := to_dim(value), int):
@@ -69,6 +74,7 @@ def integer(value: Any) -> int:
 
 
 def word(value: Any) -> str:
+    """Read a string, without stray spaces."""
     if not isinstance(value, str):
         raise Error(f"expected a string, found {quote(value, 60)}")
     return value.strip()
@@ -92,6 +98,8 @@ def each(read: Callable[[Any], T]) -> Callable[[Any], list[T]]:
 
 
 def pair(first: Callable[[Any], Any], second: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, Any]]:
+    """The reader of a list of two."""
+
     def read_pair(value: Any) -> tuple[Any, Any]:
         if not isinstance(value, list) or len(value) != 2:
             raise Error(f"expected a list of two, found {quote(value, 60)}")
@@ -108,6 +116,7 @@ class Codec(NamedTuple):
 
 
 def optional(codec: Codec) -> Codec:
+    """The same codec for a value that may be null."""
     return Codec(lambda v: None if v is None else codec.write(v), lambda v: None if v is None else codec.read(v))
 
 
@@ -143,10 +152,12 @@ def _read_float(value: Any) -> float:
 
 
 def write_axis(axis: int) -> Json:
+    """An axis, as FlexFlow's `ff_dim_t`."""
     return tagged("ff_dim_t", value=axis)
 
 
 def read_axis(value: Any) -> int:
+    """The number in an `ff_dim_t`."""
     return member(value, "value", integer)
 
 
@@ -158,18 +169,22 @@ CREATE_GRAD = words({True: "YES", False: "NO"})
 
 
 def write_dims(shape: Any) -> Json | None:
+    """A shape as `TensorDims`, or null if it is unknown."""
     return None if shape is None else tagged("TensorDims", ff_ordered=list(shape))
 
 
 def read_dims(value: Any) -> tuple[int, ...]:
+    """The sizes in a `TensorDims`."""
     return tuple(member(value, "ff_ordered", each(integer)))
 
 
 def write_shape(tensor: TensorType) -> Json:
+    """A tensor's shape and type, as a `TensorShape`."""
     return tagged("TensorShape", data_type=optional(DATA_TYPE).write(tensor.dtype), dims=write_dims(tensor.shape))
 
 
 def write_parallel_shape(tensor: TensorType) -> Json:
+    """The same with its degrees, as a `ParallelTensorShape`."""
     degrees = tensor.degrees
     replicas = tagged(
         "ReplicaParallelDimSet",

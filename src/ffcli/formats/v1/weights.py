@@ -26,23 +26,24 @@ from ffcli.ops.source import Weight
 from ffcli.parallel.redistribution import chain, redistributed
 
 
-class Spread(NamedTuple):
+class ShardedShape(NamedTuple):
     """A tensor's shape and degrees, without its type and mesh axes."""
 
     shape: Shape | None
     degrees: Parallel
 
     @classmethod
-    def of(cls, tensor: TensorType) -> Spread:
+    def of(cls, tensor: TensorType) -> ShardedShape:
+        """Those of a tensor."""
         return cls(tensor.shape, tensor.degrees._replace(layout=None))
 
 
-class Stored(NamedTuple):
-    """A weight with the parallel operators that spread it, and the form in which FlexFlow wants the result."""
+class ShardedWeight(NamedTuple):
+    """A weight with the parallel operators that shard it, and the form in which FlexFlow wants the result."""
 
     weight: Weight
     nodes: list[Node]
-    wanted: Spread
+    wanted: ShardedShape
 
 
 def to_flexflow(graph: Graph, native: Collection[str]) -> tuple[Graph, set[str]]:
@@ -51,7 +52,9 @@ def to_flexflow(graph: Graph, native: Collection[str]) -> tuple[Graph, set[str]]
     while True:
         stored = _stored(graph, kept)
         uses = _departures(graph, kept)
-        stuck = {n.name for n, name, form in uses if name not in stored and form != Spread.of(graph.tensors[name].type)}
+        stuck = {
+            n.name for n, name, form in uses if name not in stored and form != ShardedShape.of(graph.tensors[name].type)
+        }
         if not stuck:
             break
         kept -= stuck  # which may leave a weight that they share with others stuck in turn
@@ -68,7 +71,7 @@ def to_flexflow(graph: Graph, native: Collection[str]) -> tuple[Graph, set[str]]
 def from_flexflow(graph: Graph, native: Collection[str], *, lists_outputs: bool) -> Graph:
     """Assemble the graph that a file states, with its weights in either form."""
     found = _stored(graph, native).items()
-    stored = {name: entry for name, entry in found if entry.wanted == Spread.of(graph.tensors[name].type)}
+    stored = {name: entry for name, entry in found if entry.wanted == ShardedShape.of(graph.tensors[name].type)}
     deferred = {node.name for entry in stored.values() for node in entry.nodes}
     assembler = Assembler(graph.mesh)
     assembler.names.reserve(node.name for node in graph.nodes)
@@ -84,27 +87,27 @@ def from_flexflow(graph: Graph, native: Collection[str], *, lists_outputs: bool)
     return assembler.finish(graph.name, graph.outputs if lists_outputs else None, graph.plan)
 
 
-def _departures(graph: Graph, native: Collection[str]) -> Iterator[tuple[Node, str, Spread]]:
+def _departures(graph: Graph, native: Collection[str]) -> Iterator[tuple[Node, str, ShardedShape]]:
     """Each use of a tensor that FlexFlow has a rule of its own for, and the form that the rule gives."""
     for node in graph.nodes:
         if not isinstance(node.op, LayerNorm | MultiHeadAttention) or node.name not in native:
             continue
         x = graph.tensors[node.inputs[0]].type
         if isinstance(node.op, MultiHeadAttention) and node.op.use_bias:
-            yield node, node.inputs[4], Spread((sum(node.op.head_sizes),), Parallel((1,), copy=x.degrees.pieces))
+            yield node, node.inputs[4], ShardedShape((sum(node.op.head_sizes),), Parallel((1,), copy=x.degrees.pieces))
         elif isinstance(node.op, LayerNorm) and x.shape is not None:
             with within(str(node)):
                 normalized = node.op.affine_axes(len(x.shape))
             rest = [axis for axis in range(len(x.shape)) if axis not in normalized]
             degrees = Parallel(tuple(x.degrees.shard[axis] for axis in rest), copy=x.degrees.copy)
             yield from (
-                (node, name, Spread(tuple(x.shape[axis] for axis in rest), degrees)) for name in node.inputs[1:]
+                (node, name, ShardedShape(tuple(x.shape[axis] for axis in rest), degrees)) for name in node.inputs[1:]
             )
 
 
-def _stored(graph: Graph, native: Collection[str]) -> dict[str, Stored]:
+def _stored(graph: Graph, native: Collection[str]) -> dict[str, ShardedWeight]:
     """The tensors whose form can be changed: weights that every use wants in the same form."""
-    wishes: dict[str, list[Spread]] = defaultdict(list)
+    wishes: dict[str, list[ShardedShape]] = defaultdict(list)
     for _, name, form in _departures(graph, native):
         wishes[name].append(form)
     uses = Counter(graph.outputs) + Counter(name for node in graph.nodes for name in node.inputs)
@@ -114,11 +117,11 @@ def _stored(graph: Graph, native: Collection[str]) -> dict[str, Stored]:
         while isinstance(op := nodes[-1].op, ParallelOp) and op.raises and [uses[x] for x in nodes[-1].inputs] == [1]:
             nodes.append(graph.producers[nodes[-1].inputs[0]])
         if isinstance(op, Weight) and not nodes[-1].inputs and len(set(forms)) == 1 and len(forms) == uses[name]:
-            found[name] = Stored(op, nodes[::-1], forms[0])
+            found[name] = ShardedWeight(op, nodes[::-1], forms[0])
     return found
 
 
-def _as_wanted(stored: Stored, names: Names) -> list[Node]:
+def _as_wanted(stored: ShardedWeight, names: Names) -> list[Node]:
     first, (shape, degrees) = stored.nodes[0], stored.wanted
     weight = stored.weight.model_copy(update={"shape": shape, "initializer": without_kaiming_uniform(stored.weight)})
     tensor = replace(first.outputs[0], type=TensorType(shape, weight.dtype))
@@ -131,7 +134,9 @@ def _as_wanted(stored: Stored, names: Names) -> list[Node]:
     return nodes
 
 
-def _add_weights(assembler: Assembler, node: Node, stored: Mapping[str, Stored], renamed: dict[str, str]) -> None:
+def _add_weights(
+    assembler: Assembler, node: Node, stored: Mapping[str, ShardedWeight], renamed: dict[str, str]
+) -> None:
     """Add the stored weights that a node reads, in the shapes and layouts that its own rule derives."""
     given = [None if name in stored else assembler.tensors[name].type for name in node.inputs]
     with within(str(node)):

@@ -34,6 +34,7 @@ CONTAINER_FIELDS = {f"{name}_type": name for name in CONTAINERS}
 
 
 def dtype_of(code: int) -> str:
+    """Our name for one of ONNX's codes for data types."""
     if not 0 < code < len(DTYPES):
         raise Error(f"unknown data type {code}", hint="a newer ffcli may know it")
     return str(DTYPES[code])
@@ -60,6 +61,7 @@ class Call:
 
     @property
     def kind(self) -> str:
+        """The type, after its domain where that is not ONNX's own."""
         return f"{self.domain}.{self.type}" if self.domain else self.type
 
     def __getitem__(self, name: str) -> Any:
@@ -69,6 +71,7 @@ class Call:
         return self.get(name)
 
     def get(self, name: str, default: Any = None) -> Any:
+        """An attribute, or its default."""
         value = self.attributes.get(name, default)
         return float(value["float"]) if type(value) is FrozenMap and "float" in value else value
 
@@ -77,20 +80,25 @@ class Call:
         return replace(self, attributes={**self.attributes, **attributes})
 
     def has(self, index: int) -> bool:
+        """Whether an optional operand is given."""
         return index < len(self.operands) and self.operands[index] is not OMITTED
 
     def operand(self, index: int) -> TensorType:
+        """An operand's type. An `Error` if the node has too few."""
         if index >= len(self.operands):
             raise Error(f"expected at least {index + 1} inputs, found {len(self.operands)}")
         return self.operands[index]
 
     def shape(self, index: int = 0) -> Shape:
+        """An operand's shape."""
         return known(self.operand(index).shape)
 
     def rank(self, index: int = 0) -> int:
+        """An operand's number of dimensions."""
         return len(self.shape(index))
 
     def dtype(self, index: int = 0) -> str | None:
+        """An operand's data type, or None if that is not known."""
         return self.operand(index).dtype
 
     def like(self, shape: Sequence[Dim] | None, index: int = 0) -> TensorType:
@@ -98,6 +106,7 @@ class Call:
         return TensorType(None if shape is None else tuple(shape), self.dtype(index))
 
     def axis(self, default: int = 0, index: int = 0) -> int:
+        """The attribute `axis`, counted from the front of an operand."""
         return axis_index(self.get("axis", default), self.rank(index))
 
     def elements(self, index: int, attribute: str = "") -> tuple[Any, ...]:
@@ -123,9 +132,11 @@ class Call:
         return elements
 
     def ints(self, index: int, attribute: str = "") -> tuple[int, ...]:
+        """An operand's elements, each an integer."""
         return integers(self.elements(index, attribute))
 
     def given(self, index: int, attribute: str) -> bool:
+        """Whether a setting is given, as an operand or as the attribute that older opsets have for it."""
         return attribute in self.attributes or self.has(index)
 
     def number(self, index: int, attribute: str = "", default: Any = None) -> Any:
@@ -142,16 +153,19 @@ class Call:
         return self.filled(self.elements(index, attribute))
 
     def filled(self, elements: Sequence[Element]) -> Shape:
+        """Elements as a shape, with a fresh symbol for each that is not known."""
         return tuple(size if isinstance(size, int | Expr) else self.sizes.fresh() for size in elements)
 
 
 def known(value: T | None) -> T:
+    """The value. Raises `Unknown` for None."""
     if value is None:
         raise Unknown
     return value
 
 
 def integers(elements: Sequence[Element]) -> tuple[int, ...]:
+    """The elements. Raises `Unknown` unless each is an integer."""
     if not all(isinstance(element, int) for element in elements):
         raise Unknown
     return tuple(elements)  # type: ignore[arg-type]

@@ -229,5 +229,6 @@ def _center_crop(n: Call) -> TensorType:
 
 
 def replaced(shape: Shape, axes: tuple[int, ...], sizes: Shape) -> Shape:
+    """The shape with other sizes along some axes."""
     new = dict(zip(axes, sizes, strict=True))
     return tuple(new.get(axis, size) for axis, size in enumerate(shape))

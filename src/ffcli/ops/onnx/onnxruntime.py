@@ -22,6 +22,7 @@ class Unsupported(CannotRun):
 
 
 def is_installed() -> bool:
+    """Whether onnxruntime can be imported."""
     try:
         import_module("onnxruntime")
     except ImportError:

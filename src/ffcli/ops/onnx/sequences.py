@@ -18,10 +18,12 @@ declare_operands("SequenceAt", "sequence indices")
 
 
 def sequence(contents: Contents | None) -> TensorType:
+    """The type of a sequence that holds these."""
     return TensorType(None, "sequence", contents=contents)
 
 
 def listed(items: Sequence[TensorType], dtype: str | None = None) -> Contents:
+    """What a sequence of just these items holds."""
     contents = Contents(None, dtype, 0)
     for item in items:
         contents = merged(contents, Contents(item.shape, item.dtype))
@@ -38,6 +40,7 @@ def merged(a: Contents, b: Contents) -> Contents:
 
 
 def any_item(n: Call, contents: Contents) -> TensorType:
+    """The type of an item whose position is not known. A size that varies among the items is a fresh symbol."""
     return TensorType(None if contents.shape is None else n.filled(contents.shape), contents.dtype)
 
 

@@ -21,6 +21,7 @@ _CPP_ERRORS = (TypeError, ValueError, RuntimeError, IndexError, OverflowError)
 
 
 def schema_of(domain: str, name: str, opset: int) -> Any:
+    """The onnx package's schema of an operator in an opset, or None if it has none."""
     from onnx import defs
 
     if not (domain + name).isascii():  # no schema has such a name, and not every text can be passed to C++
@@ -37,6 +38,7 @@ def may_multiply(n: Call) -> bool:
 
 
 def is_graph(value: object) -> bool:
+    """Whether an attribute is a subgraph."""
     return isinstance(value, FrozenMap) and "graph" in value
 
 

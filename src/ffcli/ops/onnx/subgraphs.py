@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class Result(NamedTuple):
+    """The types of a subgraph's outputs, and the multiply-accumulates of one pass through it."""
+
     outputs: Sequence[TensorType]
     macs: Dim | None
 

@@ -63,6 +63,7 @@ def _like_ours(n: Call) -> bool:
 
 
 def sweeps(n: Call, space: Shape, kernel: Any) -> list[Sweep]:
+    """How the node's window moves along each spatial dimension."""
     if len(space) != len(kernel):
         raise Error(f"the kernel has {len(kernel)} dimensions, but the input has {len(space)} after batch and channels")
     w = _window(n, kernel)

@@ -143,6 +143,7 @@ class SeededValues(Mapping[str, Array]):
 
 
 def generator(seed: int, name: str) -> np.random.Generator:
+    """Random numbers that depend on the seed and a name alone, and so not on the order of a graph's nodes."""
     digest = hashlib.sha256(f"{seed} {name}".encode(errors="backslashreplace")).digest()
     return np.random.default_rng(int.from_bytes(digest))
 

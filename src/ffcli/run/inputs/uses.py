@@ -46,6 +46,8 @@ class Kind(IntEnum):
 
 
 class Use(NamedTuple):
+    """What a tensor is read as. `size` goes with some kinds, as `Kind` says."""
+
     kind: Kind = Kind.PLAIN
     size: float = 0
     #: The numbers that it is compared with, which random values would seldom hit.

@@ -50,10 +50,13 @@ class Runnable(NamedTuple):
     random: Mapping[str, Random]
 
     def run(self, adjust: Callable[[Evaluation], Sequence[Array]] | None = None) -> Run:
+        """A new run of the model. See `Run` for `adjust`."""
         return Run(self.graph, self.values, self.random, adjust)
 
 
 class Outcome(NamedTuple):
+    """How each output of a model compares with the reference's."""
+
     outputs: tuple[Comparison, ...]
     #: The node at which rounding first tipped a tie, if the outputs agree but for that.
     tie: str | None = None
