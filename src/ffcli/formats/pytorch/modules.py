@@ -113,13 +113,12 @@ def _as_tuple(inputs: Any) -> tuple[Any, ...]:
 
 
 def _by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call to `forward`, by name and in the order in which they are given."""
+    """The arguments of a call to `forward`, by the names of its parameters, as `dynamic_shapes` has them."""
     signature = inspect.signature(module.forward)
     try:
-        signature.bind(*args, **kwargs)
+        return signature.bind(*args, **kwargs).arguments
     except TypeError as error:
         raise Error(f"the inputs do not fit forward{signature}: {error}") from None
-    return signature.bind_partial(*args).arguments | kwargs
 
 
 @contextmanager
