@@ -32,12 +32,14 @@ class Config(AttentionConfig):
 
 
 def project(b: GraphBuilder, x: Tensor, features: int, config: Config, *, activated: bool, name: str) -> Tensor:
+    """A linear layer with BERT's initializers."""
     initializers = {"weight": config.weight_initializer, "bias": "zero"}
     activation = config.hidden_act if activated else None
     return b.linear(x, features, activation=activation, initializers=initializers, name=name)
 
 
 def self_attention(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
+    """Attention, with its residual and layer norm."""
     with b.scope("self_attention"):
         y = b.multi_head_attention(
             [x, x, x],
@@ -53,6 +55,7 @@ def self_attention(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
 
 
 def feed_forward(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
+    """The MLP, with its residual and layer norm."""
     with b.scope("mlp"):
         y = project(b, x, config.dim_feedforward, config, activated=True, name="up")
         y = b.dropout(y, config.hidden_dropout_prob, name="up_dropout")
@@ -62,6 +65,7 @@ def feed_forward(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
 
 
 def build(config: Config) -> Graph:
+    """From embedded tokens to probabilities over the vocabulary."""
     b = GraphBuilder("bert")
     x = b.input([config.batch_size, config.sequence_length, config.hidden_size], name="input")
     for index in range(config.num_encoder_layers):

@@ -47,15 +47,18 @@ class Config(ModelConfig):
 
 
 def has_tower(feature_type: str) -> bool:
+    """Whether a feature is encoded before it joins the others."""
     return feature_type.startswith(("cell.", "drug."))
 
 
 def project(b: GraphBuilder, x: Tensor, features: int, *, name: str, activation: str | None = None) -> Tensor:
+    """A linear layer with no bias."""
     initializers = {"weight": "glorot_normal"}
     return b.linear(x, features, use_bias=False, activation=activation, initializers=initializers, name=name)
 
 
 def perceptron(b: GraphBuilder, x: Tensor, widths: Sequence[int], dropout: float) -> Tensor:
+    """Linear layers, each with ReLU and dropout."""
     for index, features in enumerate(widths):
         with b.scope(index):
             x = project(b, x, features, activation="relu", name="dense")
@@ -64,6 +67,7 @@ def perceptron(b: GraphBuilder, x: Tensor, widths: Sequence[int], dropout: float
 
 
 def build(config: Config) -> Graph:
+    """From the features to one number for each sample."""
     b = GraphBuilder("candle_uno")
     encoded = []
     for name, kind in sorted(config.input_features.items()):  # FlexFlow joins them in the order of their names

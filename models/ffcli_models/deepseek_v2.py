@@ -40,6 +40,7 @@ class Config(DeepseekConfig):
 
 
 def build(config: Config) -> Graph:
+    """A DeepSeek decoder with V2's router."""
     return build_deepseek("deepseek_v2", config, mlp_bias=config.mlp_bias)
 
 

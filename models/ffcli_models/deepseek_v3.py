@@ -29,6 +29,7 @@ class Config(DeepseekConfig):
 
 
 def build(config: Config) -> Graph:
+    """A DeepSeek decoder with V3's router."""
     return build_deepseek("deepseek_v3", config, interleaved=config.rope_interleave)
 
 

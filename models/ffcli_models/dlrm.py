@@ -27,6 +27,7 @@ class Config(ModelConfig):
 
 
 def perceptron(b: GraphBuilder, x: Tensor, widths: Sequence[int], seed: int) -> Tensor:
+    """Linear layers with ReLU. The first of `widths` is the input's."""
     for index, (before, after) in enumerate(pairwise(widths)):
         initializers = {
             "weight": {"type": "normal", "std": math.sqrt(2 / (before + after)), "seed": seed},
@@ -37,6 +38,7 @@ def perceptron(b: GraphBuilder, x: Tensor, widths: Sequence[int], seed: int) -> 
 
 
 def sparse_feature(b: GraphBuilder, rows: int, config: Config) -> Tensor:
+    """An input of indices, and the sum of their embeddings."""
     indices = b.input([config.batch_size, config.embedding_bag_size], "int64", name="indices")
     bound = math.sqrt(1 / rows)
     initializers = {"weight": {"type": "uniform", "low": -bound, "high": bound, "seed": config.seed}}
@@ -47,6 +49,7 @@ def sparse_feature(b: GraphBuilder, rows: int, config: Config) -> Tensor:
 
 
 def build(config: Config) -> Graph:
+    """From dense and sparse features to a prediction."""
     b = GraphBuilder("dlrm")
     x = b.input([config.batch_size, config.dense_arch_layer_sizes[0]], name="dense_input")
     with b.scope("dense_arch"):

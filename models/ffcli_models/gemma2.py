@@ -37,6 +37,7 @@ class Config(GemmaConfig):
 
 
 def build(config: Config) -> Graph:
+    """A Gemma decoder with capped attention scores."""
     rotation, attentions = config.rotation(), []
     for layer in range(config.num_hidden_layers):
         attention = Attention(

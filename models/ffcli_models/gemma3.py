@@ -28,6 +28,7 @@ class Config(GemmaConfig):
 
 
 def build(config: Config) -> Graph:
+    """A Gemma decoder whose blocks with a window have their own rotary frequencies."""
     local, distant = {"theta": config.rope_local_base_freq}, config.rotation()
     attentions = []
     for layer in range(config.num_hidden_layers):

@@ -44,6 +44,7 @@ class Config(TextConfig):
 
 
 def build(config: Config) -> Graph:
+    """From `input_ids` to what the head gives."""
     b = Builder("gpt2", config.initializer_range)
     b.assume(f"seq <= {config.n_positions}")
     tokens, table = embed_tokens(b, "wte", config.vocab_size, config.n_embd, config.dtype)
@@ -58,6 +59,7 @@ def build(config: Config) -> Graph:
 
 
 def block(b: Builder, x: Tensor, layer: int, config: Config) -> Tensor:
+    """Attention and an MLP, each after a layer norm and around a residual."""
     normed = b.layer_norm(x, eps=config.layer_norm_epsilon, name="ln_1")
     x = b.add(x, self_attention(b, normed, layer, config), name="attn_residual")
     normed = b.layer_norm(x, eps=config.layer_norm_epsilon, name="ln_2")
@@ -65,6 +67,7 @@ def block(b: Builder, x: Tensor, layer: int, config: Config) -> Tensor:
 
 
 def self_attention(b: Builder, x: Tensor, layer: int, config: Config) -> Tensor:
+    """Causal attention, with `c_attn` as three projections."""
     features = config.n_embd // config.n_head
     scale = None if config.scale_attn_weights else 1.0
     if config.scale_attn_by_inverse_layer_idx:
@@ -77,6 +80,7 @@ def self_attention(b: Builder, x: Tensor, layer: int, config: Config) -> Tensor:
 
 
 def feed_forward(b: Builder, x: Tensor, config: Config) -> Tensor:
+    """The MLP of a block."""
     with b.scope("mlp"):
         x = b.linear(x, config.n_inner or 4 * config.n_embd, name="c_fc")
         x = into_residual(b, activate(b, x, config.activation_function), config)

@@ -34,6 +34,7 @@ class Config(MixedWindowsConfig):
 
 
 def build(config: Config) -> Graph:
+    """A decoder whose blocks all have experts, and differ only in their window."""
     router = Router(
         experts=config.num_local_experts,
         chosen=config.num_experts_per_tok,

@@ -25,6 +25,7 @@ class Conv(NamedTuple):
 
 
 def branch(b: GraphBuilder, x: Tensor, name: str, *convs: Conv) -> Tensor:
+    """A chain of convolutions."""
     for index, (channels, kernel, stride, padded) in enumerate(convs):
         window = (kernel, kernel) if isinstance(kernel, int) else kernel
         padding = [size // 2 if padded and stride == 1 else 0 for size in window]
@@ -35,16 +36,19 @@ def branch(b: GraphBuilder, x: Tensor, name: str, *convs: Conv) -> Tensor:
 
 
 def pooled(b: GraphBuilder, x: Tensor, channels: int) -> Tensor:
+    """The branch that averages, and then mixes channels."""
     return branch(b, b.avg_pool(x, 3, stride=1, padding=1), "pooled", Conv(channels))
 
 
 def stem(b: GraphBuilder, x: Tensor) -> Tensor:
+    """From the image to a grid of 35 x 35."""
     x = branch(b, x, "first", Conv(32, 3, stride=2), Conv(32, 3, padded=False), Conv(64, 3))
     x = branch(b, b.max_pool(x, 3, stride=2), "second", Conv(80), Conv(192, 3, padded=False))
     return b.max_pool(x, 3, stride=2)
 
 
 def inception_a(b: GraphBuilder, x: Tensor, pool_channels: int) -> Tensor:
+    """A block on the grid of 35 x 35."""
     return b.concat(
         branch(b, x, "1x1", Conv(64)),
         branch(b, x, "5x5", Conv(48), Conv(64, 5)),
@@ -55,6 +59,7 @@ def inception_a(b: GraphBuilder, x: Tensor, pool_channels: int) -> Tensor:
 
 
 def inception_b(b: GraphBuilder, x: Tensor) -> Tensor:
+    """Reduces the grid to 17 x 17."""
     return b.concat(
         branch(b, x, "3x3", Conv(384, 3, stride=2)),
         branch(b, x, "3x3_twice", Conv(64), Conv(96, 3), Conv(96, 3, stride=2)),
@@ -64,6 +69,7 @@ def inception_b(b: GraphBuilder, x: Tensor) -> Tensor:
 
 
 def inception_c(b: GraphBuilder, x: Tensor, channels: int) -> Tensor:
+    """A block on the grid of 17 x 17, with each 7 x 7 convolution factored into two."""
     narrow, wide, tall = Conv(channels), Conv(channels, WIDE_7), Conv(channels, TALL_7)
     return b.concat(
         branch(b, x, "1x1", Conv(192)),
@@ -75,6 +81,7 @@ def inception_c(b: GraphBuilder, x: Tensor, channels: int) -> Tensor:
 
 
 def inception_d(b: GraphBuilder, x: Tensor) -> Tensor:
+    """Reduces the grid to 8 x 8."""
     return b.concat(
         branch(b, x, "3x3", Conv(192), Conv(320, 3, stride=2)),
         branch(b, x, "7x7x3", Conv(192), Conv(192, WIDE_7), Conv(192, TALL_7), Conv(192, 3, stride=2)),
@@ -84,6 +91,8 @@ def inception_d(b: GraphBuilder, x: Tensor) -> Tensor:
 
 
 def inception_e(b: GraphBuilder, x: Tensor) -> Tensor:
+    """A block on the grid of 8 x 8, whose branches fork again."""
+
     def forked(name: str, *convs: Conv) -> Tensor:
         with b.scope(name):
             y = branch(b, x, "shared", *convs)
@@ -99,16 +108,19 @@ def inception_e(b: GraphBuilder, x: Tensor) -> Tensor:
 
 
 def auxiliary_head(b: GraphBuilder, x: Tensor, classes: int) -> Tensor:
+    """The classifier that reads the grid of 17 x 17."""
     x = branch(b, b.avg_pool(x, 5, stride=3), "features", Conv(128), Conv(768, 5, padded=False))
     return dense(b, b.flatten(b.max_pool(x, 1)), classes, name="logits")
 
 
 def head(b: GraphBuilder, x: Tensor, classes: int) -> Tensor:
+    """Global pooling and the classifier."""
     x = b.flatten(b.dropout(b.avg_pool(x, 8, stride=1), 0.5))
     return b.softmax(dense(b, x, classes, name="logits"), name="probabilities")
 
 
 def build(config: Config) -> Graph:
+    """From a batch of images to class probabilities, and the auxiliary logits if they are asked for."""
     b = GraphBuilder("inception_v3")
     x = b.input([config.batch_size, 3, 299, 299], name="input")
     with b.scope("stem"):

@@ -26,6 +26,7 @@ class Config(MixedWindowsConfig):
 
 
 def build(config: Config) -> Graph:
+    """A decoder whose blocks differ only in their window."""
     rotation, blocks = config.rotation(), []
     for layer in range(config.num_hidden_layers):
         attention = Attention(

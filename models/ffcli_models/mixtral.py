@@ -9,6 +9,8 @@ from ffcli_models.parts.hugging_face_config import Positions, Width
 
 
 class Config(GroupedQueryConfig):
+    """The keys of a config.json, with their defaults. Those that every decoder has are inherited."""
+
     vocab_size: Width = 32000
     max_position_embeddings: Positions = 32768
     rope_theta: Theta = 1e6
@@ -22,6 +24,7 @@ class Config(GroupedQueryConfig):
 
 
 def build(config: Config) -> Graph:
+    """A decoder whose blocks are all alike."""
     attention = Attention(
         key_heads=config.key_heads,
         head_features=config.head_features,

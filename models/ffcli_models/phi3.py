@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Llama's blocks, with LongRoPE and partly turned heads; by default Phi-3-mini-4k."""
+"""Phi-3 and Phi-4: Llama's blocks, with LongRoPE and partly rotated heads; by default Phi-3-mini-4k."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class Config(GroupedQueryConfig):
     max_position_embeddings: Positions = 4096
     rope_theta: Theta = 10000.0
     hidden_act: Activation = "silu"
-    #: The share of a head's features that are turned.
+    #: The share of a head's features that are rotated.
     partial_rotary_factor: Probability = 1.0
     resid_pdrop: Probability = 0.0
 
@@ -31,6 +31,7 @@ class Config(GroupedQueryConfig):
 
 
 def build(config: Config) -> Graph:
+    """A decoder whose blocks are all alike."""
     attention = Attention(
         key_heads=config.key_heads,
         head_features=config.head_features,

@@ -37,11 +37,13 @@ class Config(GroupedQueryConfig):
             check_chosen(self.num_experts_per_tok, "num_experts", self.num_experts)
 
     def has_experts(self, layer: int) -> bool:
+        """Whether a block is a mixture of experts."""
         in_step = (layer + 1) % self.decoder_sparse_step == 0
         return self.num_experts > 0 and in_step and layer not in self.mlp_only_layers
 
 
 def build(config: Config) -> Graph:
+    """A decoder in which each block has either experts or a dense MLP."""
     attention = Attention(
         key_heads=config.key_heads,
         head_features=config.head_features,

@@ -40,6 +40,7 @@ class Config(ModelConfig):
 
 
 def build(config: Config) -> Graph:
+    """From `pixel_values` to logits, or with no head to the feature map and its mean."""
     b = GraphBuilder("resnet50")
     x = b.input(["batch", config.num_channels, *config.image_size], config.dtype, name="pixel_values")
     with b.scope("embedder"):
@@ -56,6 +57,7 @@ def build(config: Config) -> Graph:
 
 
 def block(b: GraphBuilder, x: Tensor, channels: int, stride: int, config: Config) -> Tensor:
+    """A basic or a bottleneck block, with its shortcut."""
     if config.layer_type == "basic":
         steps = [(channels, 3, stride), (channels, 3, 1)]
     else:
@@ -74,6 +76,7 @@ def block(b: GraphBuilder, x: Tensor, channels: int, stride: int, config: Config
 
 
 def conv_norm(b: GraphBuilder, x: Tensor, channels: int, kernel: int, stride: int) -> Tensor:
+    """A convolution with no bias, and then batch norm."""
     start = {"weight": {"type": "kaiming_normal", "mode": "fan_out", "nonlinearity": "relu"}}
     x = b.conv(x, channels, kernel, stride, padding=kernel // 2, use_bias=False, initializers=start, name="convolution")
     return b.batch_norm(x, name="normalization")

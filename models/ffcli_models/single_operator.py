@@ -8,6 +8,7 @@ class Config(ModelConfig):
 
 
 def build(config: Config) -> Graph:
+    """An input and a linear layer."""
     b = GraphBuilder("single_operator")
     x = b.input([8, 16, 12], name="input")
     initializers = {"weight": {"type": "glorot_uniform", "seed": 12}, "bias": "zero"}

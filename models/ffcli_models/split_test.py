@@ -10,10 +10,12 @@ class Config(ModelConfig):
 
 
 def fork_and_join(b: GraphBuilder, x: Tensor, features: int) -> Tensor:
+    """The sum of two linear layers on one input."""
     return b.relu(b.add(dense(b, x, features, name="left"), dense(b, x, features, name="right")))
 
 
 def build(config: Config) -> Graph:
+    """A linear layer, and then two forks."""
     b = GraphBuilder("split_test")
     x = b.input([config.batch_size, 256], name="input")
     with b.scope("stem"):

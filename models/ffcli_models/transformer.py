@@ -19,6 +19,7 @@ class Config(AttentionConfig):
 
 
 def attention(b: GraphBuilder, query: Tensor, memory: Tensor, config: Config) -> Tensor:
+    """Multi-head attention from `query` to `memory`."""
     return b.multi_head_attention(
         query,
         memory,
@@ -34,10 +35,12 @@ def attention(b: GraphBuilder, query: Tensor, memory: Tensor, config: Config) ->
 
 
 def add_and_norm(b: GraphBuilder, left: Tensor, right: Tensor, config: Config) -> Tensor:
+    """A residual connection, and then a layer norm."""
     return b.layer_norm(b.add(left, right, name="residual"), eps=config.layer_norm_eps, name="norm")
 
 
 def feed_forward(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
+    """The MLP, with its residual and layer norm."""
     with b.scope("mlp"):
         hidden = dense(b, x, config.dim_feedforward, activation="relu", name="up")
         hidden = b.dropout(hidden, config.dropout, name="up_dropout")
@@ -46,12 +49,14 @@ def feed_forward(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
 
 
 def encoder_layer(b: GraphBuilder, x: Tensor, config: Config) -> Tensor:
+    """Self-attention and an MLP."""
     with b.scope("self_attention"):
         x = add_and_norm(b, attention(b, x, x, config), x, config)
     return feed_forward(b, x, config)
 
 
 def decoder_layer(b: GraphBuilder, x: Tensor, memory: Tensor, config: Config) -> Tensor:
+    """Self-attention, attention to the encoder's `memory`, and an MLP."""
     with b.scope("self_attention"):
         x = add_and_norm(b, x, attention(b, x, x, config), config)
     with b.scope("cross_attention"):
@@ -60,6 +65,7 @@ def decoder_layer(b: GraphBuilder, x: Tensor, memory: Tensor, config: Config) ->
 
 
 def build(config: Config) -> Graph:
+    """The encoder on `input`, and the decoder on `target`."""
     b = GraphBuilder("transformer")
     shape = [config.batch_size, config.sequence_length, config.num_features]
     memory, x = b.input(shape, name="input"), b.input(shape, name="target")

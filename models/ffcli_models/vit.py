@@ -44,10 +44,12 @@ class Config(ModelConfig):
 
     @property
     def patches(self) -> int:
+        """How many patches an image is cut into."""
         return (self.image_size[0] // self.patch_size[0]) * (self.image_size[1] // self.patch_size[1])
 
 
 def build(config: Config) -> Graph:
+    """From `pixel_values` to what the head gives."""
     b = Builder("vit", config.initializer_range)
     x = embed(b, b.input(["batch", config.num_channels, *config.image_size], config.dtype, name="pixel_values"), config)
     for layer in range(config.num_hidden_layers):
@@ -78,6 +80,7 @@ def embed(b: Builder, image: Tensor, config: Config) -> Tensor:
 
 
 def block(b: Builder, x: Tensor, config: Config) -> Tensor:
+    """Attention and an MLP, each after a layer norm and around a residual."""
     normed = b.layer_norm(x, eps=config.layer_norm_eps, name="layernorm_before")
     x = b.add(x, self_attention(b, normed, config), name="attn_residual")
     normed = b.layer_norm(x, eps=config.layer_norm_eps, name="layernorm_after")
@@ -85,6 +88,7 @@ def block(b: Builder, x: Tensor, config: Config) -> Tensor:
 
 
 def self_attention(b: Builder, x: Tensor, config: Config) -> Tensor:
+    """Attention with no mask."""
     count = config.num_attention_heads
     features = config.head_dim or config.hidden_size // count
     with b.scope("attention"):
@@ -95,6 +99,7 @@ def self_attention(b: Builder, x: Tensor, config: Config) -> Tensor:
 
 
 def feed_forward(b: Builder, x: Tensor, config: Config) -> Tensor:
+    """The MLP of a block."""
     with b.scope("mlp"):
         x = activate(b, b.linear(x, config.intermediate_size, name="fc1"), config.hidden_act)
         return dropout(b, b.linear(x, config.hidden_size, name="fc2"), config.hidden_dropout_prob)

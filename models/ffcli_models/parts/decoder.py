@@ -23,7 +23,7 @@ class Attention:
 
     key_heads: int
     head_features: int
-    #: The attributes of `rotary_embedding`, and how many of a head's first features it turns, if not all.
+    #: The attributes of `rotary_embedding`, and how many of a head's first features it rotates, if not all.
     rotation: Mapping[str, Any]
     rotary_features: int | None = None
     qkv_bias: bool = False
@@ -41,7 +41,7 @@ class LatentAttention:
 
     query_rank: int | None
     key_value_rank: int
-    #: A key has features of its head's own, which are not turned, and then turned ones that all heads share.
+    #: A key has features of its head's own, which are not rotated, and then rotated ones that all heads share.
     plain_features: int
     rotary_features: int
     value_features: int
@@ -52,6 +52,8 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class Block:
+    """The two halves of a decoder layer."""
+
     attention: Attention | LatentAttention
     feed_forward: Mlp | Mixture
 
@@ -85,6 +87,7 @@ class Decoder:
         return b.build(y)
 
     def block(self, b: Builder, x: Tensor, block: Block) -> Tensor:
+        """One decoder layer: each half after a norm, and around a residual."""
         y = self.norm(b, x, "input_layernorm")
         with b.scope("self_attn"):
             if isinstance(block.attention, LatentAttention):
@@ -106,9 +109,12 @@ class Decoder:
         return b.add(x, dropout(b, y, self.residual_dropout, "resid_mlp_dropout"), name="mlp_residual")
 
     def norm(self, b: Builder, x: Tensor, name: str) -> Tensor:
+        """An RMS norm of the kind that this family has throughout."""
         return b.rms_norm(x, eps=self.config.rms_norm_eps, zero_centered=self.zero_centered_norms, name=name)
 
     def attention(self, b: Builder, x: Tensor, layer: Attention) -> Tensor:
+        """Causal grouped-query attention, from its projections to `o_proj`."""
+
         def project(role: str, count: int) -> Tensor:
             return heads(b, x, role, count, layer.head_features, use_bias=layer.qkv_bias)
 
@@ -118,9 +124,9 @@ class Decoder:
                 y = self.norm(b, y, f"{role}_norm")
             if layer.rotary_features in (None, layer.head_features):
                 return b.rotary_embedding(y, name=f"{role}_rotary", **layer.rotation)
-            turned, kept = _cut(b, y, layer.rotary_features, f"{role}_parts")
-            turned = b.rotary_embedding(turned, name=f"{role}_rotary", **layer.rotation)
-            return b.concat([turned, kept], axis=-1, name=f"{role}_joined")
+            rotary, kept = _split_features(b, y, layer.rotary_features, f"{role}_parts")
+            rotary = b.rotary_embedding(rotary, name=f"{role}_rotary", **layer.rotation)
+            return b.concat([rotary, kept], axis=-1, name=f"{role}_joined")
 
         y = b.attention(
             rotated("q", self.config.num_attention_heads),
@@ -138,6 +144,7 @@ class Decoder:
         return b.linear(merge_heads(b, y), self.config.hidden_size, use_bias=layer.output_bias, name="o_proj")
 
     def latent_attention(self, b: Builder, x: Tensor, layer: LatentAttention) -> Tensor:
+        """Causal latent attention, with keys and values expanded for each head, as in training."""
         count, plain = self.config.num_attention_heads, layer.plain_features
         batch, positions, _ = x.shape
 
@@ -146,24 +153,24 @@ class Decoder:
             latent = b.linear(x, layer.query_rank, use_bias=layer.bias, name="q_a_proj")
             latent, projection = b.rms_norm(latent, eps=LATENT_EPS, name="q_a_layernorm"), "q_b_proj"
         q = heads(b, latent, "q", count, plain + layer.rotary_features, use_bias=False, projection=projection)
-        q_plain, q_turned = _cut(b, q, plain, "q_parts")
-        q_turned = b.rotary_embedding(q_turned, name="q_rotary", **layer.rotation)
-        q = b.concat([q_plain, q_turned], axis=-1, name="q_joined")
+        q_plain, q_rotated = _split_features(b, q, plain, "q_parts")
+        q_rotated = b.rotary_embedding(q_rotated, name="q_rotary", **layer.rotation)
+        q = b.concat([q_plain, q_rotated], axis=-1, name="q_joined")
 
         both = b.linear(x, layer.key_value_rank + layer.rotary_features, use_bias=layer.bias, name="kv_a_proj_with_mqa")
-        latent, k_turned = _cut(b, both, layer.key_value_rank, "kv_a_parts")
+        latent, k_rotated = _split_features(b, both, layer.key_value_rank, "kv_a_parts")
         latent = b.rms_norm(latent, eps=LATENT_EPS, name="kv_a_layernorm")
         kv = heads(b, latent, "kv", count, plain + layer.value_features, use_bias=False, projection="kv_b_proj")
-        k_plain, v = _cut(b, kv, plain, "kv_parts")
-        k_turned = b.rotary_embedding(b.unsqueeze(k_turned, [1], name="k_shared"), name="k_rotary", **layer.rotation)
-        k_turned = b.broadcast(k_turned, [batch, count, positions, layer.rotary_features], name="k_repeated")
-        k = b.concat([k_plain, k_turned], axis=-1, name="k_joined")
+        k_plain, v = _split_features(b, kv, plain, "kv_parts")
+        k_rotated = b.rotary_embedding(b.unsqueeze(k_rotated, [1], name="k_shared"), name="k_rotary", **layer.rotation)
+        k_rotated = b.broadcast(k_rotated, [batch, count, positions, layer.rotary_features], name="k_repeated")
+        k = b.concat([k_plain, k_rotated], axis=-1, name="k_joined")
 
         rate = self.config.attention_dropout
         y = b.attention(q, k, v, causal=True, scale=layer.scale, dropout=rate, name="attention")
         return b.linear(merge_heads(b, y), self.config.hidden_size, use_bias=layer.bias, name="o_proj")
 
 
-def _cut(b: Builder, x: Tensor, first: int, name: str) -> tuple[Tensor, ...]:
+def _split_features(b: Builder, x: Tensor, first: int, name: str) -> tuple[Tensor, ...]:
     """The first features, and the rest."""
     return b.split(x, [first, x.shape[-1] - first], axis=-1, name=name)

@@ -16,6 +16,8 @@ LayerTypes = tuple[Annotated[Literal["full_attention", "sliding_attention"], WOR
 
 
 class DecoderConfig(TextConfig):
+    """The keys of every decoder. A family overrides the defaults, adds its own keys, and extends `check`."""
+
     vocab_size: Width = 128256
     hidden_size: Width = 4096
     intermediate_size: Width = 14336
@@ -30,7 +32,7 @@ class DecoderConfig(TextConfig):
 
     @property
     def rotary_features(self) -> int:
-        """How many of a head's features are turned."""
+        """How many of a head's features are rotated."""
         raise NotImplementedError
 
     def rotation(self) -> dict[str, Any]:
@@ -44,7 +46,7 @@ class DecoderConfig(TextConfig):
     def _fits(self) -> Self:
         self.check()
         if self.rotary_features % 2 or not self.rotary_features:
-            raise ValueError(f"rotary embeddings need an even head_dim to turn, but it is {self.rotary_features}")
+            raise ValueError(f"rotary embeddings need an even head_dim, but it is {self.rotary_features}")
         if self.rope_scaling:
             if self.rotary_features > MAX_SCALED_HEAD_DIM:
                 raise ValueError(f"with rope_scaling, head_dim may be at most {MAX_SCALED_HEAD_DIM}")
@@ -56,6 +58,8 @@ class DecoderConfig(TextConfig):
 
 
 class GroupedQueryConfig(DecoderConfig):
+    """For decoders with grouped-query attention."""
+
     #: Null gives as many as there are attention heads.
     num_key_value_heads: Width | None = 8
     #: By default, hidden_size // num_attention_heads.
@@ -64,10 +68,12 @@ class GroupedQueryConfig(DecoderConfig):
 
     @property
     def key_heads(self) -> int:
+        """`num_key_value_heads`, with null resolved."""
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_features(self) -> int:
+        """`head_dim`, with null resolved."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
@@ -91,9 +97,11 @@ class MixedWindowsConfig(GroupedQueryConfig):
         return self.layer_types[layer] == "sliding_attention" if self.layer_types else self.slides_by_pattern(layer)
 
     def slides_by_pattern(self, layer: int) -> bool:
+        """Whether a layer has the window when `layer_types` is empty."""
         return layer % 2 == 0
 
     def window(self, layer: int) -> int | None:
+        """A layer's sliding window, or None if it sees every earlier position."""
         return self.sliding_window if self.slides(layer) else None
 
     def check(self) -> None:
@@ -103,5 +111,6 @@ class MixedWindowsConfig(GroupedQueryConfig):
 
 
 def check_chosen(chosen: int, key: str, experts: int) -> None:
+    """Raise `ValueError` if a token is to go to more experts than there are."""
     if chosen > experts:
         raise ValueError(f"num_experts_per_tok ({chosen}) is more than {key} ({experts}); change one of them")

@@ -49,6 +49,7 @@ class DeepseekConfig(DecoderConfig):
         return self.qk_rope_head_dim
 
     def router(self) -> Router:
+        """How this version chooses and weighs experts."""
         raise NotImplementedError
 
     def check(self) -> None:

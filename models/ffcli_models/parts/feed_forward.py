@@ -17,6 +17,8 @@ _IN_EXPERTS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh
 
 @dataclass(frozen=True)
 class Mlp:
+    """A gated MLP, such as SwiGLU, with this many hidden features."""
+
     features: int
     activation: Activation
     bias: bool = False
@@ -53,6 +55,8 @@ class Router:
 
 @dataclass(frozen=True)
 class Mixture:
+    """A mixture of experts, each a gated MLP with this many hidden features."""
+
     router: Router
     features: int
     activation: ExpertActivation

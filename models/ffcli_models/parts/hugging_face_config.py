@@ -45,5 +45,6 @@ class TextConfig(ModelConfig):
 
 
 def check_divides(part: str, size: int, whole: str, total: int) -> None:
+    """Raise `ValueError`, naming both keys, unless `size` divides `total`."""
     if total % size:
         raise ValueError(f"{part} ({size}) does not divide {whole} ({total}); change one of them")

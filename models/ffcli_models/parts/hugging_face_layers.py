@@ -38,6 +38,7 @@ class Builder(GraphBuilder):
     def apply(
         self, op: str, /, *args: Any, initializers: Mapping[str, Any] | None = None, **attrs: Any
     ) -> tuple[Tensor, ...]:
+        """Add an operator, with transformers' initializers for any weight that is not given one."""
         usual: dict[str, Any] = {}
         if op in ("linear", "conv", "embedding"):
             usual["weight"] = self.normal()
@@ -59,6 +60,7 @@ def activate(b: GraphBuilder, x: Tensor, activation: Activation, name: str = "ac
 
 
 def dropout(b: GraphBuilder, x: Tensor, rate: float, name: str = "dropout") -> Tensor:
+    """Dropout, or no node at all if the rate is 0."""
     return b.dropout(x, rate, name=name) if rate else x
 
 

@@ -30,19 +30,26 @@ class Examples(NamedTuple):
 
 
 def choices_of_inputs(model: Any) -> list[list[str]]:
-    """Sets of inputs to try: those that the whole model takes, and then its text alone."""
+    """Sets of inputs to try: those that the whole model needs, the same with text, and then its text alone."""
     parameters = inspect.signature(model.forward).parameters
-    required = [name for name, p in parameters.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
     main = model.main_input_name
-    names = [name for name in ([main] if isinstance(main, str) else main) if name in parameters] + required
+    whole = {main} if isinstance(main, str) else set(main)
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            whole.add(name)
     if hasattr(model, "get_text_features"):
-        names += ["input_ids", *(name for method, name in _PAIRED_WITH_TEXT.items() if hasattr(model, method))]
+        whole.add("input_ids")
+        whole.update(name for method, name in _PAIRED_WITH_TEXT.items() if hasattr(model, method))
     if getattr(model.config, "is_encoder_decoder", False):
-        names.append("decoder_input_ids")
-    whole = [name for name in parameters if name in names]
-    text = [name for name in parameters if name in _TEXT and (name == "input_ids" or name in whole)]
-    with_text = [name for name in parameters if name in whole or name in text]
-    return [list(choice) for choice in dict.fromkeys(map(tuple, (whole, with_text, text))) if choice]
+        whole.add("decoder_input_ids")
+    text = {"input_ids"} | (whole & set(_TEXT))
+
+    choices = []
+    for wanted in (whole, whole | text, text):
+        choice = [name for name in parameters if name in wanted]
+        if choice and choice not in choices:
+            choices.append(choice)
+    return choices
 
 
 def examples_for(model: Any, names: Sequence[str], fixed: Mapping[str, int]) -> Examples:

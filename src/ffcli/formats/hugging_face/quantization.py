@@ -7,6 +7,7 @@ its weights' `stored_bytes` change.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -42,9 +43,10 @@ class Scheme(NamedTuple):
     bits_per_input: int = 0
 
     def bytes(self, outputs: int, inputs: int, dtype: str) -> int:
-        blocks = -(-outputs // (self.block[0] or outputs)) * -(-inputs // (self.block[1] or inputs))
+        """What a matrix takes with its scales and zero points, where the float model has the type `dtype`."""
+        blocks = math.ceil(outputs / (self.block[0] or outputs)) * math.ceil(inputs / (self.block[1] or inputs))
         per_block = (self.block_bits or BITS[dtype] or 0) + self.zero_point_bits
-        return int(-(-(outputs * inputs * self.bits + blocks * per_block + inputs * self.bits_per_input) // 8))
+        return math.ceil((outputs * inputs * self.bits + blocks * per_block + inputs * self.bits_per_input) / 8)
 
 
 _NVFP4 = Scheme(4, (1, 16), 8)
@@ -54,11 +56,11 @@ _FP8_BY_TENSOR = Scheme(8, (None, None), 32)
 Storage = Scheme | Literal["unknown"] | None
 
 
-class _Keys(Record):
+class _Lenient(Record):
     model_config = ConfigDict(extra="ignore")
 
 
-class _Compression(_Keys):
+class _Compression(_Lenient):
     """The `weights` of a group in compressed-tensors."""
 
     num_bits: Count = 8
@@ -77,12 +79,12 @@ class _Compression(_Keys):
         return Scheme(self.num_bits, block, None, 0 if self.symmetric else self.num_bits)
 
 
-class _Group(_Keys):
+class _Group(_Lenient):
     targets: tuple[str, ...] = ("Linear",)
     weights: _Compression | None = None
 
 
-class _Config(_Keys):
+class _QuantizationConfig(_Lenient):
     """The keys of all the methods, with the defaults of transformers' classes for them."""
 
     quant_method: str | None = None
@@ -118,7 +120,7 @@ class _Config(_Keys):
         if self.method == "compressed-tensors":
             return self._compressed(module)
         skipped = (self.modules_to_not_convert, self.ignored_layers, self.llm_int8_skip_modules, self.ignore)
-        if any(_names(pattern, module) for patterns in skipped for pattern in patterns or ()):
+        if any(_is_exempted_by(pattern, module) for patterns in skipped for pattern in patterns or ()):
             return None
         if _ROUTER.search(module) or (_HEAD.search(module) and not self.lm_head):
             return None
@@ -170,7 +172,7 @@ def quantized(graph: Graph, config: object) -> Graph:
     with within("quantization_config"):
         if not isinstance(config, dict):
             raise Error(f"expected an object, found {quote(config)}")
-        keys = _Config.parse(config)
+        keys = _QuantizationConfig.parse(config)
         names = transformers_names(graph)
         with_bytes: Callable[[Weight, int | str], Weight] = cache(_with_bytes)
         nodes = list(graph.nodes)
@@ -222,7 +224,7 @@ def _uses(graph: Graph, weight: str) -> Iterator[tuple[str, str]]:
                 yield node.op.name, node.op.operand_name(node.inputs.index(name))
 
 
-def _names(pattern: str, module: str) -> bool:
+def _is_exempted_by(pattern: str, module: str) -> bool:
     """As in transformers, an entry is a pattern for the start of a module's name, or it is whole parts of the name."""
     return f".{pattern}." in f".{module}." or _matches(pattern + r"(\.|$)", module)
 

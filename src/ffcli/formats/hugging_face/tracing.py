@@ -40,6 +40,13 @@ MAX_CACHE_BYTES = 2**28
 MAX_UNROLLED_NODES = 200_000
 
 _LIBRARIES = ("torch", "transformers")
+_TRACING_CODE = (
+    "export.py",
+    "example_inputs.py",
+    "meta_model.py",
+    "../pytorch/modules.py",
+    "../pytorch/dynamic_shapes.py",
+)
 
 
 def trace_config(
@@ -122,7 +129,7 @@ def _key(config: Mapping[str, Any], settings: Mapping[str, Any], fixed: Mapping[
     digest = hashlib.sha256(
         json.dumps([versions, config, dict(settings), sorted(fixed.items())], default=repr).encode()
     )
-    for name in ("export.py", "example_inputs.py", "../pytorch/modules.py", "../pytorch/dynamic_shapes.py"):
+    for name in _TRACING_CODE:
         digest.update((Path(__file__).parent / name).read_bytes())
     return digest.hexdigest()[:32]
 

@@ -21,7 +21,7 @@ from typing import Any
 
 from ffcli.errors import Error, cause_of, within
 from ffcli.formats.json_text import parse_json
-from ffcli.formats.pytorch.program import Program, Recorded, StoredTensor, corrupt, parse_program, parse_recorded
+from ffcli.formats.pytorch.program import Program, StoredTensor, TensorMeta, corrupt, parse_program, parse_tensor_meta
 from ffcli.formats.signatures import EXPORT_HINT
 from ffcli.ir.arrays import Values
 from ffcli.ir.dtype import numpy_dtype
@@ -60,6 +60,7 @@ class Archive:
         return self._root.strip("/").rpartition("/")[2] or "model"
 
     def program(self) -> Program:
+        """The exported program, parsed."""
         return parse_program(self._json(f"models/{self._model}.json"))
 
     def tensors(self) -> dict[str, StoredTensor]:
@@ -81,12 +82,12 @@ class Archive:
                 f"the tensor {quote(name)} is stored as a pickle, which is never opened",
                 hint="it is a tensor subclass, as quantization libraries make; export the model with plain tensors",
             )
-        tensor = parse_recorded(payload["tensor_meta"])
+        tensor = parse_tensor_meta(payload["tensor_meta"])
         if self._entry(path).file_size == 0:  # all tensors on the meta device share one empty file
             return StoredTensor(tensor.requires_grad, None, None)
         return StoredTensor(tensor.requires_grad, (path, tensor), partial(self._array, name, path, tensor))
 
-    def _array(self, name: str, path: str, tensor: Recorded) -> Array:
+    def _array(self, name: str, path: str, tensor: TensorMeta) -> Array:
         dtype = numpy_dtype(tensor.dtype)
         data = self._read(path)
         try:

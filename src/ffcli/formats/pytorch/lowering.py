@@ -1,4 +1,8 @@
-"""What a rule for an ATen operator is written with: a graph under construction, and PyTorch's conventions on it."""
+"""What a rule for an ATen operator is written with: a graph under construction, and PyTorch's conventions on it.
+
+To lower an operator is to express it in ours. Each rule takes a `Lowering` as its first argument, always called `c`
+(the context). Its methods add nodes, and its attributes describe the operator that is being lowered.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ import ffcli.ops  # noqa: F401
 from ffcli.builder.assembler import Assembler
 from ffcli.builder.stated import Stated
 from ffcli.errors import Error
-from ffcli.formats.pytorch.program import Recorded
+from ffcli.formats.pytorch.program import TensorMeta
 from ffcli.ir.dim import Dim, Expr
 from ffcli.ir.dtype import BITS, is_float
 from ffcli.ir.graph import Node
@@ -34,41 +38,41 @@ class Lowering:
         self.assembler = Assembler()
         self.producers: dict[str, Node] = {}
         #: The sizes that come from a tensor's value, as by `item()`, with the scalar that holds each.
-        self.held: dict[Dim, Tensor] = {}
+        self.item_tensors: dict[Dim, Tensor] = {}
         #: The tensors that a gradient could flow back from.
         self.differentiable: set[str] = set()
 
-        # The operator in hand.
+        # The operator that is being lowered.
         #: Its name without namespace, overload or a final underscore, such as `add`.
         self.name = ""
         #: What its nodes are named after, and the module that they are in.
-        self.stem = ""
+        self.name_prefix = ""
         self.scope: tuple[str, ...] = ()
         #: The type of its first result. Promotion and autocast decide that, so it is taken as recorded.
         self.dtype = "float32"
         #: How many results it has.
-        self.count = 1
+        self.output_count = 1
         #: What is recorded of its first operand.
-        self.source: Recorded | None = None
+        self.operand_meta: TensorMeta | None = None
 
     def add_node(self, op: Op, inputs: Sequence[str], outputs: Sequence[Stated] | None = None) -> Node:
         """Add a node under a made-up name."""
-        name = self.assembler.names.unused(f"{self.stem}.{op.name}")
+        name = self.assembler.names.unused(f"{self.name_prefix}.{op.name}")
         node = self.assembler.add(name, op, inputs, outputs, scope=self.scope)
         if node.error:  # the user asked to go on past faults, but this one is only a rule that does not fit
             raise Unsupported(node.error.splitlines()[0])
-        self.note(node)
+        self.register(node)
         return node
 
-    def note(self, node: Node) -> None:
-        """Take account of a node that has been added to the assembler."""
+    def register(self, node: Node) -> None:
+        """Record what makes each output of a node that is in the assembler, and whether it requires a gradient."""
         flows = not self.differentiable.isdisjoint(node.inputs)
         for tensor in node.outputs:
             self.producers[tensor.name] = node
             if flows and tensor.create_grad and _kind(tensor.dtype) >= _kind("float32"):
                 self.differentiable.add(tensor.name)
 
-    def several(self, op: str, /, *operands: Tensor | None, **attrs: Any) -> tuple[Tensor, ...]:
+    def outputs(self, op: str, /, *operands: Tensor | None, **attrs: Any) -> tuple[Tensor, ...]:
         """Add one of our operators, and return its outputs. An operand that is None is left out."""
         inputs = [operand.name if operand else "" for operand in operands]
         while inputs and not inputs[-1]:
@@ -77,12 +81,13 @@ class Lowering:
 
     def op(self, op: str, /, *operands: Tensor | None, **attrs: Any) -> Tensor:
         """Add one of our operators, and return its first output."""
-        return self.several(op, *operands, **attrs)[0]
+        return self.outputs(op, *operands, **attrs)[0]
 
     def detach(self, x: Tensor) -> Tensor:
+        """The tensor, with no gradient flowing back through it."""
         if x.name not in self.differentiable:
             return x
-        output = Stated(self.assembler.names.unused(f"{self.stem}.detached"), create_grad=False)
+        output = Stated(self.assembler.names.unused(f"{self.name_prefix}.detached"), create_grad=False)
         return self.add_node(make_op("identity"), [x.name], [output]).outputs[0]
 
     # Types and numbers
@@ -90,8 +95,8 @@ class Lowering:
     def cast(self, x: Operand, dtype: str | None = None) -> Tensor:
         """A tensor of the given type, by default the result's, from a tensor or a number."""
         dtype = dtype or self.dtype
-        if isinstance(x, Expr) and x in self.held:
-            x = self.held[x]
+        if isinstance(x, Expr) and x in self.item_tensors:
+            x = self.item_tensors[x]
         if isinstance(x, Tensor):
             return x if x.dtype == dtype else self.op("cast", x, dtype=dtype)
         if dtype.startswith("complex"):
@@ -109,6 +114,7 @@ class Lowering:
         return None if x is None else self.cast(x, dtype)
 
     def full(self, shape: Sequence[Dim], value: Operand, dtype: str | None = None) -> Tensor:
+        """A tensor with one value throughout, which may be a number or a tensor to broadcast."""
         dtype = dtype or self.dtype
         if isinstance(value, int | float) and not dtype.startswith("complex"):
             return self.op("full", shape=shape, value=+_converted(value, dtype), dtype=dtype)
@@ -121,6 +127,7 @@ class Lowering:
     # Arithmetic. Both operands have one type, or one is a number.
 
     def binary(self, op: str, a: Operand, b: Operand) -> Tensor:
+        """A pointwise operator of two operands, in its `scalar_` form where the second is a number."""
         if not isinstance(a, Tensor) and op in ("add", "mul"):
             a, b = b, a
         dtype = a.dtype if isinstance(a, Tensor) else b.dtype if isinstance(b, Tensor) else self.dtype
@@ -144,6 +151,7 @@ class Lowering:
         return self.binary("div", a, b)
 
     def where(self, condition: Tensor, a: Operand, b: Operand, dtype: str | None = None) -> Tensor:
+        """`torch.where`, with both choices cast to one type, by default the result's."""
         return self.op("where", self.cast(condition, "bool"), self.cast(a, dtype), self.cast(b, dtype))
 
     def reduce(self, kind: str, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
@@ -176,6 +184,7 @@ class Lowering:
         return self.permute(x, [moved[place] if place in moved else next(rest) for place in range(rank)])
 
     def slice(self, x: Tensor, axis: int, start: Dim | None = None, end: Dim | None = None, step: int = 1) -> Tensor:
+        """`x[start:end:step]` along an axis."""
         if start in (None, 0) and end in (None, x.shape[axis]) and step == 1:
             return x
         return self.op("slice", x, axes=[axis], starts=[start], ends=[end], steps=None if step == 1 else [step])
@@ -202,23 +211,23 @@ class Lowering:
         return self.op("pad", x, before=before, after=after, mode=mode, value=value)
 
     def common_shape(self, *shapes: Shape) -> Shape:
+        """The shape that these broadcast to."""
         return self.assembler.sizes.broadcast(*shapes)
 
 
 def promoted(*operands: Operand) -> str:
     """The type that PyTorch computes in. Within one kind, tensors outrank scalar tensors, which outrank numbers."""
 
-    def rank(operand: Operand) -> tuple[int, int, int, str]:
+    def priority(operand: Operand) -> tuple[int, int, int]:
         if isinstance(operand, Tensor):
-            return _kind(operand.dtype), 2 if operand.shape else 1, BITS[operand.dtype] or 0, operand.dtype
-        dtype = {bool: "bool", float: "float32", complex: "complex64"}.get(type(operand), "int64")
-        return _kind(dtype), 0, 0, dtype
+            return _kind(operand.dtype), 2 if operand.shape else 1, BITS[operand.dtype] or 0
+        return _kind(_dtype_of(operand)), 0, 0
 
-    ranks = sorted(map(rank, operands))
-    tied = {dtype for *key, dtype in ranks if tuple(key) == ranks[-1][:3]}
-    if len(tied) > 1:  # neither of float16 and bfloat16 holds the other, nor of int8 and uint8
-        return "float32" if is_float(ranks[-1][3]) else "int64"
-    return ranks[-1][3]
+    highest = max(map(priority, operands))
+    dtype, *rivals = {_dtype_of(operand) for operand in operands if priority(operand) == highest}
+    if rivals:  # neither of float16 and bfloat16 holds the other, nor of int8 and uint8
+        return "float32" if is_float(dtype) else "int64"
+    return dtype
 
 
 def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
@@ -228,8 +237,19 @@ def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
     return [axis_index(axis, rank) for axis in given] if given and rank else list(range(rank))
 
 
+def _dtype_of(operand: Operand) -> str:
+    if isinstance(operand, Tensor):
+        return operand.dtype
+    return {bool: "bool", float: "float32", complex: "complex64"}.get(type(operand), "int64")
+
+
 def _kind(dtype: str) -> int:
-    return 0 if dtype == "bool" else 3 if dtype.startswith("complex") else 2 if is_float(dtype) else 1
+    """PyTorch's categories of types, in the order of promotion."""
+    if dtype.startswith("complex"):
+        return 3
+    if is_float(dtype):
+        return 2
+    return 0 if dtype == "bool" else 1
 
 
 def _converted(number: float, dtype: str) -> float:

@@ -34,18 +34,18 @@ _DTYPES = {
 _KEYWORD = 2
 
 
-class Formula(NamedTuple):
+class SymbolicSize(NamedTuple):
     """A symbolic size as sympy prints it, and the value that it had for the example inputs."""
 
     text: str
     example: int | None
 
 
-class Recorded(NamedTuple):
+class TensorMeta(NamedTuple):
     """What the program says of a tensor."""
 
     dtype: str
-    shape: tuple[int | Formula, ...]
+    shape: tuple[int | SymbolicSize, ...]
     #: For the example inputs. None is a stride that depends on data.
     strides: tuple[int | None, ...]
     offset: int | None
@@ -54,6 +54,7 @@ class Recorded(NamedTuple):
 
     @property
     def example_shape(self) -> tuple[int | None, ...]:
+        """The shape for the example inputs. None is a size that depends on data."""
         return tuple(map(_example, self.shape))
 
 
@@ -65,7 +66,7 @@ class Reference(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """A node of the program. An argument is a `Reference`, a `Body`, a plain value or a list of those."""
+    """A node of the program. An argument is a `Reference`, an `FxGraph`, a plain value or a list of those."""
 
     name: str
     #: Such as `aten.add.Tensor` or `higher_order.cond`.
@@ -79,14 +80,14 @@ class Instruction(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Body:
+class FxGraph:
     """A graph: the program's own, or one that a higher-order operator takes."""
 
     inputs: list[Any]
     instructions: list[Instruction]
     outputs: list[Any]
-    tensors: Mapping[str, Recorded]
-    integers: Mapping[str, int | Formula]
+    tensors: Mapping[str, TensorMeta]
+    integers: Mapping[str, int | SymbolicSize]
     #: The names that an instruction or the outputs read.
     used: frozenset[str]
 
@@ -112,7 +113,9 @@ class StoredTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    body: Body
+    """An `ExportedProgram` without its tensors' values."""
+
+    body: FxGraph
     placeholders: list[Placeholder]
     #: What the module returns, without the new values of the buffers and inputs that it writes to.
     results: list[Any]
@@ -147,13 +150,13 @@ def parse_program(document: Any) -> Program:
         raise corrupt("its program does not follow the schema of torch.export") from None
 
 
-def parse_recorded(meta: Any) -> Recorded:
+def parse_tensor_meta(meta: Any) -> TensorMeta:
     """A `TensorMeta`."""
     if meta["dtype"] not in _DTYPES:
         raise Error(f"a tensor has the data type number {quote(meta['dtype'])}, which is not supported")
     if len(meta["sizes"]) > MAX_RANK:
         raise Error(f"a tensor of {len(meta['sizes']):,} dimensions is past the limit of {MAX_RANK}")
-    return Recorded(
+    return TensorMeta(
         dtype=_DTYPES[meta["dtype"]],
         shape=tuple(map(_size, meta["sizes"])),
         strides=tuple(_example(_size(stride)) for stride in meta["strides"]),
@@ -181,7 +184,7 @@ def _check_version(document: Any) -> None:
         raise Error(cause, hint=hint)
 
 
-def _body(graph: Any, depth: int) -> Body:
+def _body(graph: Any, depth: int) -> FxGraph:
     if depth > MAX_DEPTH:
         raise Error(f"its graphs nest past the limit of {MAX_DEPTH} levels")
     if len(graph["nodes"]) > MAX_NODES:
@@ -189,11 +192,11 @@ def _body(graph: Any, depth: int) -> Body:
     instructions = [_instruction(node, depth) for node in graph["nodes"]]
     outputs = [_argument(output, depth) for output in graph["outputs"]]
     read = [outputs, *([*each.arguments, *each.keywords.values()] for each in instructions)]
-    return Body(
+    return FxGraph(
         inputs=[_argument(argument, depth) for argument in graph["inputs"]],
         instructions=instructions,
         outputs=outputs,
-        tensors={name: parse_recorded(meta) for name, meta in graph["tensor_values"].items()},
+        tensors={name: parse_tensor_meta(meta) for name, meta in graph["tensor_values"].items()},
         integers={name: _size(size) for name, size in graph["sym_int_values"].items()},
         used=frozenset(reference.name for reference in references_in(read)),
     )
@@ -286,15 +289,17 @@ def _results(specs: Any) -> list[Any]:
     return results
 
 
-def _size(union: Any) -> int | Formula:
+def _size(union: Any) -> int | SymbolicSize:
     if "as_int" in union:
         return _of_type(int, union["as_int"])
     expression = union["as_expr"]
-    return Formula(_of_type(str, expression["expr_str"]), _optional_int((expression.get("hint") or {}).get("as_int")))
+    return SymbolicSize(
+        _of_type(str, expression["expr_str"]), _optional_int((expression.get("hint") or {}).get("as_int"))
+    )
 
 
-def _example(size: int | Formula) -> int | None:
-    return size.example if isinstance(size, Formula) else size
+def _example(size: int | SymbolicSize) -> int | None:
+    return size.example if isinstance(size, SymbolicSize) else size
 
 
 def _optional_int(value: Any) -> int | None:

@@ -1,8 +1,13 @@
 """From an exported program to a graph.
 
-Instructions are read in order, each by its rule in `aten/`, and nested graphs are read in line. That leaves nodes
-behind which nothing needs: the program's own checks, and views that were only written to. So the graph is assembled a
-second time from the nodes that are needed, and each result then takes the name that the program gave it.
+A program is a list of calls to ATen's operators, which this package calls instructions, to tell them from our nodes.
+It differs from a graph in three ways. Tensors can be written in place, also through views: see `aliasing`. Sizes are
+values that instructions compute, where ours are formulas: see `symbols`. And it nests graphs, for `no_grad`,
+autocast and `cond`.
+
+Instructions are read in order, each by its rule in `aten/`, and nested graphs are inlined. That leaves nodes behind
+which nothing needs: the program's own checks, and views that were only written to. So the graph is assembled a second
+time from the nodes that are needed, and each result then takes the name that the program gave it.
 """
 
 from __future__ import annotations
@@ -19,20 +24,20 @@ from ffcli.builder.stated import Stated
 from ffcli.errors import Error, Notice, within
 from ffcli.formats.pytorch.aliasing import Variable
 from ffcli.formats.pytorch.archive import Archive, values_of
-from ffcli.formats.pytorch.aten import Meaning, meaning_of
+from ffcli.formats.pytorch.aten import Operator, look_up
 from ffcli.formats.pytorch.lowering import Lowering, Unsupported
 from ffcli.formats.pytorch.program import (
-    Body,
+    FxGraph,
     Instruction,
     Placeholder,
     Program,
-    Recorded,
     Reference,
     StoredTensor,
+    TensorMeta,
     corrupt,
     references_in,
 )
-from ffcli.formats.pytorch.stored import first_names, source_of
+from ffcli.formats.pytorch.stored import stored_op, tied_placeholders
 from ffcli.formats.pytorch.symbols import Symbols
 from ffcli.ir.dim import Expr
 from ffcli.ir.dtype import is_float
@@ -51,7 +56,7 @@ _CHECKS = ("assert", "sym_constrain_range", "_print", "_record_function", "check
 _REGIONS = ("wrap", "wrap_with_set_grad_enabled", "wrap_with_autocast", "tag_activation_checkpoint", "invoke_subgraph")
 _NUMBER_DTYPES = {"int": "int64", "float": "float64", "bool": "bool"}
 #: What a rule raises when it is given arguments of a form that it was not written for.
-_MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+_ARGUMENT_ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
 def read_archive(source: Path | bytes, *, strict: bool = False) -> Graph:
@@ -79,7 +84,7 @@ def read_program(
 class _Frame:
     """One graph while it is read."""
 
-    body: Body
+    body: FxGraph
     scope: tuple[str, ...] = ()
     #: Whether gradients are recorded here.
     grad_enabled: bool = True
@@ -91,7 +96,7 @@ class _Frame:
             raise corrupt(f"it reads {quote(reference.name)}, which nothing makes")
         return self.values[reference.name]
 
-    def recorded(self, reference: Reference) -> Recorded:
+    def recorded(self, reference: Reference) -> TensorMeta:
         if reference.name not in self.body.tensors:
             raise corrupt(f"it records nothing of the tensor {quote(reference.name)}")
         return self.body.tensors[reference.name]
@@ -101,6 +106,8 @@ class _Frame:
 
 
 class _Reader:
+    """One reading of a program. `graph` does the work, and `warn` then reports what was doubtful."""
+
     def __init__(
         self, program: Program, tensors: Mapping[str, StoredTensor], names: Mapping[str, str], strict: bool
     ) -> None:
@@ -108,11 +115,12 @@ class _Reader:
         self.c = Lowering()
         self.symbols = Symbols(program, self.c.assembler.sizes, names)
         #: The program's name for each of our tensors that holds one of its results.
-        self.titles: dict[str, str] = {}
+        self.program_names: dict[str, str] = {}
         #: The tensors that are kept whether or not anything reads them.
         self.kept: list[str] = []
         #: Why each node of the operator `torch` is one, by the name of its first output.
-        self.ruleless: dict[str, str] = {}
+        self.without_rule: dict[str, str] = {}
+        #: The recorded shapes that differ from ours, and the `cond`s whose condition is not a constant.
         self.contradictions: list[str] = []
         self.undecided: list[str] = []
 
@@ -120,7 +128,7 @@ class _Reader:
         c, top = self.c, _Frame(self.program.body)
         self._add_placeholders(top)
         self._read(top)
-        c.stem, c.scope = "output", ()
+        c.name_prefix, c.scope = "output", ()
         outputs = [self._as_tensor(top, result).name for result in references_in(self.program.results)]
         for placeholder in self.program.placeholders:
             if placeholder.kind == "parameter":
@@ -128,12 +136,12 @@ class _Reader:
         return self._assembled(name, outputs)
 
     def warn(self) -> None:
-        if self.ruleless:
-            kinds = listing(dict.fromkeys(self.ruleless.values()))
+        if self.without_rule:
+            kinds = listing(dict.fromkeys(self.without_rule.values()))
             warnings.warn(f"no rule for {kinds}: outputs have the shapes that were recorded", Notice, 3)
         if self.contradictions:
-            more = f", and {len(self.contradictions) - 1:,} more differ" * (len(self.contradictions) > 1)
-            warnings.warn(self.contradictions[0] + more, Notice, 3)
+            first, *others = self.contradictions
+            warnings.warn(f"{first}, and {len(others):,} more differ" if others else first, Notice, 3)
         if self.undecided:
             cause = f"the condition of {listing(map(quote, self.undecided))} is not a constant"
             warnings.warn(f"{cause}, so the graph has both branches, and counts both", Notice, 3)
@@ -141,7 +149,8 @@ class _Reader:
     # Sources
 
     def _add_placeholders(self, top: _Frame) -> None:
-        c, firsts = self.c, first_names(self.program, self.stored)
+        """Add the inputs now. A parameter or a buffer is added when it is first read."""
+        c, firsts = self.c, tied_placeholders(self.program, self.stored)
         placeholders = self.program.placeholders
         c.assembler.names.reserve(placeholder.path for placeholder in placeholders if placeholder.kind != "input")
         for placeholder in placeholders:
@@ -155,19 +164,19 @@ class _Reader:
             else:
                 top.values[reference.name] = Variable(partial(self._add_stored, placeholder, top.recorded(reference)))
 
-    def _add_stored(self, placeholder: Placeholder, recorded: Recorded) -> Tensor:
+    def _add_stored(self, placeholder: Placeholder, recorded: TensorMeta) -> Tensor:
         path = placeholder.path
         if path not in self.stored:
             raise corrupt(f"it lacks the tensor {quote(path)}")
-        op = source_of(placeholder, self.symbols.shape(recorded), recorded.dtype, self.stored[path])
+        op = stored_op(placeholder, self.symbols.shape(recorded), recorded.dtype, self.stored[path])
         owner = tuple(filter(None, path.split(".")[:-1]))
         return self._add_source(path, op, self.c.scope if "lifted_tensor" in path else owner)
 
     def _add_source(self, name: str, op: Op, scope: tuple[str, ...]) -> Tensor:
         node = self.c.assembler.add(name, op, scope=scope)
-        self.c.note(node)
+        self.c.register(node)
         (tensor,) = node.outputs
-        self.titles[name] = name
+        self.program_names[name] = name
         if op.name == "input" or (isinstance(op, Weight) and not op.statistic):
             self.kept.append(name)
             if is_float(tensor.dtype) and vars(op).get("trainable", True):
@@ -178,33 +187,29 @@ class _Reader:
 
     def _read(self, frame: _Frame) -> None:
         for instruction in frame.body.instructions:
-            self.c.stem = instruction.name or "node"
+            self.c.name_prefix = instruction.name or "node"
             self.c.scope = frame.scope if instruction.scope is None else instruction.scope
             with within(f"node {quote(instruction.name)} ({printable(instruction.target)})"):
                 self._instruction(frame, instruction)
 
     def _instruction(self, frame: _Frame, instruction: Instruction) -> None:
-        if instruction.target.startswith(("aten.", "profiler.", "prims.")) and any(
-            word in instruction.target for word in _CHECKS
-        ):
+        if _only_checks(instruction.target) or self._bind_size(frame, instruction):
             return
-        if self._is_size(frame, instruction):
-            return
-        meaning = meaning_of(instruction.target)
+        operator = look_up(instruction.target)
         made = len(self.c.producers)
         try:
             if instruction.target.startswith("higher_order."):
-                self._higher_order(frame, instruction, meaning.name)
+                self._higher_order(frame, instruction, operator.name)
                 return
-            results = self._by_rule(frame, instruction, meaning)
+            results = self._by_rule(frame, instruction, operator)
         except Unsupported as error:
-            meaning = meaning._replace(rule=None)
+            operator = operator._replace(rule=None)
             results = self._without_rule(frame, instruction, error.cause)
         self._name_results(instruction, results, made)
-        self._bind_results(frame, instruction, meaning, results)
+        self._bind_results(frame, instruction, operator, results)
 
-    def _is_size(self, frame: _Frame, instruction: Instruction) -> bool:
-        """Take an integer that follows from shapes as the formula that is recorded for it. It needs no node."""
+    def _bind_size(self, frame: _Frame, instruction: Instruction) -> bool:
+        """If the result is an integer that follows from shapes, bind its recorded formula, which needs no node."""
         match instruction.outputs:
             case [Reference(name, "int")] if name in frame.body.integers:
                 recorded = frame.body.integers[name]
@@ -212,28 +217,28 @@ class _Reader:
                 return False
         if not instruction.target.startswith("aten.sym_"):
             operands = [frame.value(reference) for reference in references_in(instruction.arguments)]
-            if not self.symbols.is_of_shapes(recorded) or any(
-                x in self.c.held for x in operands if isinstance(x, Expr)
-            ):
+            from_data = any(x in self.c.item_tensors for x in operands if isinstance(x, Expr))
+            if from_data or not self.symbols.is_of_shapes(recorded):
                 return False
         frame.values[name] = self.symbols.size(recorded)
         return True
 
-    def _by_rule(self, frame: _Frame, instruction: Instruction, meaning: Meaning) -> Sequence[Tensor]:
+    def _by_rule(self, frame: _Frame, instruction: Instruction, operator: Operator) -> Sequence[Tensor]:
+        """The results of an instruction by its rule. Raises `Unsupported` if there is none, or it does not fit."""
         c, outputs = self.c, instruction.outputs
-        if meaning.rule is None or not outputs or outputs[0] is None:
+        if operator.rule is None or not outputs or outputs[0] is None:
             raise Unsupported("")
         arguments = self._resolved(frame, instruction.arguments)
         given = instruction.keywords.items()
         keywords = {key: self._resolved(frame, value) for key, value in given if key not in _STORAGE and key != "out"}
         first = _first_tensor(instruction)
-        c.name, c.dtype, c.count = meaning.name, frame.dtype(outputs[0]), len(outputs)
-        c.source = first and frame.recorded(first)
+        c.name, c.dtype, c.output_count = operator.name, frame.dtype(outputs[0]), len(outputs)
+        c.operand_meta = first and frame.recorded(first)
         try:
-            returned = meaning.rule.function(c, *arguments, **keywords)
+            returned = operator.rule.function(c, *arguments, **keywords)
         except Error as error:
             raise Unsupported(error.cause) from None
-        except _MISFITS:
+        except _ARGUMENT_ERRORS:
             raise Unsupported("these arguments") from None
 
         results = [returned] if isinstance(returned, Tensor) else list(returned)
@@ -243,7 +248,7 @@ class _Reader:
         for number, (output, result) in enumerate(zip(outputs, results, strict=False)):
             if output is not None:
                 results[number] = c.cast(result, frame.dtype(output))
-                if not frame.grad_enabled and not meaning.rule.shares:
+                if not frame.grad_enabled and not operator.rule.is_view:
                     results[number] = c.detach(results[number])
                 if output.kind == "tensor":
                     self._check(output.name, frame.recorded(output), result)
@@ -255,7 +260,7 @@ class _Reader:
             return False
         return not any(output in references_in(each.arguments) for each in frame.body.instructions)
 
-    def _check(self, name: str, recorded: Recorded, result: Tensor) -> None:
+    def _check(self, name: str, recorded: TensorMeta, result: Tensor) -> None:
         if not self.symbols.agrees(recorded, result.shape):
             found = spell_shape(self.symbols.shape(recorded))
             cause = f"{quote(name)} is recorded as {found}, but its shape is {spell_shape(result.shape)}"
@@ -282,12 +287,14 @@ class _Reader:
         stated = []
         for output in outputs or operands:
             shape = self.symbols.shape(frame.recorded(output)) if output.kind == "tensor" else ()
-            stated.append(Stated(c.assembler.names.claim(f"{c.stem}.out"), shape, frame.dtype(output), declared=True))
-        text = [self._spelt(frame, argument) for argument in instruction.arguments]
-        text += [f"{key}={self._spelt(frame, value)}" for key, value in instruction.keywords.items()]
+            stated.append(
+                Stated(c.assembler.names.claim(f"{c.name_prefix}.out"), shape, frame.dtype(output), declared=True)
+            )
+        text = [self._argument_text(frame, argument) for argument in instruction.arguments]
+        text += [f"{key}={self._argument_text(frame, value)}" for key, value in instruction.keywords.items()]
         op = make_op("torch", {"target": instruction.target, "arguments": ", ".join(text), "outputs": len(stated)})
         results = c.add_node(op, [self._as_tensor(frame, operand).name for operand in operands], stated).outputs
-        self.ruleless[results[0].name] = kind
+        self.without_rule[results[0].name] = kind
         self.kept.append(results[0].name)
         if not outputs:
             for operand, result in zip(operands, results, strict=True):
@@ -296,25 +303,28 @@ class _Reader:
         remaining = iter(results)
         return [next(remaining) if output else results[0] for output in instruction.outputs]
 
-    def _spelt(self, frame: _Frame, argument: Any) -> str:
+    def _argument_text(self, frame: _Frame, argument: Any) -> str:
         if isinstance(argument, list):
-            return f"[{', '.join(self._spelt(frame, item) for item in argument)}]"
+            return f"[{', '.join(self._argument_text(frame, item) for item in argument)}]"
         if isinstance(argument, Reference):
             return str(frame.value(argument)) if argument.kind == "int" else argument.kind
-        return "graph" if isinstance(argument, Body) else repr(argument)
+        return "graph" if isinstance(argument, FxGraph) else repr(argument)
 
     def _name_results(self, instruction: Instruction, results: Sequence[Tensor], made_before: int) -> None:
+        """Note the program's names for the tensors that an instruction made."""
         for output, result in zip(instruction.outputs, results, strict=False):
-            if output and result.name not in self.titles and len(self.c.producers) > made_before:
-                self.titles[result.name] = output.name
+            if output and result.name not in self.program_names and len(self.c.producers) > made_before:
+                self.program_names[result.name] = output.name
             if self.c.producers[result.name].op.family in ("matrix", "attention"):
                 self.kept.append(result.name)  # PyTorch would compute it, so its products count
 
     def _bind_results(
-        self, frame: _Frame, instruction: Instruction, meaning: Meaning, results: Sequence[Tensor]
+        self, frame: _Frame, instruction: Instruction, operator: Operator, results: Sequence[Tensor]
     ) -> None:
-        first, shares = _first_tensor(instruction), meaning.rule and meaning.rule.shares
-        written = first if meaning.in_place else instruction.keywords.get("out")
+        """Give each output its value: as a write to an operand, as a view of the first operand, or as a new tensor."""
+        first = _first_tensor(instruction)
+        is_view = operator.rule.is_view if operator.rule else None
+        written = first if operator.in_place else instruction.keywords.get("out")
         for output, result in zip(instruction.outputs, results, strict=False):
             if output is None:
                 continue
@@ -322,12 +332,9 @@ class _Reader:
                 frame.values[output.name] = variable = self._variable(frame, written)
                 variable.write(self.c, result)
                 written = None
-            elif (
-                first
-                and shares
-                and output.kind == "tensor"
-                and shares(instruction, *map(frame.recorded, (first, output)))
-            ):
+            elif not (first and is_view and output.kind == "tensor"):
+                self._bind(frame, output, result)
+            elif is_view(instruction, frame.recorded(first), frame.recorded(output)):
                 base = self._variable(frame, first)
                 frame.values[output.name] = base if base.read(self.c) is result else Variable(result, base)
             else:
@@ -339,7 +346,7 @@ class _Reader:
             if reference.name not in frame.body.integers:
                 raise corrupt(f"it records nothing of the integer {quote(reference.name)}")
             value = self.symbols.size(frame.body.integers[reference.name])
-            self.c.held[value] = tensor
+            self.c.item_tensors[value] = tensor
         frame.values[reference.name] = value
 
     def _variable(self, frame: _Frame, reference: Reference) -> Variable:
@@ -363,7 +370,7 @@ class _Reader:
 
     def _higher_order(self, frame: _Frame, instruction: Instruction, name: str) -> None:
         arguments = instruction.arguments
-        bodies = [place for place, argument in enumerate(arguments) if isinstance(argument, Body)]
+        bodies = [place for place, argument in enumerate(arguments) if isinstance(argument, FxGraph)]
         if name in _REGIONS and len(bodies) == 1:
             grad_enabled = arguments[0] is True if name == "wrap_with_set_grad_enabled" else frame.grad_enabled
             operands = [each for each in arguments[bodies[0] + 1 :] if not isinstance(each, str)]
@@ -376,15 +383,15 @@ class _Reader:
             if output:
                 frame.values[output.name] = result
 
-    def _inlined(self, frame: _Frame, body: Body, operands: Sequence[Any], grad_enabled: bool) -> list[Any]:
+    def _inlined(self, frame: _Frame, body: FxGraph, operands: Sequence[Any], grad_enabled: bool) -> list[Any]:
         """Read a nested graph as part of this one, and return the values of its outputs."""
-        c, stem = self.c, self.c.stem
+        c, name_prefix = self.c, self.c.name_prefix
         inner = _Frame(body, c.scope, grad_enabled)
         for parameter, operand in zip(body.inputs, operands, strict=False):
             if isinstance(parameter, Reference):
                 inner.values[parameter.name] = frame.value(operand) if isinstance(operand, Reference) else operand
         self._read(inner)
-        c.stem, c.scope = stem, inner.scope
+        c.name_prefix, c.scope = name_prefix, inner.scope
         return [inner.value(output) if isinstance(output, Reference) else output for output in body.outputs]
 
     def _branches(self, frame: _Frame, instruction: Instruction) -> list[Any]:
@@ -411,6 +418,7 @@ class _Reader:
     # The graph
 
     def _assembled(self, name: str, outputs: Sequence[str]) -> Graph:
+        """The finished graph: the needed nodes, under their final names."""
         draft = self.c.assembler
         nodes = _needed(list(draft.nodes.values()), {*outputs, *self.kept})
         names = self._final_names(nodes)
@@ -428,12 +436,16 @@ class _Reader:
     def _final_names(self, nodes: Sequence[Node]) -> dict[str, str]:
         """Inputs and stored tensors keep their names. The rest take the program's where they can."""
         taken = Names()
-        names = {"": ""} | {name: name for name, title in self.titles.items() if name == title}
+        names = {"": ""} | {name: name for name, title in self.program_names.items() if name == title}
         taken.reserve(names)
         tensors = [tensor.name for node in nodes for tensor in node.outputs if tensor.name not in names]
-        for tensor in sorted(tensors, key=lambda name: name not in self.titles):
-            names[tensor] = taken.claim(self.titles.get(tensor, tensor))
+        for tensor in sorted(tensors, key=lambda name: name not in self.program_names):
+            names[tensor] = taken.claim(self.program_names.get(tensor, tensor))
         return names
+
+
+def _only_checks(target: str) -> bool:
+    return target.startswith(("aten.", "profiler.", "prims.")) and any(word in target for word in _CHECKS)
 
 
 def _first_tensor(instruction: Instruction) -> Reference | None:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Hashable, Mapping
 
 from ffcli.errors import Notice
-from ffcli.formats.pytorch.program import Body, Placeholder, Program, StoredTensor, references_in
+from ffcli.formats.pytorch.program import FxGraph, Placeholder, Program, StoredTensor, references_in
 from ffcli.ir.initializer import Constant, Initializer, Zero, layer_default
 from ffcli.ir.op import Op, make_op
 from ffcli.ir.tensor import Shape, TensorType
@@ -16,7 +16,7 @@ from ffcli.text import listing, quote
 _STATISTICS = ("running_mean", "running_var")
 
 
-def source_of(placeholder: Placeholder, shape: Shape, dtype: str, stored: StoredTensor) -> Op:
+def stored_op(placeholder: Placeholder, shape: Shape, dtype: str, stored: StoredTensor) -> Op:
     """A weight for a parameter or a running statistic, and a constant for any other tensor."""
     leaf = placeholder.path.rpartition(".")[2]
     statistic = placeholder.kind == "buffer" and leaf in _STATISTICS
@@ -34,7 +34,7 @@ def _initializer(leaf: str, shape: Shape) -> Initializer:
     return Constant(value=1.0) if leaf in ("weight", "running_var") else Zero()
 
 
-def first_names(program: Program, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
+def tied_placeholders(program: Program, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
     """For each placeholder that is another name for an earlier one's tensor, that earlier placeholder.
 
     `torch.export` lists a tied tensor under each of its names, and sends every use to one of them. So two that
@@ -58,7 +58,7 @@ def first_names(program: Program, tensors: Mapping[str, StoredTensor]) -> dict[s
     return firsts
 
 
-def _tied_by_use(body: Body, parameters: list[Placeholder]) -> list[list[str]]:
+def _tied_by_use(body: FxGraph, parameters: list[Placeholder]) -> list[list[str]]:
     """The ties among parameters that were saved without values, and so without a trace of which share memory.
 
     A parameter that is never read is tied to the one of its shape that its own module reads in its place.
@@ -84,11 +84,11 @@ def _tied_by_use(body: Body, parameters: list[Placeholder]) -> list[list[str]]:
     return [sorted(names, key=order.__getitem__) for names in groups.values()]
 
 
-def _type(body: Body, name: str) -> object:
+def _type(body: FxGraph, name: str) -> object:
     return body.tensors[name][:2] if name in body.tensors else None
 
 
-def _borrowed(body: Body, parameters: Mapping[str, Placeholder]) -> dict[str, set[str]]:
+def _borrowed(body: FxGraph, parameters: Mapping[str, Placeholder]) -> dict[str, set[str]]:
     """For each module's path, the parameters of other modules that it reads."""
     found: dict[str, set[str]] = {}
     for instruction in body.instructions:

@@ -9,7 +9,7 @@ from random import Random
 
 from ffcli.errors import Error
 from ffcli.formats.pytorch.formulas import parse_formula
-from ffcli.formats.pytorch.program import Formula, Program, Recorded
+from ffcli.formats.pytorch.program import Program, SymbolicSize, TensorMeta
 from ffcli.ir import dim
 from ffcli.ir.constraints import Condition, Constraint
 from ffcli.ir.dim import Dim, Expr
@@ -46,7 +46,8 @@ class Symbols:
         """All of our symbols so far."""
         return dim.symbols(self._of_inputs.values()).union(self._sizes.fresh_symbols)
 
-    def size(self, recorded: int | Formula) -> Dim:
+    def size(self, recorded: int | SymbolicSize) -> Dim:
+        """A recorded size in our symbols. One that no formula of ours gives is a fresh symbol."""
         if isinstance(recorded, int):
             return recorded
         size = parse_formula(recorded.text)
@@ -58,22 +59,23 @@ class Symbols:
             self._ours[name] = self._sizes.fresh()
         return dim.substitute(size, self._ours)
 
-    def is_of_shapes(self, recorded: int | Formula) -> bool:
+    def is_of_shapes(self, recorded: int | SymbolicSize) -> bool:
         """Whether a size is a formula in symbols that are already known."""
         size = recorded if isinstance(recorded, int) else parse_formula(recorded.text)
         return size is not None and dim.symbols([size]) <= self._ours.keys()
 
-    def shape(self, recorded: Recorded) -> Shape:
+    def shape(self, recorded: TensorMeta) -> Shape:
+        """A recorded shape in our symbols."""
         return tuple(map(self.size, recorded.shape))
 
-    def agrees(self, recorded: Recorded, inferred: Shape) -> bool:
+    def agrees(self, recorded: TensorMeta, inferred: Shape) -> bool:
         """Whether two shapes are the same for the example inputs. A symbol that is new here takes the inferred size."""
         if recorded.shape == inferred:
             return True
         if len(recorded.shape) != len(inferred):
             return False
         for theirs, example, ours in zip(recorded.shape, recorded.example_shape, inferred, strict=True):
-            if isinstance(theirs, Formula):
+            if isinstance(theirs, SymbolicSize):
                 size = parse_formula(theirs.text)
                 if size is None:
                     self._unreadable.setdefault(theirs.text, ours)
@@ -115,9 +117,9 @@ def _can_fail(equation: Condition) -> bool:
     return False
 
 
-def _input_sizes(program: Program) -> Iterator[Formula]:
+def _input_sizes(program: Program) -> Iterator[SymbolicSize]:
     body = program.body
     for placeholder in program.placeholders:
         name = placeholder.reference.name
         sizes = body.tensors[name].shape if name in body.tensors else (body.integers.get(name),)
-        yield from (size for size in sizes if isinstance(size, Formula))
+        yield from (size for size in sizes if isinstance(size, SymbolicSize))

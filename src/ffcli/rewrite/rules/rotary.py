@@ -47,8 +47,8 @@ def _as_complex(b: Builder, pairs: Value, first: Value, second: Value, table: Va
         return half.unsqueeze(-1).broadcast(*half.shape, 2).reshape(*half.shape[:-1], 2 * half.shape[-1])
 
     x = pairs.reshape(*pairs.shape[:-2], 2 * pairs.shape[-2])
-    turned: Value = b.apply_rotary(x, for_both(b.real(table)), for_both(b.imag(table)), interleaved=True)
-    return turned.reshape(*pairs.shape)
+    rotated: Value = b.apply_rotary(x, for_both(b.real(table)), for_both(b.imag(table)), interleaved=True)
+    return rotated.reshape(*pairs.shape)
 
 
 def _by_position(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Replacement:
@@ -65,8 +65,8 @@ ROTARY = cases(
     "Find rotary embeddings, and their frequencies where the positions are 0, 1, 2 and so on.",
     {
         "match": [
-            "turned = concat(-second, first, axis=axis)",
-            "x * cos + turned * sin | cast(x) * cos + cast(turned) * sin",
+            "rotated = concat(-second, first, axis=axis)",
+            "x * cos + rotated * sin | cast(x) * cos + cast(rotated) * sin",
         ],
         "where": "axis in [-1, x.rank - 1]",
         "replace": _by_halves,
@@ -74,10 +74,10 @@ ROTARY = cases(
     {
         "match": [
             f"stacked = concat({RESHAPE}(-second), {RESHAPE}(first), axis=axis)",
-            f"turned = {RESHAPE}(stacked)",
-            "x * cos + turned * sin",
+            f"rotated = {RESHAPE}(stacked)",
+            "x * cos + rotated * sin",
         ],
-        "where": ["stacked.shape == [*first.shape, 2]", "axis in [-1, x.rank]", "turned.shape == x.shape"],
+        "where": ["stacked.shape == [*first.shape, 2]", "axis in [-1, x.rank]", "rotated.shape == x.shape"],
         "replace": _by_neighbours,
     },
     {
@@ -90,12 +90,12 @@ ROTARY = cases(
             "first = slice(pairs)",
             "second = slice(pairs)",
             f"numbers = complex({RESHAPE}(first), {RESHAPE}(second))",
-            "turned = numbers * table",
-            f"y = concat({RESHAPE}(real(turned)), {RESHAPE}(imag(turned)), axis=axis)",
+            "rotated = numbers * table",
+            f"y = concat({RESHAPE}(real(rotated)), {RESHAPE}(imag(rotated)), axis=axis)",
         ],
         "where": [
             "pairs.shape == [*numbers.shape, 2]",
-            "turned.shape == numbers.shape",
+            "rotated.shape == numbers.shape",
             "y.shape == pairs.shape",
             "axis in [-1, y.rank - 1]",
         ],

@@ -18,7 +18,7 @@ from ffcli.formats.pytorch.aten import (  # noqa: F401
     spectral,
     windows,
 )
-from ffcli.formats.pytorch.aten.table import RULES, Rule, always
+from ffcli.formats.pytorch.aten.table import RULES, AtenRule, always
 
 #: Python's operators on symbolic numbers, where ATen has another name.
 _ON_NUMBERS = {
@@ -42,32 +42,32 @@ _ON_NUMBERS = {
 _AUGMENTED = {f"__i{name}__": f"__{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
 
 
-class Meaning(NamedTuple):
+class Operator(NamedTuple):
     """What an instruction's target stands for."""
 
     #: The operator's name, without namespace, overload or a final underscore.
     name: str
-    rule: Rule | None
+    rule: AtenRule | None
     in_place: bool = False
 
 
 @lru_cache(maxsize=1 << 10)
-def meaning_of(target: str) -> Meaning:
+def look_up(target: str) -> Operator:
     """Look up a target such as `aten.add_.Tensor`."""
     namespace, _, rest = target.partition(".")
     name, _, overload = rest.partition(".")
     if namespace in ("_operator", "math", "torch"):
         name = _ON_NUMBERS.get(name, name)
-        return Meaning(name, RULES.get(name))
+        return Operator(name, RULES.get(name))
     if namespace != "aten":
-        return Meaning(name, RULES.get(f"{namespace}::{name}"))
+        return Operator(name, RULES.get(f"{namespace}::{name}"))
 
     in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
     if in_place:
         name = _AUGMENTED.get(name, name[:-1])
     if rule := RULES.get(f"{name}.{overload}") or RULES.get(name):
-        return Meaning(name, rule, in_place and rule.shares is not always)  # `t_` and the like change no element
+        return Operator(name, rule, in_place and rule.is_view is not always)  # `t_` and the like change no element
     viewing = name.removesuffix("_copy")
     if rule := RULES.get(f"{viewing}.{overload}") or RULES.get(viewing):
-        return Meaning(viewing, rule._replace(shares=None))
-    return Meaning(name, None, in_place)
+        return Operator(viewing, rule._replace(is_view=None))
+    return Operator(name, None, in_place)

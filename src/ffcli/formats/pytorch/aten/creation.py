@@ -104,5 +104,5 @@ def triangle_indices(c: Lowering, rows: int, columns: int, offset: int = 0) -> T
     lower = offset if kind == "tril" else offset - 1
     count = sum(min(max(row + lower + 1, 0), columns) for row in range(rows))
     inside = c.reshape(c.op(kind, c.full([rows, columns], 1, "int64"), diagonal=offset), [rows * columns])
-    _, places = c.several("topk", inside, k=count if kind == "tril" else rows * columns - count)
+    _, places = c.outputs("topk", inside, k=count if kind == "tril" else rows * columns - count)
     return c.cast(c.stack([c.div(places, columns), c.binary("mod", places, columns)], 0))

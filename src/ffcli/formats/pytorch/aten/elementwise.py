@@ -8,7 +8,7 @@ from typing import Any
 
 from ffcli.formats.pytorch.aten.table import always, aten
 from ffcli.formats.pytorch.lowering import Lowering, Operand, Unsupported, promoted
-from ffcli.formats.pytorch.program import Instruction, Recorded
+from ffcli.formats.pytorch.program import Instruction, TensorMeta
 from ffcli.ir.dtype import is_float
 from ffcli.ir.tensor import Tensor
 from ffcli.ops.complex import PARTS
@@ -72,7 +72,7 @@ def _pair(c: Lowering, a: Operand, b: Operand, dtype: str | None = None) -> tupl
     return first, second
 
 
-def if_unchanged(instruction: Instruction, operand: Recorded, result: Recorded) -> bool:
+def if_unchanged(instruction: Instruction, operand: TensorMeta, result: TensorMeta) -> bool:
     """A conversion returns its operand if that is already as asked, unless it is told to copy."""
     flags = [argument for argument in instruction.arguments if isinstance(argument, bool)]  # non_blocking, copy
     if flags[1:] == [True] or instruction.keywords.get("copy"):
@@ -80,7 +80,7 @@ def if_unchanged(instruction: Instruction, operand: Recorded, result: Recorded) 
     return (operand.dtype, operand.strides, operand.device) == (result.dtype, result.strides, result.device)
 
 
-def if_inactive(instruction: Instruction, operand: Recorded, result: Recorded) -> bool:
+def if_inactive(instruction: Instruction, operand: TensorMeta, result: TensorMeta) -> bool:
     """Dropout returns its operand if it drops nothing."""
     return not all(instruction.arguments[1:])
 
@@ -243,7 +243,7 @@ def softshrink(c: Lowering, x: Tensor, limit: float = 0.5) -> Tensor:
 
 @aten("glu")
 def glu(c: Lowering, x: Tensor, dim: int = -1) -> Tensor:
-    value, gate = c.several("split", x, sizes=[x.shape[dim] // 2] * 2, axis=dim)
+    value, gate = c.outputs("split", x, sizes=[x.shape[dim] // 2] * 2, axis=dim)
     return c.mul(value, c.op("sigmoid", gate))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ffcli.formats.pytorch.aten.table import always, aten
 from ffcli.formats.pytorch.lowering import Lowering, Operand, Unsupported, axes_of
-from ffcli.formats.pytorch.program import Instruction, Recorded
+from ffcli.formats.pytorch.program import Instruction, TensorMeta
 from ffcli.ir.dim import Dim, ceil_divide, product
 from ffcli.ir.tensor import Tensor, axis_index, with_size
 
@@ -18,7 +18,7 @@ _FAR = 2**62
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def if_viewable(instruction: Instruction, operand: Recorded, result: Recorded) -> bool:
+def if_viewable(instruction: Instruction, operand: TensorMeta, result: TensorMeta) -> bool:
     """A reshape is a view unless it merges dimensions that do not lie end to end in memory."""
     layout: list[tuple[Any, Any]] = list(zip(operand.example_shape, operand.strides, strict=False))
     layout = [(size, stride) for size, stride in reversed(layout) if size != 1]
@@ -67,8 +67,8 @@ def unsqueeze(c: Lowering, x: Tensor, dim: int) -> Tensor:
 @aten("squeeze", view=always)
 def squeeze(c: Lowering, x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
     """A symbolic size is squeezed if it was 1 for the example, as the rest of the program then assumes."""
-    assert c.source is not None
-    return c.squeeze(x, *(axis for axis in axes_of(x, dims) if dims != [] and c.source.example_shape[axis] == 1))
+    assert c.operand_meta is not None
+    return c.squeeze(x, *(axis for axis in axes_of(x, dims) if dims != [] and c.operand_meta.example_shape[axis] == 1))
 
 
 @aten("atleast_1d.default atleast_2d.default", view=always)
@@ -130,7 +130,7 @@ def roll(c: Lowering, x: Tensor, shifts: Sequence[Dim], dims: Sequence[int] = ()
         if not isinstance(size, int) or not isinstance(shift, int):
             x = c.op("take", x, c.binary("mod", c.sub(c.arange(size), shift), size), axis=axis)
         elif size and (cut := -shift % size):
-            x = c.concat(c.several("split", x, sizes=[cut, size - cut], axis=axis)[::-1], axis)
+            x = c.concat(c.outputs("split", x, sizes=[cut, size - cut], axis=axis)[::-1], axis)
     return x
 
 
@@ -194,14 +194,14 @@ def select_scatter(c: Lowering, x: Tensor, part: Tensor, dim: int, index: Dim) -
 
 
 def _split(c: Lowering, x: Tensor, sizes: Sequence[Dim], dim: int) -> Sequence[Tensor]:
-    return [x] if len(sizes) == 1 else c.several("split", x, sizes=sizes, axis=dim)
+    return [x] if len(sizes) == 1 else c.outputs("split", x, sizes=sizes, axis=dim)
 
 
 @aten("split split_with_sizes unsafe_split unsafe_split_with_sizes", view=always)
 def split(c: Lowering, x: Tensor, size: Dim | list[Dim], dim: int = 0) -> Sequence[Tensor]:
     if isinstance(size, list):
         return _split(c, x, size, dim)
-    return _split(c, x, [*[size] * (c.count - 1), x.shape[dim] - size * (c.count - 1)], dim)
+    return _split(c, x, [*[size] * (c.output_count - 1), x.shape[dim] - size * (c.output_count - 1)], dim)
 
 
 @aten("chunk unsafe_chunk", view=always)
@@ -213,7 +213,7 @@ def chunk(c: Lowering, x: Tensor, chunks: int, dim: int = 0) -> Sequence[Tensor]
 def tensor_split(c: Lowering, x: Tensor, cuts: int | list[Dim], dim: int = 0) -> Sequence[Tensor]:
     if isinstance(cuts, list):
         return [c.slice(x, dim, start, end) for start, end in itertools.pairwise([None, *cuts, None])]
-    return _split(c, x, [(x.shape[dim] + cuts - 1 - part) // cuts for part in range(c.count)], dim)
+    return _split(c, x, [(x.shape[dim] + cuts - 1 - part) // cuts for part in range(c.output_count)], dim)
 
 
 @aten("hsplit vsplit dsplit", view=always)
@@ -224,7 +224,7 @@ def split_along_named_axis(c: Lowering, x: Tensor, cuts: int | list[Dim]) -> Seq
 
 @aten("unbind", view=always)
 def unbind(c: Lowering, x: Tensor, dim: int = 0) -> Sequence[Tensor]:
-    return [c.squeeze(part, dim) for part in _split(c, x, [1] * c.count, dim)]
+    return [c.squeeze(part, dim) for part in _split(c, x, [1] * c.output_count, dim)]
 
 
 @aten("unfold", view=always)
@@ -237,8 +237,8 @@ def unfold(c: Lowering, x: Tensor, dim: int, size: Dim, step: Dim, dilation: int
 
 @aten("as_strided", view=always)
 def as_strided(c: Lowering, x: Tensor, shape: Sequence[Dim], strides: Sequence[Dim], offset: Any = None) -> Tensor:
-    assert c.source is not None
-    recorded: Any = c.source
+    assert c.operand_meta is not None
+    recorded: Any = c.operand_meta
     in_memory = sorted(range(len(x.shape)), key=lambda axis: -recorded.strides[axis])
     extent = 1 + sum((size - 1) * stride for size, stride in zip(recorded.example_shape, recorded.strides, strict=True))
     if extent != product(recorded.example_shape) or (offset is not None and recorded.offset != 0):

@@ -24,12 +24,12 @@ def _layer(c: Lowering, x: Tensor, states: Sequence[Tensor], sides: Sequence[Seq
 
     def stacked(place: int) -> Tensor:
         weights = c.stack([c.cast(side[place]) for side in sides], 0)
-        gates = c.several("split", weights, sizes=[weights.shape[1] // len(order)] * len(order), axis=1)
+        gates = c.outputs("split", weights, sizes=[weights.shape[1] // len(order)] * len(order), axis=1)
         return c.concat([gates[gate] for gate in order], 1) if len(order) > 1 else weights
 
     bias = c.concat([stacked(2), stacked(3)], 1) if len(sides[0]) > 2 else None
     direction = "bidirectional" if len(sides) == 2 else "forward"
-    return c.several(
+    return c.outputs(
         op, c.cast(x), stacked(0), stacked(1), bias, None, *map(c.cast, states), direction=direction, **attrs
     )
 

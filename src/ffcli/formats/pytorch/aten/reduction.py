@@ -115,7 +115,7 @@ def spread(
     else:
         y = c.reduce("mean", squares, axes, keepdim)
     y = c.op("sqrt", y) if c.name.startswith("std") else y
-    return [y, mean if keepdim else c.squeeze(mean, *axes)][: c.count]
+    return [y, mean if keepdim else c.squeeze(mean, *axes)][: c.output_count]
 
 
 @aten("linalg_vector_norm norm")
@@ -191,7 +191,7 @@ def safe_softmax(c: Lowering, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
 
 @aten("sort")
 def sort(c: Lowering, x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Sequence[Tensor]:
-    return c.several("sort", x, axis=dim, descending=descending)
+    return c.outputs("sort", x, axis=dim, descending=descending)
 
 
 @aten("argsort")
@@ -201,7 +201,7 @@ def argsort(c: Lowering, x: Tensor, dim: int = -1, descending: bool = False, sta
 
 @aten("topk")
 def topk(c: Lowering, x: Tensor, k: Dim, dim: int = -1, largest: bool = True, ordered: bool = True) -> Sequence[Tensor]:
-    return c.several("topk", x, k=k, axis=dim, largest=largest, sorted=ordered)
+    return c.outputs("topk", x, k=k, axis=dim, largest=largest, sorted=ordered)
 
 
 @aten("kthvalue")
@@ -214,7 +214,7 @@ def kthvalue(c: Lowering, x: Tensor, k: Dim, dim: int = -1, keepdim: bool = Fals
 def median(c: Lowering, x: Tensor, dim: int | None = None, keepdim: bool = False) -> list[Tensor]:
     if dim is None:
         x, dim = c.reshape(x, [product(x.shape)]), 0
-    return kthvalue(c, x, (x.shape[dim] + 1) // 2, dim, keepdim)[: c.count]
+    return kthvalue(c, x, (x.shape[dim] + 1) // 2, dim, keepdim)[: c.output_count]
 
 
 @aten("quantile")

@@ -10,32 +10,32 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from ffcli.formats.pytorch.program import Instruction, Recorded
+from ffcli.formats.pytorch.program import Instruction, TensorMeta
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: Whether a result shares its first operand's memory, from the instruction and what is recorded of the two.
-Sharing: TypeAlias = Callable[[Instruction, Recorded, Recorded], bool]
+AliasTest: TypeAlias = Callable[[Instruction, TensorMeta, TensorMeta], bool]
 
 
-class Rule(NamedTuple):
+class AtenRule(NamedTuple):
     function: Callable[..., Any]
-    shares: Sharing | None = None
+    is_view: AliasTest | None = None
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, AtenRule] = {}
 
 
-def always(instruction: Instruction, operand: Recorded, result: Recorded) -> bool:
+def always(instruction: Instruction, operand: TensorMeta, result: TensorMeta) -> bool:
     """The sharing of a true view."""
     return True
 
 
-def aten(names: str, *, view: Sharing | None = None) -> Callable[[F], F]:
+def aten(names: str, *, view: AliasTest | None = None) -> Callable[[F], F]:
     """Declare the rule for some operators: for each overload of `max`, or for `max.dim` alone."""
 
     def declare(function: F) -> F:
-        RULES.update(dict.fromkeys(names.split(), Rule(function, view)))
+        RULES.update(dict.fromkeys(names.split(), AtenRule(function, view)))
         return function
 
     return declare
