@@ -77,6 +77,8 @@ def _safetensors(path: Path) -> Values:
         opened: Any = safe_open(path, framework="numpy")
     except (SafetensorError, OSError) as error:
         raise Error(f"the safetensors file is truncated or corrupt: {error}", hint="download it again") from None
+    except MemoryError:
+        raise CannotRun("the file is too large to map into this process's memory", hint="raise `ulimit -v`") from None
     return Values(lambda: {name: partial(_tensor, path, opened, name) for name in opened.keys()})  # noqa: SIM118
 
 
