@@ -83,7 +83,7 @@ class Graph:
     plan: FrozenMap | None = None
     #: What the model's file stores for its weights, large constants and inputs' defaults. Graph files hold none.
     values: Values = field(default_factory=Values, compare=False)
-    #: What the model's ONNX file says of itself, such as its opset and its authors' notes.
+    #: What an exported model says of itself: its exporter, or an ONNX file's opset and its authors' notes.
     metadata: FrozenMap = field(default_factory=FrozenMap, compare=False)
     #: For each input, the symbol that each of its sizes was before `bind` gave it a value, or None.
     axis_names: FrozenMap = field(default_factory=FrozenMap, compare=False)

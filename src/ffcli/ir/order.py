@@ -29,7 +29,9 @@ def topological_order(needs: Sequence[Iterable[int]], name: Callable[[int], str]
 
 
 def _cycle(names: list[str]) -> Error:
-    shown = list(map(quote, names[:12])) + ["..."] * (len(names) > 12)
+    shown = list(map(quote, names[:12]))
+    if len(names) > 12:
+        shown.append("...")
     return Error(
         f"the graph has a cycle: {' -> '.join([*shown, shown[0]])}",
         hint="a node cannot read what is computed from its own output",

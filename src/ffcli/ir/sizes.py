@@ -1,4 +1,9 @@
-"""What shape rules may ask of sizes, and the record of what had to be assumed."""
+"""What shape rules may ask of sizes, and the record of what had to be assumed.
+
+With symbols, a rule's demand such as `a == b` has three answers. It holds for all values, and nothing happens. It
+holds for none, and the node is an error. Or it is undecided, and inference goes on with the demand recorded as a
+constraint, in its simplest form, unless those on record imply it. PyTorch's guards on dynamic shapes are the same idea.
+"""
 
 from __future__ import annotations
 

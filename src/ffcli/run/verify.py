@@ -1,4 +1,10 @@
-"""The numerical check: a graph's pieces against its whole, and its whole against another model."""
+"""The numerical check: a graph's pieces against its whole, and its whole against another model.
+
+Whether two models compute one function cannot be decided, so they are tested, in NumPy, on inputs that are aimed at
+where they could differ. `verification.trials` chooses the runs, and `inputs` the sizes and numbers of each. `whole`
+runs a model, `pieces` runs each parallel node on its local shards, and `verification.reference` tells a difference
+from rounding. This module makes the runs in turn, stops at the first that fails, and says what was left untried.
+"""
 
 from __future__ import annotations
 
@@ -123,10 +129,10 @@ class _Check:
         self._finite: dict[str, bool] = {}
         dropping = list(map(has_dropout, graphs))
         self._one_drops = dropout and any(dropping) and not all(dropping)
-        # An ONNX file is the model in one mode. One without dropout is for inference, and so is what it is held to.
-        if self._one_drops and graphs[dropping.index(False)].metadata and not graphs[dropping.index(True)].metadata:
+        # An export is the model in one mode. One without dropout is for inference, and so is what it is held to.
+        if self._one_drops and all(bool(g.metadata) != drops for g, drops in zip(graphs, dropping, strict=True)):
             dropout = self._one_drops = False
-            self.note("Dropout is off in both models, since one is an ONNX file for inference.")
+            self.note("Dropout is off in both models, since one was exported for inference.")
         self._random = generators(graphs, seed, dropout=dropout)
 
     def note(self, text: str) -> None:
@@ -168,9 +174,9 @@ class _Check:
         new_sizes = all(run.dims != trial.dims for run in self.verdict.runs)
         run, pieces = model.run(), []
         for step in run:
-            for comparison in (
-                check_pieces(run.graph, step, self._seed) if new_sizes and is_in_pieces(run.graph, step.node) else ()
-            ):
+            if not new_sizes or not is_in_pieces(run.graph, step.node):
+                continue
+            for comparison in check_pieces(run.graph, step, self._seed):
                 pieces.append(comparison)
                 if comparison.difference:
                     self.verdict = replace(failed, pieces=tuple(pieces), failure=comparison)
@@ -210,12 +216,8 @@ class _Check:
         if graph.producers[failure.tensor].op.name == "weight":
             return "the models store other weights; --random-weights compares their structure alone"
         alone = self.verdict.unmatched
-        inputs = [
-            name
-            for name in alone
-            for g in (graph, against)
-            if name in g.producers and g.producers[name].op.name == "input"
-        ]
+        fed = {node.outputs[0].name for node in (*graph.nodes, *against.nodes) if node.op.name == "input"}
+        inputs = [name for name in alone if name in fed]
         if inputs or (alone and any(origin.drawn for origin in origins)):
             return f"values go by name, and only one of the models reads {listing(map(quote, inputs or alone), 6)}"
         return None
@@ -233,13 +235,14 @@ class _Check:
             trial, error = self.refusals[0]
             cause = ": ".join([*error.places, error.cause])
             count = counted(len(self.refusals), "run")
-            self.note(f"{count} could not be made; {f'with {trial}, ' * bool(str(trial))}{cause}")
+            where = f"with {trial}, " if str(trial) else ""
+            self.note(f"{count} could not be made; {where}{cause}")
         return replace(self.verdict, notes=(*self.verdict.notes, *self.trials.notes))
 
 
 def _with_sizes(error: CannotRun, trial: Trial) -> CannotRun:
     if trial.dims:
-        why = ", to pass a limit that only one of the models has" * trial.needed
+        why = ", to pass a limit that only one of the models has" if trial.needed else ""
         error.details.append(f"the sizes chosen were {trial}{why}; --dim gives others")
     return error
 

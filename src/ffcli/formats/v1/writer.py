@@ -133,7 +133,8 @@ def _tree(graph: Graph) -> Verbatim | None:
         if event == "exit":
             words.append(f', "type": "{item.kind}"}}')
         else:
-            words.append(', "right_child": ' * after_child)
+            if after_child:
+                words.append(', "right_child": ')
             words.append('{"left_child": ' if event == "enter" else f'{{"type": "leaf", "value": {numbers[item]}}}')
         after_child = event != "enter"
     return Verbatim("".join(words))

@@ -90,7 +90,7 @@ def _multi_head(n: Call) -> Heads:
     if n.has(2):
         _, _, keys, value_size = _by_head(n.shape(2), heads)
     else:
-        keys, value_size = n.shape(int(n.has(1)))[1], size  # the values are packed with the keys or the queries
+        keys, value_size = n.shape(1 if n.has(1) else 0)[1], size  # the values are packed with the keys or queries
     keys = _cached(n, 6) if n.has(8) else keys + _cached(n, 6)
     return Heads(query[0], heads, heads, query[1], keys, size, value_size)
 
@@ -136,7 +136,7 @@ def _attention_shape(n: Call) -> list[TensorType]:
 def _projecting_shape(n: Call) -> list[TensorType]:
     h, features, rows = _projecting(n), n.shape()[2], n.shape(1)[0]
     n.sizes.equal(features, rows, f"the input has {features} features but the weight expects {rows}")
-    return [n.like(shape, 2 * (n.type == "QAttention")) for shape in (h.merged(), (2, *h.caches()[0]))]
+    return [n.like(shape, 2 if n.type == "QAttention" else 0) for shape in (h.merged(), (2, *h.caches()[0]))]
 
 
 @shape_rule("ms.MultiHeadAttention")
@@ -152,7 +152,7 @@ def _grouped_shape(n: Call) -> list[TensorType]:
     length = _cached(n, 3)
     if not n.get("sliding_window_cache"):
         length = n.sizes.maximum(length, n.sizes_in(6)[0])
-    caches = [n.like(shape, 3 * n.has(3)) for shape in h.caches(length)]
+    caches = [n.like(shape, 3 if n.has(3) else 0) for shape in h.caches(length)]
     return [n.like(h.merged()), *caches, n.like(h.scores())]
 
 

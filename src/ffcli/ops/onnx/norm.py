@@ -61,7 +61,7 @@ def _layer_norm_shape(n: Call) -> list[TensorType]:
     x, axis = n.shape(), n.axis(-1)
     statistic = TensorType((*x[:axis], *[1] * (len(x) - axis)), dtype_of(n.get("stash_type", 1)))
     n.sizes.broadcast_to(n.shape(1), x, "the scale")
-    return [n.like(x, int(n.type != "LayerNormalization")), statistic, statistic]
+    return [n.like(x, 0 if n.type == "LayerNormalization" else 1), statistic, statistic]
 
 
 @factor_rule(_ACROSS_AXES)

@@ -191,10 +191,11 @@ def _integers(random: np.random.Generator, recipe: _Recipe, draw: Draw) -> Array
     numbers = random.integers(low, high, recipe.shape)
     if recipe.is_input:
         exact = sorted({int(mark) for mark in marks})
-        near = [*exact, *(mark + step for mark in exact for step in (1, -1)), *draw.rows * (kind == Kind.INDEX)]
-        numbers = _planted(
-            random, numbers, [n for n in near if max(least, -(2**62)) <= n < min(limit, 2**62)], draw.number
-        )
+        near = [*exact, *(mark + step for mark in exact for step in (1, -1))]
+        if kind == Kind.INDEX:
+            near += draw.rows
+        in_range = [n for n in near if max(least, -(2**62)) <= n < min(limit, 2**62)]
+        numbers = _planted(random, numbers, in_range, draw.number)
     return np.where(numbers == 0, 1, numbers) if kind == Kind.DIVISOR else numbers
 
 

@@ -1,4 +1,11 @@
-"""Values for the symbols that a run is not given: the smallest that the models accept, from some floor up."""
+"""Values for the symbols that a run is not given: the smallest that the models accept, from some floor up.
+
+This is a small constraint-satisfaction problem. The variables are the symbols. The hard constraints are the models'
+own, such as `height % 16 == 0`. The soft ones make a run tell more: no tensor is empty, sizes differ from one another
+so that mixed-up axes show, and a mask spans the cache and the new positions. Symbols that an equation gives outright
+are eliminated, the rest fall into independent groups, and each group is solved by backtracking over a few candidates.
+If that fails, the soft constraints are dropped in turn.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +68,9 @@ class Sizing:
         best, failure = self._wishes[0], None
         defaults = [constraint for graph in self._graphs for constraint in _default_sizes(graph)]
         usual = dict.fromkeys(self.names, USUAL_FLOOR)
-        attempts = [(wishes, usual) for wishes in (*[[*best, *defaults]] * bool(defaults), *self._wishes, self._stated)]
+        attempts = [(wishes, usual) for wishes in (*self._wishes, self._stated)]
+        if defaults:
+            attempts.insert(0, ([*best, *defaults], usual))
         # What a subgraph needs is no constraint of the model's, since it may never run. Signals are long there.
         inputs = [node.op for graph in self._graphs for node in graph.nodes if isinstance(node.op, Input)]
         last = symbols(op.shape[-1] for op in inputs if op.shape)

@@ -1,4 +1,9 @@
-"""What each tensor is used as, which decides the values that make sense for it."""
+"""What each tensor is used as, which decides the values that make sense for it.
+
+Random numbers will not do for every input: an index must be in range, a mask must leave each query a key, and a
+variance must be positive. Names cannot be trusted to tell, so this is a backward dataflow analysis. Each operator gives
+its operands a `Use`, operators that only move data pass their results' uses back, and a tensor's several uses merge.
+"""
 
 from __future__ import annotations
 
