@@ -1,8 +1,10 @@
 """How soon input past a limit is refused under a 2 GB memory cap, and how each command grows below the limits."""
 
 import json
+import os
 import resource
 import subprocess
+import zipfile
 
 from benchmarks import wide
 from benchmarks.measure import FFCLI, Row, ffcli
@@ -48,8 +50,16 @@ def refusals(folder):
     def graph_file(name, nodes, encoding="utf-8"):
         return written(name, json.dumps({"nodes": nodes}).encode(encoding))
 
-    with (huge := folder / "huge.json").open("wb") as file:
-        file.truncate(3 << 30)
+    def sparse(name, start):
+        os.truncate(written(name, start), 3 << 30)
+        return folder / name
+
+    huge, large_onnx = sparse("huge.json", b""), sparse("huge.onnx", b"\x08\x08" + header(7, 3 << 30))
+    large_header = written("header.safetensors", (200 << 20).to_bytes(8, "little") + b"{")
+    with zipfile.ZipFile(zip_bomb := folder / "bomb.pt2", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("bomb/archive_format", "pt2")
+        archive.writestr("bomb/models/model.json", bytes(600 << 20))
+    alternatives = " or ".join(f"n == {i}" for i in range(1000))
     relus, empty = [{"name": "x", "op": "relu"}] * 1_000_001, header(1, 0) * 1_000_001
     formula = wide.node("x", "input", shape=["*".join(f"(s{i}+1)" for i in range(40))])
     layers = [wide.node(f"x{i + 1}", "linear", [f"x{i}"], out_features=2) for i in range(340_000)]
@@ -65,8 +75,14 @@ def refusals(folder):
         ["infer-shapes", "llama", "--set=num_hidden_layers=1000000000"],
         ["parallelize", "split_test", "--machine=h100:1000000000"],
         ["verify", "llama"],
+        ["summary", large_onnx],
+        ["summary", zip_bomb],
+        ["verify", "split_test", "--weights", large_header],
+        ["summary", written("layers.json", b'{"model_type": "deepseek_v3", "num_hidden_layers": 1000000}')],
+        ["summary", written("or.json", json.dumps({"nodes": [], "constraints": [alternatives]}).encode())],
+        ["parallelize", "split_test", "--machine", written("machine.json", b'{"preset": "h100:1000000000"}')],
     ]
-    slowest = max(min(refusal_seconds(*arguments) for _ in range(3)) for arguments in refused)
+    slowest = max(refusal_seconds(*arguments) for arguments in refused)
     yield Row("the slowest refusal of input past a limit / 2 s", slowest, 2, "s", 1)
 
 

@@ -5,6 +5,7 @@ decides whether that changes the outputs: onnxruntime, at three sizes and three 
 mutated as graphs and exported for it. Real exports are mutated as ONNX files.
 
 `python -m benchmarks.bench_verify COUNT SEED` tries COUNT mutants of each model, and lists where the two disagree.
+With no arguments, it checks the rewrites and plans of every model.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import random
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ from ffcli.ir.graph import Graph
 
 #: The oracle calls an output changed if an element moves by this much of the output's largest.
 CHANGED = 1e-4
+#: For each model in the short run, which leaves out the slow exports.
 MUTANTS = 8
 
 _TEXT = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
@@ -56,7 +58,8 @@ BUILT_INS: dict[str, dict[str, Any]] = {
     "split_test": {},
 }
 #: Files of the reference data. Their large tensors are not there, and are drawn.
-EXPORTS = ("llama_dynamo_op23", "qwen2_kv_dynamo", "lstm_dynamo", "loop_if_script", "t5_ts", "unet_classic_ts")
+EXPORTS = ("llama_dynamo_op23", "qwen2_kv_dynamo", "lstm_dynamo", "loop_if_script")
+SLOW_EXPORTS = ("t5_ts", "unet_classic_ts")
 
 _KIN = [
     "add sub mul|Add Sub Mul Div|max min|Max Min|And Or|Sin Cos|sin cos|Sqrt Exp Abs Neg Reciprocal Identity",
@@ -203,14 +206,14 @@ def read(data: bytes) -> Graph:
     return Source("model.onnx", content=data).load()
 
 
-def subjects() -> Iterator[tuple[str, Graph, onnx.ModelProto | None]]:
+def subjects(exports: Sequence[str]) -> Iterator[tuple[str, Graph, onnx.ModelProto | None]]:
     """Each model with values for all its weights, and its ONNX form if it is a real export."""
     numbers = np.random.default_rng(0)
     for name, settings in BUILT_INS.items():
         graph = ffcli.load(name, settings=settings)
         weights = [node.outputs[0] for node in graph.nodes if node.op.name == "weight"]
         yield name, replace(graph, values=Values.of({t.name: filled(t.shape, t.name, numbers) for t in weights})), None
-    for name in EXPORTS if (folder := reference_data()) else ():
+    for name in exports if (folder := reference_data()) else ():
         model = onnx.load(folder / "onnx" / "models" / f"{name}.onnx", load_external_data=False)
         for tensor in (tensor for tensor in model.graph.initializer if tensor.external_data):
             tensor.CopyFrom(numpy_helper.from_array(filled(tuple(tensor.dims), tensor.name, numbers), tensor.name))
@@ -236,10 +239,10 @@ def spell(outcome: tuple[str, bool, str]) -> str:
     return f"{group}: the oracle says {'changed' if changes else 'unchanged'}, verify says {said}"
 
 
-def campaign(count: int, seed: int) -> Mapping[tuple[str, bool, str], int]:
+def campaign(count: int, seed: int, exports: Sequence[str]) -> Mapping[tuple[str, bool, str], int]:
     """How many mutants had each outcome, by the kind of model, whether the oracle saw a change, and the verdict."""
     outcomes: Counter[tuple[str, bool, str]] = Counter()
-    for name, graph, model in subjects():
+    for name, graph, model in subjects(exports):
         inputs = oracle_inputs(graph)
         expected = oracle(exported(graph) if model is None else model.SerializeToString(), inputs)
         assert expected is not None, name
@@ -268,9 +271,9 @@ def campaign(count: int, seed: int) -> Mapping[tuple[str, bool, str], int]:
     return outcomes
 
 
-def rewrites() -> Iterator[bool]:
+def rewrites(exports: Sequence[str]) -> Iterator[bool]:
     """Whether each rewrite of each model, and a plan for each built-in, is called the same."""
-    for _, graph, model in subjects():
+    for _, graph, model in subjects(exports):
         decomposed = ffcli.decompose_ops(graph)
         made = [ffcli.simplify(graph), decomposed, ffcli.substitute(decomposed, ["recognize"])]
         yield from (ffcli.verify(rewritten, graph).ok for rewritten in made)
@@ -281,7 +284,7 @@ def rewrites() -> Iterator[bool]:
 
 def rows(folder: Path) -> Iterator[Row]:
     with warnings.catch_warnings(action="ignore"):
-        outcomes, same = campaign(MUTANTS, seed=0), list(rewrites())
+        outcomes, same = campaign(MUTANTS, 0, EXPORTS), list(rewrites(EXPORTS))
     for group in dict.fromkeys(group for group, _, _ in outcomes):
         changing = sum(count for (kind, changes, _), count in outcomes.items() if kind == group and changes)
         caught = outcomes[group, True, "different"]
@@ -291,5 +294,8 @@ def rows(folder: Path) -> Iterator[Row]:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for outcome, total in sorted(campaign(int(sys.argv[1]), int(sys.argv[2])).items()):
-        print(f"{spell(outcome)}: {total}")
+    if len(sys.argv) == 1:
+        print(f"called the same: {Counter(rewrites(EXPORTS + SLOW_EXPORTS))}")
+    else:
+        for outcome, total in sorted(campaign(int(sys.argv[1]), int(sys.argv[2]), EXPORTS + SLOW_EXPORTS).items()):
+            print(f"{spell(outcome)}: {total}")

@@ -25,6 +25,8 @@ def graph(shape, **top):
         (graph(["max(" * 50 + "a" + ",b)//2" * 50]), "40 levels"),
         (graph(["min(" * 41 + "a" + ",b)" * 41]), "40 levels"),
         (graph(["a" * 50_000]), "limit"),
+        (graph(["n"], constraints=[" or ".join(f"n == {i}" for i in range(41))]), "limit of 40"),
+        ({"model_type": "mixtral", "num_local_experts": 10**9}, "16777216"),
         (graph([2], mesh=[{"name": "data", "size": 2**21}]), "1,048,576"),
     ],
 )

@@ -231,6 +231,7 @@ def configs(wide):
         | _CONFIGS[family.model]
         | _MORE_KEYS.get(kind, {})
         for kind, family in hugging_face_families().items()
+        if family.model in _CONFIGS
     ]
     quantized = [
         config | {"quantization_config": method} for config, method in zip(plain, _QUANTIZATIONS, strict=False)
