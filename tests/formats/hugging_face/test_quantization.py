@@ -87,3 +87,13 @@ def test_weights_that_are_left_whole_take_16_bits_where_the_file_names_no_type()
 
 def test_a_router_is_no_linear_layer_to_compressed_tensors():
     assert "layers.0.mlp.gate.weight" not in stored(read(compressed(), "mixtral"))
+
+
+def test_a_pattern_that_could_take_hours_to_match_is_refused():
+    with pytest.raises(ffcli.Error, match="repeats a group"):
+        read({"quant_method": "awq", "modules_to_not_convert": ["(.*.*)*x"]})
+
+
+def test_modules_may_be_exempted_by_a_shell_pattern():
+    names = stored(read({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*self_attn*"]}))
+    assert {name.split(".")[2] for name in names} == {"mlp"}

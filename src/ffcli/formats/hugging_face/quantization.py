@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field
@@ -24,6 +24,12 @@ from ffcli.ir.graph import Graph
 from ffcli.ir.tensor import integer_shape
 from ffcli.ops.source import Weight
 from ffcli.text import quote
+
+#: The most entries in a list of modules, and the most repeats, or groups, in one that is a regular expression.
+MAX_PATTERNS = 16_384
+MAX_REPEATS = 4
+
+_Patterns = Annotated[tuple[str, ...], Field(max_length=MAX_PATTERNS)]
 
 #: Quantizers leave a model's head and its routers as they are, unless they are told otherwise.
 _HEAD = re.compile(r"(^|\.)(lm_head|score|classifier|embed_out|proj_out)$")
@@ -80,7 +86,7 @@ class _Compression(_Lenient):
 
 
 class _Group(_Lenient):
-    targets: tuple[str, ...] = ("Linear",)
+    targets: _Patterns = ("Linear",)
     weights: _Compression | None = None
 
 
@@ -88,7 +94,7 @@ class _QuantizationConfig(_Lenient):
     """The keys of all the methods, with the defaults of transformers' classes for them."""
 
     quant_method: str | None = None
-    modules_to_not_convert: tuple[str, ...] | None = None
+    modules_to_not_convert: _Patterns | None = None
     # AWQ and GPTQ
     bits: Count = 4
     group_size: Annotated[int, Field(ge=-1)] | None = 128
@@ -97,17 +103,17 @@ class _QuantizationConfig(_Lenient):
     dynamic: Mapping[str, Any] | None = None
     # FP8
     weight_block_size: tuple[Count, Count] | None = None
-    ignored_layers: tuple[str, ...] | None = None
+    ignored_layers: _Patterns | None = None
     # bitsandbytes
     load_in_4bit: bool = False
     load_in_8bit: bool = False
     bnb_4bit_use_double_quant: bool = False
-    llm_int8_skip_modules: tuple[str, ...] | None = None
+    llm_int8_skip_modules: _Patterns | None = None
     # compressed-tensors and Model Optimizer
     config_groups: Mapping[str, _Group] | None = None
     sparsity_config: Mapping[str, Any] | None = None
     quant_algo: str | None = None
-    ignore: tuple[str, ...] | None = None
+    ignore: _Patterns | None = None
 
     @property
     def method(self) -> str:
@@ -153,7 +159,9 @@ class _QuantizationConfig(_Lenient):
 
     def _compressed(self, module: str) -> Storage:
         def is_named(target: str) -> bool:
-            return _matches(target.removeprefix("re:"), module) if target.startswith("re:") else target == module
+            if target.startswith("re:"):
+                return _compiled(target.removeprefix("re:")).match(module) is not None
+            return target == module
 
         if any(map(is_named, self.ignore or ())):
             return None
@@ -226,11 +234,18 @@ def _uses(graph: Graph, weight: str) -> Iterator[tuple[str, str]]:
 
 def _is_exempted_by(pattern: str, module: str) -> bool:
     """As in transformers, an entry is a pattern for the start of a module's name, or it is whole parts of the name."""
-    return f".{pattern}." in f".{module}." or _matches(pattern + r"(\.|$)", module)
+    if pattern.startswith("*"):  # Model Optimizer writes shell patterns, which otherwise read the same
+        pattern = pattern.replace("*", ".*")
+    return f".{pattern}." in f".{module}." or _compiled(pattern, r"(\.|$)").match(module) is not None
 
 
-def _matches(pattern: str, module: str) -> bool:
+@lru_cache(maxsize=4 * MAX_PATTERNS)
+def _compiled(pattern: str, ending: str = "") -> re.Pattern[str]:
+    """A regular expression from the file. One that could backtrack for hours is refused."""
+    repeats, choices = (sum(map(pattern.count, symbols)) for symbols in ("*+{", "?("))
+    if max(repeats, choices) > MAX_REPEATS or re.search(r"\)[*+{]", pattern):
+        raise Error(f"{quote(pattern)} repeats a group, or has more than {MAX_REPEATS} repeats or groups")
     try:
-        return re.match(pattern, module) is not None
+        return re.compile(pattern + ending)
     except re.error as error:
         raise Error(f"{quote(pattern)} is not a regular expression: {error}") from None
