@@ -6,6 +6,7 @@ import pytest
 import ffcli
 from ffcli.analysis.summary import summarize
 from ffcli.analysis.transformers_names import checkpoint_names, transformers_names
+from ffcli.builder.builtin import hugging_face_families
 from ffcli.formats.hugging_face.reader import read_config
 from tests.run.evaluation import evaluate
 
@@ -90,8 +91,7 @@ TINY = [
     ("ResNetForImageClassification", RESNET | {"layer_type": "basic"}),
     ("ResNetModel", RESNET | {"hidden_act": "gelu"}),
 ]
-DECODERS = "Llama Mistral Qwen2 Qwen3 Mixtral Qwen3Moe DeepseekV2 DeepseekV3 GptOss Gemma2 Gemma3 Phi3"
-FULL = ["GPT2LMHeadModel", "ViTModel", "ResNetModel", *(f"{family}ForCausalLM" for family in DECODERS.split())]
+FULL = sorted({next(iter(family.classes)) for family in hugging_face_families().values()})
 
 
 def both(name, keys, folder, settings=None):

@@ -101,7 +101,7 @@ def _export(model: Any, fixed: Mapping[str, int]) -> tuple[Export, dict[str, int
             arguments, axes = examples_for(model, names, fixed)
             with quietly():  # a size that the code fixes is reported later, also when the trace comes from the cache
                 exported = export(model, arguments, axes)
-            sizes = {}
+            sizes: dict[str, int] = {}
             for named in axes.values():
                 sizes |= {name: EXAMPLE_SIZES[name] for name in (named or {}).values()}
             return exported, sizes | dict(fixed)

@@ -63,7 +63,7 @@ def trace_config(
     wanted = {name: size for name, size in (dims or {}).items() if name in graph.symbols and isinstance(size, int)}
     equations = [each for each in graph.constraints if any(option.relation == "==" for option in each.options)]
     if any(equation.substitute(wanted).holds is False for equation in equations):
-        fixed = {}
+        fixed: dict[str, int] = {}
         for equation in equations:
             fixed |= {name: wanted[name] for name in equation.symbols & wanted.keys()}
         _check_unrolled_size(graph, fixed)
