@@ -39,7 +39,7 @@ def load_dag(source: Source) -> Dag | None:
             return None
         if source.settings or source.dims or source.input_shapes:
             raise Error("this is a plain DAG, which has nothing for --set, --dim or --input-shape to change")
-        return read_graphml(source.data) if source.syntax == "xml" else read_node_link(source.document)
+        return read_graphml(source.data[:]) if source.syntax == "xml" else read_node_link(source.document)
 
 
 def load_structure(source: Source) -> Graph | Dag:

@@ -57,7 +57,11 @@ class Layout(NamedTuple):
         for dimension, axes in enumerate(self.shard):
             for axis in axes:
                 roles[axis] = dimension
-        return roles | dict.fromkeys(self.sum, "sum") | dict.fromkeys(self.copy, "copy")
+        for axis in self.sum:
+            roles[axis] = "sum"
+        for axis in self.copy:
+            roles[axis] = "copy"
+        return roles
 
     def axes(self, role: Role) -> tuple[str, ...]:
         """The mesh axes that shard one dimension, or that hold partial sums or copies."""

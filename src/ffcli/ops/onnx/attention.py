@@ -168,7 +168,9 @@ def _attention_macs(n: Call, y: Shape) -> Dim:
 @factor_rule("Attention ms.MultiHeadAttention ms.GroupQueryAttention ms.Attention")
 def _attention_factors(n: Call) -> Factors | None:
     if n.kind == "Attention":
-        batched = [0, 1, 2, 4, 5, 6, *[3] * (n.has(3) and n.rank(3) == 4)]
+        batched = [0, 1, 2, 4, 5, 6]
+        if n.has(3) and n.rank(3) == 4:  # a mask of lower rank is the same for every sample
+            batched.append(3)
         return along_batch(n, dict.fromkeys(batched, 0), [(n.rank(), 0), *[(4, 0)] * 3])
     if n.type == "Attention":
         packed_mask = n.has(3) and n.shape(3)[0] != n.shape()[0]
