@@ -22,7 +22,7 @@ def test_a_built_in_is_drawn_in_at_most_60_nodes(cli, model):
 
 @pytest.mark.parametrize("name", ["bert_base_ts", "minilm_xenova"])
 def test_an_export_of_bert_is_drawn_in_at_most_120_nodes(cli, reference_data, name):
-    assert 20 < len(groups(cli("export-svg", reference_data / "onnx" / "models" / f"{name}.onnx").out, "node")) <= 120
+    assert 15 < len(groups(cli("export-svg", reference_data / "onnx" / "models" / f"{name}.onnx").out, "node")) <= 120
 
 
 def test_expand_shows_every_node_of_an_onnx_model(cli, reference_data):
@@ -33,7 +33,8 @@ def test_expand_shows_every_node_of_an_onnx_model(cli, reference_data):
 
 
 @pytest.mark.parametrize(
-    ("kind", "start"), [("dot", b"digraph"), ("svg", b"<?xml"), ("png", b"\x89PNG"), ("html", b"<!doctype html>")]
+    ("kind", "start"),
+    [("dot", b"digraph"), ("svg", b"<?xml"), ("png", b"\x89PNG"), ("pdf", b"%PDF"), ("html", b"<!doctype html>")],
 )
 def test_each_format_takes_the_options_of_the_view(cli, tmp_path, kind, start):
     path = tmp_path / f"picture.{kind}"

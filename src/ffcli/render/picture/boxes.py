@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Literal, TypeAlias
 
 from ffcli.analysis.scopes import relative
@@ -81,8 +82,11 @@ def title(leaves: Sequence[Leaf], item: Item, outer: Sequence[str]) -> str:
         return name_range(title(leaves, first, outer), title(leaves, last, outer))
     if item.kind == "repeat" and not is_a(item.children[0], "block"):
         return name_range(*(title(leaves, item.children[side], outer) for side in (0, -1)))
-    named = [relative(leaf.title, outer) for leaf in leaves[item.start : item.stop] if _is_named(leaf)]
     if item.kind == "section":
+        ends = [title(leaves, end, outer) for end in (item.children[0], item.children[-1]) if is_a(end, "block")]
+        if len(ends) == 2 and "block" not in ends:
+            return name_range(*ends)
+        named = [relative(leaf.title, outer) for leaf in leaves[item.start : item.stop] if _is_named(leaf)]
         return name_range(named[0], named[-1]) if named else "section"
     return _block_title(leaves, item, outer)
 
@@ -93,22 +97,30 @@ def _is_named(leaf: Leaf) -> bool:
 
 def _with_its_list(name: str, outer: Sequence[str]) -> str:
     """A bare number says too little, so it keeps the name of the list that it is in."""
-    return ".".join((*outer[-1:], name)) if name.partition(".")[0].isdigit() else name
+    for part in reversed(outer):
+        if not name.partition(".")[0].isdigit():
+            break
+        name = f"{part}.{name}"
+    return name
 
 
 def _block_title(leaves: Sequence[Leaf], box: Box, outer: Sequence[str]) -> str:
     """What the names of a block's layers start with, such as `fire2` of `fire2/squeeze1x1`."""
     if box.kind == "repeat":
         return name_range(*(title(leaves, box.children[side], outer) for side in (0, -1)))
-    names = [leaf.title for leaf in leaves[box.start : box.stop] if _is_named(leaf) and leaf.look.is_layer]
-    starts = Counter(
-        re.match(r"\D*(\d+[a-z]?(?![a-z])([._/]\d+(?![a-z\d]))*)?", relative(name, outer)) for name in names
+    names = _layer_names(leaves[box.start : box.stop])
+    start = re.sub(r"[._/]?[^._/]*$", "", commonprefix(names)) if len(names) > 1 else ""
+    # What the layers next to it start with too is no name of the block's.
+    beside = (
+        _layer_names(leaves[max(0, box.start - 8) : box.start])[-1:] + _layer_names(leaves[box.stop : box.stop + 8])[:1]
     )
-    prefixes = Counter(match[0] for match in starts if match and match[1])
-    for prefix, count in prefixes.most_common(1):
-        if count > 1 and 2 * count > len(names):
-            return _with_its_list(prefix, outer)
-    return "block"
+    if not start or any(re.match(rf"{re.escape(start)}[._/]", name) for name in beside):
+        return "block"
+    return _with_its_list(relative(start, outer), outer)
+
+
+def _layer_names(leaves: Sequence[Leaf]) -> list[str]:
+    return [leaf.title for leaf in leaves if _is_named(leaf) and leaf.look.is_layer]
 
 
 def _end(box: Box, side: int) -> Item:

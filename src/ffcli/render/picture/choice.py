@@ -6,6 +6,7 @@ tiles, rows and columns. Boxes that are alike, by name or by their operators, op
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
@@ -19,13 +20,17 @@ from ffcli.render.picture.outline import Outline
 
 MAX_TILES = 56
 MAX_ROWS = 44
-MAX_COLUMNS = 6
+MAX_COLUMNS = 8
 #: An edge that passes a row takes this much of a tile's width.
 _EDGE_COLUMNS = 0.25
 #: A box counts for this much of what it would one level further out, so that the picture has breadth before depth.
-_DEPTH_DISCOUNT = 0.7
+_DEPTH_DISCOUNT = 0.9
 #: Of so many like boxes that cannot all be opened, the first is opened as an example.
-_MANY_ALIKE = 5
+_MANY_ALIKE = 6
+#: Once a box has had to stay closed, those with less than this share of its worth are not opened in its place.
+_LEAST_WORTH = 0.1
+#: Names that differ only in this are of a model's two halves, which are drawn alike.
+_MIRRORED = re.compile(r"^(down|up|(en|de)c(oder)?)(_|$)")
 
 
 class Choice(NamedTuple):
@@ -46,8 +51,15 @@ class Choice(NamedTuple):
         return item
 
 
-def choose(outline: Outline, *, depth: int | None = None, focus: str | None = None, expand: bool = False) -> Choice:
-    """The view that the options of the same names ask for."""
+def choose(
+    outline: Outline,
+    *,
+    depth: int | None = None,
+    focus: str | None = None,
+    expand: bool = False,
+    room: float = 1,
+) -> Choice:
+    """The view that the options of the same names ask for. `room` scales the default view's budget."""
     if depth is not None and (expand or depth < 0):
         cause = "--expand shows every level, so it cannot go with --depth"
         raise Error(cause if expand else f"the depth must be 0 or more, found {depth}")
@@ -60,7 +72,7 @@ def choose(outline: Outline, *, depth: int | None = None, focus: str | None = No
     choice = Choice(root, frozenset(), copies, leaf)
     if depth is None and not expand:
         forced = {box for path in paths for box in path if isinstance(box, Box)}
-        return choice._replace(opened=_Budget(outline, choice, forced).spend())
+        return choice._replace(opened=_Budget(outline, choice, forced, room).spend())
     return choice._replace(opened=frozenset(_to_depth(choice, choice.shown(root), depth)))
 
 
@@ -85,7 +97,8 @@ class _Size(NamedTuple):
 
 
 class _Budget:
-    def __init__(self, outline: Outline, choice: Choice, forced: set[Box]) -> None:
+    def __init__(self, outline: Outline, choice: Choice, forced: set[Box], room: float) -> None:
+        self._limits = _Size(int(MAX_TILES * room), MAX_ROWS, MAX_COLUMNS * room)
         self._outline, self._choice, self._forced = outline, choice, forced
         self._top = choice.shown(choice.root)
         self._open_kinds: set[Hashable] = set()
@@ -97,10 +110,10 @@ class _Budget:
         """The boxes to open."""
         if not isinstance(self._top, Box):
             return frozenset()
-        if len(span(self._top)) <= MAX_ROWS:
+        if len(span(self._top)) <= min(MAX_ROWS, self._limits.tiles):
             return frozenset(_to_depth(self._choice, self._top, None))
         self._forced.add(self._top)
-        refused: set[Hashable] = set()
+        refused: dict[Hashable, float] = {}
         while True:
             closed: dict[Hashable, list[Box]] = {}
             worth: dict[Hashable, float] = {}
@@ -111,9 +124,11 @@ class _Budget:
             if not closed:
                 break
             kind = max(worth, key=worth.__getitem__)
+            if worth[kind] < _LEAST_WORTH * max(refused.values(), default=0):
+                break
             if not self._try(self._open_kinds, kind):
-                refused.add(kind)
-                if len(closed[kind]) >= _MANY_ALIKE:
+                refused[kind] = worth[kind]
+                if len(closed[kind]) >= _MANY_ALIKE or closed[kind][0].kind == "section":
                     self._try(self._forced, closed[kind][0])
         return frozenset([self._top, *(box for _, box, _ in self._visible(self._top, 0) if self._is_open(box))])
 
@@ -122,8 +137,7 @@ class _Budget:
         before = self._size(self._top)
         chosen.add(more)  # type: ignore[arg-type]
         after = self._size(self._top)
-        limits = _Size(MAX_TILES, MAX_ROWS, MAX_COLUMNS)
-        if any(new > max(old, limit) for old, new, limit in zip(before, after, limits, strict=True)):
+        if any(new > max(old, limit) for old, new, limit in zip(before, after, self._limits, strict=True)):
             chosen.remove(more)  # type: ignore[arg-type]
             return False
         return True
@@ -140,15 +154,20 @@ class _Budget:
                     yield from self._visible(box, level + 1)
 
     def _kind(self, box: Box) -> Hashable:
-        """Equal for boxes with one name but for its numbers, and for those with the same operators in any sizes."""
+        """Equal for boxes with one name but for its numbers, and for those with the same layers in any sizes."""
         if box not in self._kinds:
             name: Hashable = box
+            is_numbered = bool(box.scope) and box.scope[-1].isdigit()
             if box.kind == "scope":
-                name = stem(".".join(box.scope[-2:] if box.scope and box.scope[-1].isdigit() else box.scope[-1:]))
-            elif box.kind in ("stage", "block"):
+                words = stem(".".join(box.scope[-2:] if is_numbered else box.scope[-1:]))
+                name = _MIRRORED.sub("", words), is_numbered
+            elif box.kind in ("stage", "block", "section"):
                 name = box.kind, box.scope
-            operators = tuple(leaf.look.operator for leaf in self._outline.leaves[box.start : box.stop])
-            self._kinds[box] = self._kind_of_operators.setdefault((box.kind, *operators), name)
+            looks = [leaf.look for leaf in self._outline.leaves[box.start : box.stop]]
+            layers = [look for look in looks if look.family in ("matrix", "attention", "norm")]
+            operators = [look.operator for look in (layers if len(layers) > 2 else looks)]
+            alike = self._kind_of_operators.setdefault((box.kind, *operators), name)
+            self._kinds[box] = name if box.kind == "scope" and is_numbered else alike
         return self._kinds[box]
 
     def _size(self, item: Item) -> _Size:

@@ -25,6 +25,7 @@ _LETTER_WIDTH, _MAX_CLEARANCE, _NAME_MARGIN = 7, 160, 14
 _NAMED_WAITS = 3
 #: Each piece of a spline is followed as this many straight lines.
 _CHORDS = 8
+_LEAST_FORK = 3
 
 _INKS = {"series": SERIES, "parallel": PARALLEL}
 _FRAMES = {
@@ -112,21 +113,23 @@ class _Dataflow:
         self._draw_orderings(dot)
 
     def _find_inlets(self) -> dict[Part, dict[str, list[Link]]]:
-        """For each repeat's frame, the points where tensors enter it, by id, with the links that pass through each.
+        """For each frame, the points where tensors enter it, by id, with the links that pass through each.
 
-        A tensor that a repeated block reads in several places enters it once, and so shows as the block's input.
+        A tensor that a repeated block reads in several places enters it once, and so shows as the block's input. So
+        does one that any frame reads in many places, which would otherwise be as many long edges side by side.
         """
         inlets = {}
         taken: set[Link] = set()
         for frame in self._view.parts():
-            if not frame.children or frame.copies == 1:
+            if not frame.children or (frame is self._view.top and frame.copies == 1):
                 continue
             inside = set(self._view.parts(frame))
             entering: dict[tuple[object, ...], list[Link]] = {}
             for link in self._view.links:
                 if link.target in inside and link.source not in inside and link not in taken:
                     entering.setdefault((link.source, link.remarks, *sorted(link.ports)), []).append(link)
-            forks = [links for links in entering.values() if len(links) > 1]
+            least = 2 if frame.copies > 1 else _LEAST_FORK
+            forks = [links for links in entering.values() if len(links) >= least]
             inlets[frame] = {f"{frame.id}_{number}": links for number, links in enumerate(forks)}
             taken.update(*forks)
         return inlets
@@ -220,6 +223,11 @@ def _isolated(dot: Any, node: str) -> Any:
     encloses them both, as a residual connection does.
     """
     return dot.subgraph(name=f"cluster_{node}", graph_attr={"style": "invis", "label": "", "margin": "0"})
+
+
+def width_of(layout: bytes) -> float:
+    """The width in points of a finished layout in JSON."""
+    return float(json.loads(layout, strict=False)["bb"].split(",")[2])
 
 
 def struck_frames(layout: bytes) -> frozenset[str]:

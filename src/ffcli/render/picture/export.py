@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from typing import Literal, TypedDict, Unpack, get_args
 
 from ffcli.errors import Error, Notice, unknown
 from ffcli.ir.graph import Graph
 from ffcli.render.picture.choice import choose
-from ffcli.render.picture.dot import Direction, Figure, figure_dot, struck_frames
+from ffcli.render.picture.dot import Direction, Figure, figure_dot, struck_frames, width_of
+from ffcli.render.picture.imported import is_imported, rewritten, with_branches
 from ffcli.render.picture.labels import Labels
 from ffcli.render.picture.layout import DEFAULT_SECONDS, Graphviz
 from ffcli.render.picture.measures import Measure, Metric
@@ -17,6 +19,10 @@ from ffcli.render.picture.view import View
 from ffcli.sp import Dag, Decomposition
 
 _MAX_LAID_OUT_TWICE = 150
+#: In points, so 3,000 pixels in a PNG.
+MAX_WIDTH = 1470
+#: The shares of the usual budget with which a default view is tried, until it is narrow enough.
+_ROOMS = (1, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
 
 
 class DrawingOptions(TypedDict, total=False):
@@ -39,22 +45,22 @@ class DrawingOptions(TypedDict, total=False):
 
 def to_dot(graph: Graph | Dag, **options: Unpack[DrawingOptions]) -> str:
     """The folded picture in Graphviz's language."""
-    return figure_dot(_figure(graph, **options))
+    return figure_dot(next(_figures(graph, **options)))
 
 
 def to_svg(graph: Graph | Dag, *, time_limit: float = DEFAULT_SECONDS, **options: Unpack[DrawingOptions]) -> str:
     """The folded picture as SVG. A layout that takes more than `time_limit` seconds is an `Error`."""
-    return _laid_out(_figure(graph, **options), "svg", time_limit).decode()
+    return _laid_out(_figures(graph, **options), "svg", time_limit).decode()
 
 
 def to_png(graph: Graph | Dag, *, time_limit: float = DEFAULT_SECONDS, **options: Unpack[DrawingOptions]) -> bytes:
     """The folded picture as PNG."""
-    return _laid_out(_figure(graph, **options), "png", time_limit)
+    return _laid_out(_figures(graph, **options), "png", time_limit)
 
 
 def to_pdf(graph: Graph | Dag, *, time_limit: float = DEFAULT_SECONDS, **options: Unpack[DrawingOptions]) -> bytes:
     """The folded picture as a PDF of one page, which is just its size."""
-    return _laid_out(_figure(graph, **options), "pdf", time_limit)
+    return _laid_out(_figures(graph, **options), "pdf", time_limit)
 
 
 def to_html(
@@ -70,23 +76,32 @@ def to_html(
     """One page that works offline. With `expand` every node has a tile; the other options choose how it starts."""
     from ffcli.render.picture.page import page
 
-    graph, imported = _prepared(graph, recognize, rewrite=not expand)
-    outline = outline_of(graph, imported=imported, expand=expand)
+    outline = _outline(graph, expand=expand, fold=True, focus=focus, recognize=recognize)
     _shading(outline, color_by)
     return page(outline, choose(outline, depth=depth, focus=focus), color_by, title or outline.name)
 
 
-def _laid_out(figure: Figure, kind: Literal["svg", "png", "pdf"], time_limit: float) -> bytes:
-    """A small picture is laid out twice: once to see which side of each frame has room for its name."""
-    dot = figure_dot(figure)
+def _laid_out(figures: Iterator[Figure], kind: Literal["svg", "png", "pdf"], time_limit: float) -> bytes:
+    """The first figure that is not too wide, or else the narrowest.
+
+    A small one is first laid out on trial, which also shows which side of each frame has room for its name.
+    """
     graphviz = Graphviz(time_limit)
-    parts = sum(1 for _ in figure.labels.view.parts())
-    if figure.direction == "down" and parts <= _MAX_LAID_OUT_TWICE and "subgraph cluster" in dot:
-        dot = figure_dot(figure, struck_frames(graphviz.lay_out(dot, "json0")))
-    return graphviz.lay_out(dot, kind)
+    trials: list[tuple[float, str]] = []
+    for figure in figures:
+        dot = figure_dot(figure)
+        parts = sum(1 for _ in figure.labels.view.parts())
+        if figure.direction != "down" or parts > _MAX_LAID_OUT_TWICE or "subgraph cluster" not in dot:
+            trials.append((0, dot))
+            break
+        layout = graphviz.lay_out(dot, "json0")
+        trials.append((width_of(layout), figure_dot(figure, struck_frames(layout))))
+        if trials[-1][0] <= MAX_WIDTH:
+            break
+    return graphviz.lay_out(min(trials)[1], kind)
 
 
-def _figure(
+def _figures(
     graph: Graph | Dag,
     *,
     expand: bool = False,
@@ -99,34 +114,44 @@ def _figure(
     direction: Direction = "down",
     decomposition: Decomposition | None = None,
     tree: bool = False,
-) -> Figure:
+) -> Iterator[Figure]:
+    """The figure that the options ask for; and, where they leave the view open, ever narrower ones."""
     if direction not in get_args(Direction):
         raise unknown("direction", direction, get_args(Direction))
-    # A decomposition is of the nodes that the graph has now, so those must stay.
-    graph, imported = _prepared(graph, recognize, rewrite=not expand and decomposition is None)
-    outline = outline_of(graph, imported=imported, expand=expand, fold=not expand, decomposition=decomposition)
+    outline = _outline(
+        graph, expand=expand, fold=not expand, focus=focus, recognize=recognize, decomposition=decomposition
+    )
     shading = _shading(outline, color_by)
-    view = View(outline, choose(outline, depth=depth, focus=focus, expand=expand), whole_names=expand)
     # Where nodes are repeated, no edge can say which copy it joins.
     as_tree = tree or (decomposition is not None and decomposition.method == "duplicate")
-    return Figure(Labels(view, shading), outline.name if title is None else title, legend, direction, as_tree)
+    is_settled = expand or depth is not None or as_tree or direction != "down"
+    tried = set()
+    for room in [1] if is_settled else _ROOMS:
+        choice = choose(outline, depth=depth, focus=focus, expand=expand, room=room)
+        if choice.opened not in tried:
+            tried.add(choice.opened)
+            labels = Labels(View(outline, choice, whole_names=expand), shading)
+            yield Figure(labels, outline.name if title is None else title, legend, direction, as_tree)
 
 
-def _prepared(graph: Graph | Dag, recognize: bool | None, *, rewrite: bool) -> tuple[Graph | Dag, bool]:
-    """The graph to draw, and whether its nodes are to be joined into layers as an exporter's are."""
+def _outline(
+    graph: Graph | Dag,
+    *,
+    expand: bool,
+    fold: bool,
+    focus: str | None,
+    recognize: bool | None,
+    decomposition: Decomposition | None = None,
+) -> Outline:
     if isinstance(graph, Dag):
-        return graph, False
-    # Only a graph that was read from ONNX or from PyTorch comes with values, or with a file's notes on itself.
-    is_imported = bool(graph.metadata or graph.values)
-    recognize = is_imported if recognize is None else recognize
-    # A plan's nodes are what was priced, and an error is best seen among the nodes that the file has.
-    must_stay = graph.plan is not None or any(node.op.family == "parallel" or node.error for node in graph.nodes)
-    if rewrite and not must_stay and (recognize or is_imported):
-        from ffcli.rewrite.simplify import tidy
-        from ffcli.rewrite.substitute import substitute
-
-        graph = substitute(graph, "recognize") if recognize else tidy(graph)
-    return graph, recognize
+        return outline_of(graph, fold=fold, decomposition=decomposition)
+    as_layers = is_imported(graph) if recognize is None else recognize
+    if expand or decomposition is not None:  # both are of the nodes that the graph has now
+        return outline_of(graph, imported=as_layers, expand=expand, fold=fold, decomposition=decomposition)
+    if as_layers or is_imported(graph):
+        graph = rewritten(graph, recognize=as_layers)
+    opened = with_branches(graph, recognize=as_layers)
+    return outline_of(opened, costs_of=graph, imported=as_layers, unwrap=as_layers and focus is None)
 
 
 def _shading(outline: Outline, metric: Metric | None) -> Measure | None:

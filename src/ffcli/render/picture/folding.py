@@ -54,6 +54,8 @@ _LEAST_BRANCHES = 4
 _LEAST_WITH_SKIPS = 6
 #: If scopes shrink a model by this factor, no other folding is tried.
 _WELL_FOLDED = 20
+#: A shared computation is gathered as a scope is, under a label that starts with this.
+_SIDE = "\0side"
 
 
 class Nesting(NamedTuple):
@@ -68,6 +70,8 @@ def nest_by_scope(leaves: Sequence[Leaf], *, fold: bool = True) -> Nesting:
     if not fold:
         return _scope_boxes(leaves)
     leaves = canonical(leaves)
+    if len(leaves) <= MAX_CHILDREN:  # there is room for every step
+        leaves = [leaf._replace(side=None) for leaf in leaves]
     scoped = _folded(_scope_boxes(leaves))
     if _clutter(scoped.root) * _WELL_FOLDED < len(leaves) or not any(leaf.scope for leaf in leaves):
         return scoped
@@ -119,23 +123,39 @@ def _scope_boxes(leaves: Sequence[Leaf], *, use_scopes: bool = True) -> Nesting:
     """A box for each stage, and for each scope that holds several things."""
     staged = bool(leaves) and leaves[0].stage is not None
     paths = [leaf.scope[:MAX_NESTING] if use_scopes else () for leaf in leaves]
+    paths = [(*path, f"{_SIDE}{leaf.side[0]}") if leaf.side else path for leaf, path in zip(leaves, paths, strict=True)]
     if staged:
         paths = [(str(leaf.stage), *path) for leaf, path in zip(leaves, paths, strict=True)]
     order = by_scope(leaves, paths)
     tree = scope_tree((_Placed(position, paths[index]) for position, index in enumerate(order)), keep_order=True)
+    # How many boxes each scope is in, and how many of those have been made.
     parts: Counter[tuple[str, ...]] = Counter()
-
-    def boxed(scope: Scope[_Placed]) -> Item:
-        children = [boxed(member) if isinstance(member, Scope) else member.position for member in scope.members]
-        is_stage = staged and scope.depth == 1
-        if len(children) == 1 and not is_stage:
-            return children[0]
+    numbers: Counter[tuple[str, ...]] = Counter()
+    pending = [tree]
+    for scope in pending:
         parts[scope.path] += 1
-        remark = f"part {parts[scope.path]}" if parts[scope.path] > 1 else ""
-        return around("stage" if is_stage else "scope", children, scope.path[staged:], remark)
+        pending += [member for member in scope.members if isinstance(member, Scope)]
 
-    children = [boxed(member) if isinstance(member, Scope) else member.position for member in tree.members]
-    return Nesting(reordered(leaves, order), Box("scope", 0, len(leaves), tuple(children)))
+    def contents(scope: Scope[_Placed]) -> list[Item]:
+        items: list[Item] = []
+        for member in scope.members:
+            items += boxed(member) if isinstance(member, Scope) else [member.position]
+        return items
+
+    def boxed(scope: Scope[_Placed]) -> list[Item]:
+        children, path = contents(scope), scope.path
+        is_stage = staged and scope.depth == 1
+        # A list of modules that others come between, as a model's upsamplers do its blocks, is no part of the model.
+        is_a_list = any(isinstance(member, Scope) and member.label.isdigit() for member in scope.members)
+        if not is_stage and (len(children) == 1 or (is_a_list and parts[path] > 1)):
+            return children
+        if side := scope.label.startswith(_SIDE) and leaves[order[span(children[0]).start]].side:
+            return [around("glue", children, path[staged:-1], side[1])]
+        numbers[path] += 1
+        remark = f"part {numbers[path]}" if numbers[path] > 1 else ""
+        return [around("stage" if is_stage else "scope", children, path[staged:], remark)]
+
+    return Nesting(reordered(leaves, order), Box("scope", 0, len(leaves), tuple(contents(tree))))
 
 
 def _clutter(item: Item) -> int:
@@ -183,10 +203,12 @@ class _Folder:
 
     def _fold(self, items: Sequence[Item], parent: Box) -> tuple[Item, ...]:
         items = self._with_repeats([_unwrapped(item) for item in items], parent)
-        if len(self._leaves) > MAX_CHILDREN and parent.kind not in ("series", "parallel"):
+        if len(self._leaves) > MAX_CHILDREN and parent.kind not in ("series", "parallel", "glue"):
             items = self._with_glue(items, parent)
         if len(items) > MAX_CHILDREN:
             items = self._with_blocks(items, parent)
+        if len(items) > MAX_CHILDREN:
+            items = self._with_similar_runs(items, parent)
         return self._with_sections(items, parent)
 
     # Repeats
@@ -322,6 +344,17 @@ class _Folder:
                 result.append(around("block", inside, parent.scope))
             else:
                 result += inside
+        return result
+
+    def _with_similar_runs(self, items: Sequence[Item], parent: Box) -> list[Item]:
+        """Boxes each run of boxes that have the same operators in other sizes, as the layers of a dense block do."""
+        result: list[Item] = []
+        for _, group in groupby(items, lambda item: [self._leaves[index].look.operator for index in span(item)]):
+            run = list(group)
+            if _LEAST_SECTION <= len(run) < len(items) and isinstance(run[0], Box):
+                result.append(around("section", self._with_sections(run, parent), parent.scope))
+            else:
+                result += run
         return result
 
     def _with_sections(self, items: Sequence[Item], parent: Box) -> tuple[Item, ...]:

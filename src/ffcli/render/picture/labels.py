@@ -90,7 +90,7 @@ class Labels:
         marks = [self._witness[leaf.nodes[0]] for leaf in leaves if leaf.nodes[0] in self._witness]
         if marks or fault or tile.item == self.view.choice.focus:
             attributes |= {"color": ALERT, "penwidth": "3"}
-        lines = [*output_lines(leaves), self._cost(tile), f"witness {', '.join(marks)}" if marks else "", remark]
+        lines = [*_output_lines(leaves), self._cost(tile), f"witness {', '.join(marks)}" if marks else "", remark]
         lines += textwrap.wrap(f"error: {fault}", _FAULT_WIDTH, max_lines=4) if fault else []
         rows += [_cell(_text(line, bold=True)) for line in lines if line]
         # Graphviz would stretch a badge to a tile's width, so here the count is text.
@@ -223,7 +223,7 @@ def _shape_lines(link: Link) -> Iterator[str]:
         yield from lines[1:]
 
 
-def output_lines(leaves: Sequence[Leaf]) -> list[str]:
+def _output_lines(leaves: Sequence[Leaf]) -> list[str]:
     """`output logits [batch, 10]` for each of the model's outputs among some leaves. Like ones share a line."""
     alike: dict[tuple[str, str], list[str]] = {}
     for leaf in leaves:
@@ -235,8 +235,8 @@ def output_lines(leaves: Sequence[Leaf]) -> list[str]:
         return ["outputs " + listing((showable(name) for names in alike.values() for name in names), _LISTED_OUTPUTS)]
     lines = []
     for (_, shape), names in alike.items():
-        is_the_title = len(leaves) == 1 and names == [leaves[0].title]
-        lines.append(f"output {shape}" if is_the_title else f"output {name_range(names[0], names[-1])} {shape}")
+        is_said = names == ["output"] or (len(leaves) == 1 and names == [leaves[0].title])
+        lines.append(f"output {shape}" if is_said else f"output {name_range(names[0], names[-1])} {shape}")
     return lines
 
 

@@ -17,6 +17,7 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ffcli.analysis.scopes import stem
 from ffcli.ir.dim import symbols
@@ -92,7 +93,6 @@ class Layers:
         self._layer_of: dict[str, Layer] = {}
         inputs = [node for node in graph.nodes if node.op.name == "input"]
         self._given_symbols = symbols(size for node in inputs for size in node.outputs[0].type.shape or ())
-        self._scopes = {scope[:depth] for scope in {node.scope for node in graph.nodes} for depth in (-1, None)}
         roles = {} if expand else _roles(inputs, self._results)
         for node in graph.nodes:
             if expand or node.name in apart or node.error:
@@ -206,7 +206,10 @@ class Layers:
     def _belongs(self, node: Node, layer: Layer, others: list[str]) -> bool:
         name, last = node.op.name, layer.last
         if is_quantizer(node):
-            return "dequantize" in node.op.title.lower() and layer.head.op.family != "source"
+            # Codes are made for the layer that reads them. Those of a model's output have no such layer.
+            readers = self.graph.consumers[node.outputs[0].name]
+            is_last = all(is_quantizer(reader) and reader.outputs[0].name in self._results for reader in readers)
+            return ("dequantize" in node.op.title.lower() or is_last) and layer.head.op.family != "source"
         if layer.head.op.title.endswith("Integer") and last.op.name in ("onnx", "add", "cast"):
             is_rescaled = any(done.op.name in ("mul", "scalar_mul") for done in layer.tail)
             if name in _RESCALING and not is_rescaled:
@@ -251,8 +254,15 @@ class Layers:
                     yield node, index, self.weights[name]
 
     def is_shared(self, weight: Node) -> bool:
-        """Whether several nodes use a weight."""
-        return sum(reader.op.name != "shape" for reader in self.graph.consumers[weight.outputs[0].name]) > 1
+        """Whether several layers hold a weight."""
+        return self._holders[weight.name] > 1
+
+    @cached_property
+    def _holders(self) -> Counter[str]:
+        holders: Counter[str] = Counter()
+        for layer in self.layers:
+            holders.update({weight.name for _, _, weight in self.weights_of(layer)})
+        return holders
 
     def places(self) -> Iterator[tuple[str, tuple[str, ...]]]:
         """The title and the scope of each layer.
@@ -273,7 +283,7 @@ class Layers:
                 yield ".".join(node.scope), node.scope
             elif module := self._module_of_weight(layer):
                 # A weight's name is surer than a scope that was guessed from the weights around a node.
-                is_in_a_scope = len(module) > 1 and module[:-1] in self._scopes
+                is_in_a_scope = len(module) > 1 and module[:-1] in population and node.scope[:1] in (module[:1], ())
                 yield ".".join(module), module[:-1] if is_in_a_scope and self._imported else node.scope
             else:
                 yield "", node.scope
@@ -283,8 +293,9 @@ class Layers:
 
     def _module_of_weight(self, layer: Layer) -> tuple[str, ...]:
         for _, _, weight in self.weights_of(layer):
-            if not self.is_shared(weight) and not _UNNAMED_WEIGHT.search(weight.name):
-                return tuple(filter(None, re.split("[./]", _WEIGHT_SUFFIX.sub("", weight.name))))
+            name = weight.outputs[0].name
+            if not self.is_shared(weight) and not _UNNAMED_WEIGHT.search(name):
+                return tuple(filter(None, re.split("[./]", _WEIGHT_SUFFIX.sub("", name))))
         return ()
 
 

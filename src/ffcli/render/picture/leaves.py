@@ -47,6 +47,11 @@ class Look:
     fault: str = ""
 
     @property
+    def is_input(self) -> bool:
+        """Whether it is one of the model's inputs, or a group of them."""
+        return self.family == "source" and self.operator.endswith(("input", " inputs"))
+
+    @property
     def lines(self) -> tuple[str, ...]:
         """The operator, unless the notes spell it out, and the notes."""
         if self.notes and self.notes[-1].startswith(f"{self.operator} "):
@@ -69,6 +74,8 @@ class Leaf(NamedTuple):
     results: tuple[int, ...] = ()
     #: None unless the graph has a pipeline.
     stage: int | None = None
+    #: For a step of a computation that many blocks share, such as a mask's: that computation's number and its name.
+    side: tuple[int, str] | None = None
 
 
 def reordered(leaves: Sequence[Leaf], order: Sequence[int]) -> list[Leaf]:

@@ -41,7 +41,7 @@ class Measure(NamedTuple):
 
     def total(self, leaves: Iterable[Leaf]) -> float | None:
         """The sum over some leaves, or None if any of it is unknown."""
-        values = [self.values[name] for leaf in leaves for name in leaf.nodes]
+        values = [self.values.get(name, 0) for leaf in leaves for name in leaf.nodes]
         return None if None in values else sum(filter(None, values))
 
     def amount(self, value: float) -> str:

@@ -11,10 +11,37 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
 from ffcli.ir.names import common_prefix
+from ffcli.render.picture.boxes import MAX_NESTING
 from ffcli.render.picture.leaves import Leaf, Look, reordered
 
 #: Like leaves that read one tensor belong to different blocks if they are this many edges apart.
 _BLOCK_DEPTH = 4
+#: A shared computation with fewer leaves gets no box.
+_LEAST_SIDE = 3
+
+
+def adopted(leaves: Sequence[Leaf]) -> list[Leaf]:
+    """Moves into a scope each leaf beside it that lies on a path out of that scope and back.
+
+    An optimizer leaves the nodes that it makes with no scope, and each would cut the scopes around it in two.
+    """
+    scopes = [leaf.scope for leaf in leaves]
+    for depth in range(min(max(map(len, scopes), default=0), MAX_NESTING)):
+        # For each leaf that has no scope at this depth, the scopes that reach it, and that it reaches, through such.
+        loose = [index for index, scope in enumerate(scopes) if len(scope) == depth]
+        after: dict[int, set[tuple[str, ...]]] = {index: set() for index in loose}
+        before: dict[int, set[tuple[str, ...]]] = {index: set() for index in loose}
+        for index in loose:
+            for source, _ in leaves[index].reads:
+                after[index] |= after.get(source, {scopes[source][: depth + 1]})
+        for index in reversed(range(len(leaves))) if loose else ():
+            for source, _ in leaves[index].reads:
+                if source in before:
+                    before[source] |= before.get(index, {scopes[index][: depth + 1]})
+        for index in loose:
+            around = [scope for scope in after[index] & before[index] if scope and scope[:-1] == scopes[index]]
+            scopes[index] = min(around, default=scopes[index])
+    return [leaf._replace(scope=scope) for leaf, scope in zip(leaves, scopes, strict=True)]
 
 
 def canonical(leaves: Sequence[Leaf]) -> list[Leaf]:
@@ -31,7 +58,7 @@ def canonical(leaves: Sequence[Leaf]) -> list[Leaf]:
     sinks = [index for index in range(len(leaves)) if index not in read]
     deepest = sorted(sinks, key=overall.__getitem__)[-1:]
     order = _depth_first(leaves, depth, [*sorted(shared, key=overall.__getitem__), *deepest, *sinks])
-    return reordered(_hoisted(leaves, shared), order)
+    return reordered(_with_sides(_hoisted(leaves, shared), shared), order)
 
 
 def _depths(leaves: Sequence[Leaf], ignored: Container[int]) -> list[int]:
@@ -99,11 +126,41 @@ def _hoisted(leaves: Sequence[Leaf], shared: dict[int, list[int]]) -> list[Leaf]
             if len(branches) > 1 and leaf.scope[: len(common) + 1] in branches:
                 outer = leaf.scope[: len(common) + 1]
         if outer and leaf.scope[: len(outer)] == outer:
-            result[index] = leaf._replace(scope=outer[:-1])
+            # It leaves the list of layers too, which would otherwise need a frame around the repeat's.
+            result[index] = leaf._replace(scope=outer[:-2] if outer[-1].isdigit() else outer[:-1])
             moving.update((source, outer) for source, _ in leaf.reads)
         else:
             staying.update(source for source, _ in leaf.reads)
     return result
+
+
+def _with_sides(leaves: list[Leaf], shared: dict[int, list[int]]) -> list[Leaf]:
+    """Marks the computations that blocks share and that no layer precedes: masks, and tables of rotary angles."""
+    is_light: list[bool] = []
+    for leaf in leaves:
+        is_a_layer = leaf.look.family in ("matrix", "attention", "norm", "parallel", "task") or bool(leaf.look.fault)
+        is_light.append(not is_a_layer and not leaf.results and all(is_light[source] for source, _ in leaf.reads))
+    # Each shared leaf with all behind it but the inputs. Those that have a leaf in common are joined.
+    sides: dict[int, set[int]] = {}
+    for end in filter(is_light.__getitem__, shared):
+        side, pending = set(), [end]
+        while pending:
+            index = pending.pop()
+            if index not in side and not leaves[index].look.is_input:
+                side |= sides.get(index, {index})
+                pending += [source for source, _ in leaves[index].reads]
+        sides.update(dict.fromkeys(side, side))
+    for side in {min(side): side for side in sides.values() if len(side) >= _LEAST_SIDE}.values():
+        operators = {leaves[index].look.operator for index in side}
+        read_by = {leaves[reader].look.family for index in side for reader in shared.get(index, ())}
+        read = [leaves[source].title for index in side for source, _ in leaves[index].reads]
+        names = ["rotary tables"] if {"cos", "sin"} <= operators else []
+        if (not names and "attention" in read_by) or any("mask" in name for name in read):
+            names.append("mask")
+        scope = common_prefix([leaves[index].scope for index in side])
+        for index in side:
+            leaves[index] = leaves[index]._replace(scope=scope, side=(min(side), ", ".join(names)))
+    return leaves
 
 
 def by_scope(leaves: Sequence[Leaf], paths: Sequence[tuple[str, ...]]) -> list[int]:
@@ -154,11 +211,9 @@ def _schedule(leaves: Sequence[Leaf], groups: list[list[int]]) -> Iterator[list[
         else:
             # The earliest leaf that another group waits for needs only leaves of its own group.
             number = group_of[next(index for index in awaited if index in group_of)]
-            part = []
-            for index in groups[number]:
-                if not any(source in group_of for source, _ in leaves[index].reads):
-                    part.append(index)
-                    del group_of[index]
+            part = _wanted_now(leaves, groups[number], group_of, awaited_by)
+            for index in part:
+                del group_of[index]
             groups[number] = [index for index in groups[number] if index in group_of]
         yield part
         for index in part:
@@ -166,3 +221,18 @@ def _schedule(leaves: Sequence[Leaf], groups: list[list[int]]) -> Iterator[list[
                 waiting[number] -= 1
                 if not waiting[number]:
                     heapq.heappush(ready, place(number))
+
+
+def _wanted_now(
+    leaves: Sequence[Leaf], group: list[int], unplaced: Container[int], awaited: Container[int]
+) -> list[int]:
+    """The leaves of a group that could be placed now, less those that no other group is waiting for."""
+    ready: set[int] = set()
+    for index in group:
+        if all(source in ready or source not in unplaced for source, _ in leaves[index].reads):
+            ready.add(index)
+    wanted = {index for index in ready if index in awaited}
+    for index in reversed(group):
+        if index in wanted:
+            wanted.update(source for source, _ in leaves[index].reads if source in ready)
+    return sorted(wanted)

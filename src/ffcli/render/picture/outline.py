@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,9 +16,12 @@ from ffcli.render.picture.folding import nest_by_composition, nest_by_scope
 from ffcli.render.picture.layers import Layers
 from ffcli.render.picture.leaves import Leaf, dag_leaves, graph_leaves
 from ffcli.render.picture.measures import Measures
+from ffcli.render.picture.order import adopted
 from ffcli.sp import Comparison, Dag, Decomposition
 from ffcli.text import counted
 from ffcli.units import spell_bytes, spell_count, spell_seconds
+
+_WRAPPED_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -81,36 +85,48 @@ class Outline:
 def outline_of(
     subject: Graph | Dag,
     *,
+    costs_of: Graph | None = None,
     imported: bool = False,
     expand: bool = False,
     fold: bool = True,
+    unwrap: bool = False,
     decomposition: Decomposition | None = None,
 ) -> Outline:
-    """With `expand` every node is a leaf, and without `fold` the only boxes are the scopes or the compositions."""
+    """With `expand` every node is a leaf, and without `fold` the only boxes are the scopes or the compositions.
+
+    `imported` joins an exporter's primitives into layers, and `unwrap` leaves out the scopes around the whole model.
+    Costs are those of the nodes of `costs_of`, where the subject has others too: an If bears those of its branches.
+    """
     witness = frozenset(map(str, decomposition.witness or ())) if decomposition else frozenset()
     if isinstance(subject, Dag):
         measures, leaves = None, dag_leaves(subject, witness)
     else:
-        measures = Measures(subject)
+        measures = Measures(costs_of or subject)
         layers = Layers(subject, expand=expand, imported=imported, apart=witness)
         leaves = graph_leaves(layers, measures.remarks, every_mapping=expand, apart=witness)
     if decomposition:
         return Outline(subject, *nest_by_composition(leaves, decomposition.tree, fold=fold), measures, decomposition)
-    return Outline(subject, *nest_by_scope(_without_wrappers(leaves) if imported else leaves, fold=fold), measures)
+    if imported and not expand:
+        leaves = adopted(leaves)
+    return Outline(subject, *nest_by_scope(_without_wrappers(leaves) if unwrap else leaves, fold=fold), measures)
 
 
 def _without_wrappers(leaves: Sequence[Leaf]) -> Sequence[Leaf]:
-    """Leaves out the scopes that hold every layer, such as the module that was wrapped around a model to export it."""
+    """Leaves out the scopes around nearly everything: a module that wrapped the model to export it, and `model`."""
     while True:
-        outermost = {leaf.scope[:1] for leaf in leaves if leaf.look.is_layer and leaf.reads}
-        if len(outermost) != 1 or not (wrapper := outermost.pop()) or any(leaf.scope[1:2] == ("0",) for leaf in leaves):
+        layers = [leaf.scope[:1] for leaf in leaves if leaf.look.is_layer and not leaf.look.is_input]
+        outermost = Counter(filter(None, layers))
+        if not outermost:
             return leaves
-        leaves = [
-            leaf._replace(scope=leaf.scope[1:], title=leaf.title.removeprefix(f"{wrapper[0]}."))
-            if leaf.scope[:1] == wrapper
-            else leaf
-            for leaf in leaves
-        ]
+        [(wrapper, count)] = outermost.most_common(1)
+        is_a_list = any(leaf.scope[:2] == (*wrapper, "0") for leaf in leaves)
+        if is_a_list or count < _WRAPPED_SHARE * len(layers) or (len(outermost) > 1 and wrapper != ("model",)):
+            return leaves
+        unwrapped = []
+        for leaf in leaves:
+            scope = leaf.scope[1:] if leaf.scope[:1] == wrapper else leaf.scope
+            unwrapped.append(leaf._replace(scope=scope, title=leaf.title.removeprefix(f"{wrapper[0]}.")))
+        leaves = unwrapped
 
 
 def _device_captions(graph: Graph) -> Iterator[str]:

@@ -166,7 +166,7 @@ def _model(outline: Outline) -> dict[str, Any]:
     numbers: dict[Hashable, int] = {}
     sheet_of = []
     for node in listed:
-        counts = measures.summary.counts[node.name]
+        counts = measures.summary.counts.get(node.name, Counts())
         operands = [graph.tensors[name].type[:3] if name else None for name in node.operands]
         output = node.outputs[0]
         planned = measures.remarks.dtypes.get(output.name), measures.remarks.collectives.get(output.name)

@@ -13,6 +13,8 @@ from ffcli.render.picture.edges import Edge, folded_edges
 from ffcli.render.picture.leaves import Port
 from ffcli.render.picture.outline import Outline
 
+_LONGEST_PATH = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Part:
@@ -88,6 +90,8 @@ class View:
         shown = self.choice.shown(item)
         copies = len(span(item)) // len(span(shown)) if shown is not item else 1
         name = title(self.outline.leaves, item, () if self._whole_names and isinstance(item, int) else outer)
+        if isinstance(item, int) and not self._whole_names and name != self.outline.leaves[item].nodes[0]:
+            name = _end_of_path(name)
         inner = shown.children if isinstance(shown, Box) and shown in self.choice.opened else ()
         scope = shown.scope if isinstance(shown, Box) and shown.kind == "scope" else outer
         children = (self._part(child, scope) for child in inner)
@@ -125,6 +129,14 @@ class View:
             if before and after and max(span(t.item).start for t in before) < min(span(t.item).start for t in after):
                 found[Ordering(before, after)] = None
         return list(found)
+
+
+def _end_of_path(name: str) -> str:
+    """A long path of modules without its first parts, which say least."""
+    rest = name
+    while len(rest) > _LONGEST_PATH and "." in rest[:-1]:
+        rest = rest.partition(".")[2]
+    return name if rest == name else f"…{rest}"
 
 
 def added_barriers(outline: Outline) -> Iterator[tuple[list[int], list[int]]]:
