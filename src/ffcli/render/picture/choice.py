@@ -15,10 +15,10 @@ from typing import NamedTuple
 from ffcli.analysis.scopes import stem
 from ffcli.errors import Error, unknown
 from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, around, is_a, path_to, span
-from ffcli.render.picture.leaves import Leaf
+from ffcli.render.picture.leaves import Leaf, Look
 from ffcli.render.picture.outline import Outline
 
-MAX_TILES = 56
+MAX_TILES = 54
 MAX_ROWS = 44
 MAX_COLUMNS = 8
 #: An edge that passes a row takes this much of a tile's width.
@@ -102,6 +102,7 @@ class _Budget:
         self._outline, self._choice, self._forced = outline, choice, forced
         self._top = choice.shown(choice.root)
         self._open_kinds: set[Hashable] = set()
+        self._shown_elsewhere: set[Box] = set()
         self._kinds: dict[Box, Hashable] = {}
         self._kind_of_operators: dict[tuple[str, ...], Hashable] = {}
         self._inputs: dict[Box, list[set[int]]] = {}
@@ -113,12 +114,15 @@ class _Budget:
         if len(span(self._top)) <= min(MAX_ROWS, self._limits.tiles):
             return frozenset(_to_depth(self._choice, self._top, None))
         self._forced.add(self._top)
+        self._shown_elsewhere = self._blocks_of_the_main_stage(self._top)
         refused: dict[Hashable, float] = {}
         while True:
             closed: dict[Hashable, list[Box]] = {}
             worth: dict[Hashable, float] = {}
             for item, box, level in self._visible(self._top, 0):
-                if not self._is_open(box) and box.kind != "glue" and (kind := self._kind(box)) not in refused:
+                if self._is_open(box) or box.kind == "glue" or box in self._shown_elsewhere:
+                    continue
+                if (kind := self._kind(box)) not in refused:
                     closed.setdefault(kind, []).append(box)
                     worth[kind] = worth.get(kind, 0) + self._outline.share_of_work(item) * _DEPTH_DISCOUNT**level
             if not closed:
@@ -143,7 +147,28 @@ class _Budget:
         return True
 
     def _is_open(self, box: Box) -> bool:
-        return box in self._forced or self._kind(box) in self._open_kinds
+        return box in self._forced or (self._kind(box) in self._open_kinds and box not in self._shown_elsewhere)
+
+    def _blocks_of_the_main_stage(self, top: Box) -> set[Box]:
+        """The boxes in a pipeline's other stages that have the same layers as a box in the stage with the most work.
+
+        They stay closed, so that a decoder layer is drawn once in full and not in part in every stage.
+        """
+        shown = self._choice.shown
+        stages = [item for item in top.children if is_a(shown(item), "stage")]
+        if len(stages) < 2:
+            return set()
+        main = max(stages, key=self._outline.share_of_work)
+        layers_of: dict[Item, dict[Box, Hashable]] = {}
+        for stage in stages:
+            _, *inner = _to_depth(self._choice, shown(stage), None)
+            layers_of[stage] = {box: tuple(look.lines for look in self._layers_in(box)) for box in inner}
+        in_main = set(layers_of.pop(main).values())
+        return {box for boxes in layers_of.values() for box, layers in boxes.items() if layers and layers in in_main}
+
+    def _layers_in(self, box: Box) -> list[Look]:
+        looks = (leaf.look for leaf in self._outline.leaves[box.start : box.stop])
+        return [look for look in looks if look.family in ("matrix", "attention", "norm")]
 
     def _visible(self, frame: Box, level: int) -> Iterator[tuple[Item, Box, int]]:
         """The boxes in sight, each after the item that it is drawn for, and with its level."""
@@ -163,9 +188,10 @@ class _Budget:
                 name = _MIRRORED.sub("", words), is_numbered
             elif box.kind in ("stage", "block", "section"):
                 name = box.kind, box.scope
-            looks = [leaf.look for leaf in self._outline.leaves[box.start : box.stop]]
-            layers = [look for look in looks if look.family in ("matrix", "attention", "norm")]
-            operators = [look.operator for look in (layers if len(layers) > 2 else looks)]
+            looks = self._layers_in(box)
+            if len(looks) <= 2:
+                looks = [leaf.look for leaf in self._outline.leaves[box.start : box.stop]]
+            operators = [look.operator for look in looks]
             alike = self._kind_of_operators.setdefault((box.kind, *operators), name)
             self._kinds[box] = name if box.kind == "scope" and is_numbered else alike
         return self._kinds[box]

@@ -168,7 +168,7 @@ class _Dataflow:
         if frame.copies > 1:
             attributes |= {"color": REPEAT, "penwidth": "2"}
         # A frame is twice as wide as its name, so that edges from above can enter on one side of that or the other.
-        letters = len(frame.title) + 3 + (6 if frame.copies > 1 else 0)
+        letters = len(frame.title) + len(frame.devices) + 3 + (6 if frame.copies > 1 else 0)
         clearance = min(_LETTER_WIDTH * letters, _MAX_CLEARANCE) if self._direction == "down" else 0
         on_the_right = f"cluster_{frame.id}" in self._names_on_the_right
         name = self._labels.frame(frame, _INKS.get(_kind(frame), INK))

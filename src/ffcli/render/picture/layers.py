@@ -48,7 +48,7 @@ _FAMILIES: dict[str, Family] = {
 #: The names that exporters number their nodes with: /layer.0/Add_1, node_Reshape_78, Conv_12, n5.
 _EXPORTERS_NAME = re.compile(r"^/|^node_|(^|/)[A-Z][A-Za-z]*_\d+$|^n\d+$")
 _WEIGHT_SUFFIX = re.compile(r"[./_](weight|kernel|bias|gamma|beta|scale|[wWbB])(_\w+)?(:\d+)?$")
-_UNNAMED_WEIGHT = re.compile(r"::|^/|^(val|const\w*)_\d+|^_?\d+$", re.IGNORECASE)
+_UNNAMED_WEIGHT = re.compile(r"::|^/|^(?i:val|const\w*)_\d+|^_?\d+$|^[A-Z][A-Za-z]*_\d+_[a-z_]+$")
 _CACHE = re.compile("past|cache|state|kv", re.IGNORECASE)
 #: So many numbered inputs of one type are grouped whatever they are called.
 _MANY_INPUTS = 4
@@ -277,6 +277,8 @@ class Layers:
             node = layer.head
             if layer.peers:
                 yield re.sub(r"\d+", "*", node.name), node.scope
+            elif not self._expand and _is_named_after_its_operand(node):
+                yield "", node.scope
             elif self._expand or node.op.family == "source" or not self._has_exporters_name(node):
                 yield node.name, node.scope
             elif population[node.scope] == 1 and not _holds_more(node.scope, self._module_of_weight(layer)):
@@ -309,6 +311,11 @@ def is_quantizer(node: Node) -> bool:
 def is_quantized(node: Node) -> bool:
     """Whether a node computes on integer codes."""
     return node.op.family == "foreign" and bool(_QUANTIZED.search(node.op.title))
+
+
+def _is_named_after_its_operand(node: Node) -> bool:
+    """Whether it is a parallel operator with a name such as the planner gives: `mlp.down_proj.repartition_1`."""
+    return node.op.family == "parallel" and bool(re.search(rf"\.{node.op.name}(_\d+)?$", node.name))
 
 
 def _may_vary(node: Node) -> bool:

@@ -195,13 +195,14 @@ class _Looks:
         operator, family = self._layers.operator(head)
         weights = list(self._weight_notes(layer))
         if head.op.family == "parallel":
-            operator = self._remarks.collectives.get(head.outputs[0].name) or head.op.name
             notes = [_parallel_note(node) for node in self._parallel_run(head)]
+            collectives = self._remarks.collectives.get(head.outputs[0].name)
+            operator = collectives or (head.op.name if len(notes) == 1 else "redistribute")
         elif layer.peers:
             operator, notes = f"{len(layer.peers) + 1} inputs", []
         else:
             operator = ", ".join(dict.fromkeys([operator, *_tail_names(layer)]))
-            mapping = head.mapping if self._every_mapping or _mixes_roles(head) else ()
+            mapping = [axis for axis in head.mapping if self._every_mapping or not _is_told_by_edges(axis)]
             notes = [_window_note(head), *weights, self._quantization_note(layer), *map(task_axis, mapping)]
         # A type is written where it changes.
         known = {self._dtype(name) for name in layer.sources} or {"float32"}
@@ -211,6 +212,7 @@ class _Looks:
             ports.append(self._port(tensor.type, None if dtype in known else dtype))
         fault = (head.error or "").partition("\n")[0]
         is_layer = bool(weights) or family in ("matrix", "attention", "norm", "parallel") or head.op.name == "input"
+        is_layer |= "rotary" in operator.lower()
         return Look(operator, family, tuple(filter(None, notes)), tuple(ports), is_layer or bool(fault), fault)
 
     def _dtype(self, name: str) -> str | None:
@@ -330,9 +332,13 @@ def _as_read(weight: Node, read: TensorType, by_head: bool) -> TensorType:
     return read if is_whole and by_head else stored
 
 
-def _mixes_roles(node: Node) -> bool:
-    """Whether a node's mapping says more than its edges do: that operands play different roles on some axis."""
-    return any(len(set(axis.inputs)) > 1 or "sum" in axis.outputs for axis in node.mapping)
+def _is_told_by_edges(axis: TaskAxis) -> bool:
+    """Whether all operands are split alike, or the first passes through split as it came and the rest are replicated."""
+    if "sum" in axis.outputs:
+        return False
+    first = axis.inputs[:1]
+    passes_through = set(axis.outputs) == set(first) and set(axis.inputs) <= {*first, "copy"}
+    return passes_through or len(set(axis.inputs)) <= 1
 
 
 def _parallel_note(node: Node) -> str:

@@ -25,7 +25,8 @@ def adopted(leaves: Sequence[Leaf]) -> list[Leaf]:
 
     An optimizer leaves the nodes that it makes with no scope, and each would cut the scopes around it in two.
     """
-    scopes = [leaf.scope for leaf in leaves]
+    leaves = _without_common_first_steps(leaves)
+    scopes = _with_one_in_each_block(leaves)
     for depth in range(min(max(map(len, scopes), default=0), MAX_NESTING)):
         # For each leaf that has no scope at this depth, the scopes that reach it, and that it reaches, through such.
         loose = [index for index, scope in enumerate(scopes) if len(scope) == depth]
@@ -42,6 +43,62 @@ def adopted(leaves: Sequence[Leaf]) -> list[Leaf]:
             around = [scope for scope in after[index] & before[index] if scope and scope[:-1] == scopes[index]]
             scopes[index] = min(around, default=scopes[index])
     return [leaf._replace(scope=scope) for leaf, scope in zip(leaves, scopes, strict=True)]
+
+
+def _without_common_first_steps(leaves: Sequence[Leaf]) -> list[Leaf]:
+    """Moves out of a numbered block a first step with no weights that its sibling blocks read too.
+
+    Where parallel blocks all start with the same activation of the same tensor, an exporter keeps only the first
+    block's. Left there, it would show that block as feeding the others.
+    """
+    result, readers = list(leaves), _readers(leaves)
+    for index, leaf in enumerate(leaves):
+        if len(readers[index]) < 2 or leaf.look.notes or not leaf.reads:
+            continue
+        scopes = [leaves[reader].scope for reader in readers[index]]
+        block = leaf.scope[: len(common_prefix([leaf.scope, *scopes])) + 1]
+        is_first = all(result[source].scope[: len(block)] != block for source, _ in leaf.reads)
+        blocks = {scope[: len(block)] for scope in scopes}
+        if block and block[-1].isdigit() and is_first and block in blocks and len(blocks) > 1:
+            result[index] = _moved_out(leaf, block)
+    return result
+
+
+def _readers(leaves: Sequence[Leaf]) -> list[list[int]]:
+    readers: list[list[int]] = [[] for _ in leaves]
+    for index, leaf in enumerate(leaves):
+        for source, _ in leaf.reads:
+            readers[source].append(index)
+    return readers
+
+
+def _with_one_in_each_block(leaves: Sequence[Leaf]) -> list[tuple[str, ...]]:
+    """The leaves' scopes, after like leaves that each feed one numbered block of a list have joined those blocks.
+
+    onnxruntime's fused Attention nodes have no scope, and the first lies before `layer.0` rather than inside it.
+    """
+    scopes, readers = [leaf.scope for leaf in leaves], _readers(leaves)
+    alike: dict[tuple[Look, tuple[str, ...]], list[int]] = {}
+    for index, leaf in enumerate(leaves):
+        if leaf.look.family == "attention" and readers[index]:
+            alike.setdefault((leaf.look, leaf.scope), []).append(index)
+    for (_, outer), indices in alike.items():
+        blocks = []
+        for index in indices:
+            blocks.append(_numbered_block(common_prefix([leaves[reader].scope for reader in readers[index]]), outer))
+        if all(blocks) and 1 < len(indices) == len(set(blocks)) and len({block[:-1] for block in blocks}) == 1:
+            for index, block in zip(indices, blocks, strict=True):
+                scopes[index] = block
+    return scopes
+
+
+def _numbered_block(scope: tuple[str, ...], outer: tuple[str, ...]) -> tuple[str, ...]:
+    """A scope up to its first number below `outer`, such as `encoder.layer.3`; or nothing."""
+    if scope[: len(outer)] == outer:
+        for depth in range(len(outer), len(scope)):
+            if scope[depth].isdigit():
+                return scope[: depth + 1]
+    return ()
 
 
 def canonical(leaves: Sequence[Leaf]) -> list[Leaf]:
@@ -126,12 +183,18 @@ def _hoisted(leaves: Sequence[Leaf], shared: dict[int, list[int]]) -> list[Leaf]
             if len(branches) > 1 and leaf.scope[: len(common) + 1] in branches:
                 outer = leaf.scope[: len(common) + 1]
         if outer and leaf.scope[: len(outer)] == outer:
-            # It leaves the list of layers too, which would otherwise need a frame around the repeat's.
-            result[index] = leaf._replace(scope=outer[:-2] if outer[-1].isdigit() else outer[:-1])
+            result[index] = _moved_out(leaf, outer)
             moving.update((source, outer) for source, _ in leaf.reads)
         else:
             staying.update(source for source, _ in leaf.reads)
     return result
+
+
+def _moved_out(leaf: Leaf, block: tuple[str, ...]) -> Leaf:
+    """A leaf outside a block. It leaves a list of blocks too, which would otherwise need a frame around the repeat's."""
+    is_titled_by_scope = leaf.title == ".".join(leaf.scope) and not leaf.look.is_layer
+    scope = block[:-2] if block[-1].isdigit() else block[:-1]
+    return leaf._replace(scope=scope, title=leaf.look.operator if is_titled_by_scope else leaf.title)
 
 
 def _with_sides(leaves: list[Leaf], shared: dict[int, list[int]]) -> list[Leaf]:

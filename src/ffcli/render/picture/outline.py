@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -133,7 +133,13 @@ def _device_captions(graph: Graph) -> Iterator[str]:
     if graph.mesh:
         axes = " x ".join(f"{name} {size}" for name, size in graph.mesh)
         yield f"mesh of {counted(mesh_size(graph.mesh), 'device')}: {axes}"
-    seconds, peak = ((graph.plan or FrozenMap()).get(key) for key in ("step_seconds", "peak_bytes"))
+    plan = graph.plan or FrozenMap()
+    if isinstance(choices := plan.get("choices"), Mapping):
+        # These two are laid over the mesh's axes, so its line does not tell them.
+        words = {"expert": "experts split {} ways", "interleave": "{} interleaved stages on each device"}
+        if told := [text.format(choices[key]) for key, text in words.items() if choices.get(key, 1) != 1]:
+            yield ", ".join(told)
+    seconds, peak = plan.get("step_seconds"), plan.get("peak_bytes")
     if isinstance(seconds, int | float) and isinstance(peak, int | float):
         yield f"estimated: {spell_seconds(seconds)} a step, {spell_bytes(peak)} on the fullest device"
 

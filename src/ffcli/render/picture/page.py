@@ -36,6 +36,8 @@ from ffcli.text import quote
 _LIBRARIES = ("dagre", "panzoom")
 _SCRIPTS = ("outline", "drawing", "panel", "plan", "search", "sharing", "main")
 _SHADES = 21
+#: Compositions nest deeply and lie side by side, so fewer are open at first than scopes are.
+_SERIES_PARALLEL_ROOM = 0.5
 #: An attribute that is longer, such as a subgraph or a table of values, is cut short.
 MAX_VALUE = 300
 
@@ -144,7 +146,7 @@ def _series_parallel(outline: Outline) -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:  # about this view alone, so they go in its caption
         warnings.simplefilter("always", Notice)
         composed = outline.by_composition(result)
-    nesting = _nesting(composed, choose(composed))
+    nesting = _nesting(composed, choose(composed, room=_SERIES_PARALLEL_ROOM))
     nesting["captions"] += [str(warning.message) for warning in caught]
     index = {leaf.nodes[0]: number for number, leaf in enumerate(outline.leaves)}
     witness = [str(name) for name in result.witness or ()]

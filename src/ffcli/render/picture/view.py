@@ -90,8 +90,10 @@ class View:
         shown = self.choice.shown(item)
         copies = len(span(item)) // len(span(shown)) if shown is not item else 1
         name = title(self.outline.leaves, item, () if self._whole_names and isinstance(item, int) else outer)
-        if isinstance(item, int) and not self._whole_names and name != self.outline.leaves[item].nodes[0]:
-            name = _end_of_path(name)
+        if isinstance(item, int) and not self._whole_names:
+            leaf = self.outline.leaves[item]
+            if name not in (leaf.nodes[0], leaf.look.operator):
+                name = _end_of_path(name)
         inner = shown.children if isinstance(shown, Box) and shown in self.choice.opened else ()
         scope = shown.scope if isinstance(shown, Box) and shown.kind == "scope" else outer
         children = (self._part(child, scope) for child in inner)

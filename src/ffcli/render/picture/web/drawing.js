@@ -62,7 +62,9 @@ function describe(view, measure) {
     const [title, isFrame] = [titleOf(part.item), part.children.length > 0];
     const look = isBox(part.shown) ? null : lookOf(leafAt(part.shown));
     const roles = (nesting.witness ?? []).filter(([position]) => view.tiles[position] === part).map(([, role]) => role);
-    const about = [part.item.shown ? `showing ${copyName(part.item)}` : "", part.shown.remark, costLine(part, measure)];
+    // A stage's devices are its own, so they come with its name even for the first copy.
+    const namesItsCopy = part.item.shown || (part.item !== part.shown && part.shown.remark);
+    const about = [namesItsCopy ? `showing ${copyName(part.item)}` : "", part.shown.remark, costLine(part, measure)];
     part.name = (look ? "" : isFrame ? "▾ " : "▸ ") + shortened(title);
     part.badge = copiesOf(part.item) > 1 ? `x ${copiesOf(part.item)}` : "";
     part.remark = isFrame ? about.filter(Boolean).join(" · ") : "";

@@ -3,7 +3,8 @@
 function breakdown(heading, parts, unit) {
   const greatest = Math.max(...parts.map(([, value]) => value)) || 1;
   const bar = (value, i) => painted("div", "bar", { width: `${(100 * value) / greatest}%`, background: seriesFill(i) });
-  return section(heading, parts.map(([name, value], i) => [spelt(name), quantity(value, unit), bar(value, i)]));
+  const rows = parts.map(([name, value], i) => value && [spelt(name), quantity(value, unit), bar(value, i)]);
+  return section(heading, rows.filter(Boolean));
 }
 
 function showPlan() {
