@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import random
 import shutil
 import subprocess
 import sys
@@ -17,7 +19,7 @@ TEN_THOUSAND, HUNDRED_THOUSAND = (("llama", "--set", f"num_hidden_layers={layers
 SIZES = ("--dim", "batch=1", "--dim", "seq=128")
 
 #: `dot` is stopped after this much CPU time, so that the ratio may be more than is reported.
-FLAT_SECONDS = 40
+FLAT_SECONDS = 25
 
 
 def flat_layout(folder: Path, dot: str) -> float:
@@ -55,8 +57,32 @@ def seconds_until_usable(chromium: str, page_file: Path) -> float:
     return min(times)
 
 
+def with_long_skips(folder: Path, size: int, *, mirrored: bool) -> Path:
+    """A chain of random operators, in scopes of ten.
+
+    A third of its nodes add any earlier result; or, if `mirrored`, the second half adds the first's, as a U-Net does.
+    """
+    chance = random.Random(0)
+    nodes: list[dict[str, object]] = [{"name": "n0", "op": "input", "attrs": {"shape": ["batch", 64]}}]
+    for i in range(1, size):
+        op, inputs = chance.choice(["relu", "tanh", "exp", "sigmoid"]), [f"n{i - 1}"]
+        if mirrored and i > size // 2 + 1:
+            op, inputs = "add", [*inputs, f"n{size - 1 - i}"]
+        elif not mirrored and i > 2 and chance.random() < 1 / 3:
+            op, inputs = "add", [*inputs, f"n{chance.randrange(i - 1)}"]
+        nodes.append({"name": f"n{i}", "op": op, "inputs": inputs, "scope": [f"block{i // 10}"]})
+    path = folder / f"skips_{size}.json"
+    path.write_text(json.dumps({"nodes": nodes}))
+    return path
+
+
 def rows(folder: Path) -> Iterator[Row]:
-    small, large = ffcli("export-svg", *TEN_THOUSAND), ffcli("export-svg", *HUNDRED_THOUSAND, repeats=2)
+    for wiring in ("random", "mirrored"):
+        mirrored = wiring == "mirrored"
+        few, many = (ffcli("export-svg", with_long_skips(folder, size, mirrored=mirrored)) for size in (300, 3000))
+        what = f"`export-svg`, 3,000 / 300 nodes with long skip edges ({wiring}): time"
+        yield Row(what, many.seconds, few.seconds, "s", at_most=13)
+    small, large = ffcli("export-svg", *TEN_THOUSAND), ffcli("export-svg", *HUNDRED_THOUSAND, repeats=1)
     what = "`export-svg`, 100,000 / 10,000 nodes"
     yield Row(f"{what}: time", large.seconds, small.seconds, "s", at_most=13)
     yield Row(f"{what}: memory", large.peak_bytes / 1e6, small.peak_bytes / 1e6, "MB", at_most=13)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from ffcli.ir.graph import Graph
 from ffcli.ir.names import common_prefix
 from ffcli.ops.experts import Experts
 from ffcli.parallel.routes import Redistribution, redistributions
-from ffcli.step.instructions import Kernel, element_bytes
+from ffcli.step.instructions import Kernel, LocalTensor, element_bytes
 from ffcli.step.lowering import LoweredSegment
 from ffcli.step.parameters import footprint, replication
 from ffcli.step.reading import origins
@@ -62,40 +63,52 @@ class Report:
 
     @cached_property
     def seconds(self) -> dict[str, float]:
-        """The seconds of each node's kernels on one device in a whole step: forward, recomputed and backward."""
-        seconds: dict[str, float] = defaultdict(float)
-        for number, block in self._blocks():
-            counterparts = self.step.pipeline.partition.counterparts(number)
-            for instruction in (*block.forward, *block.recompute, *block.backward):
-                if isinstance(instruction, Kernel) and instruction.node is not None:
-                    seconds[counterparts[instruction.node]] += self.step.microbatches * self.hardware.kernel_seconds(
-                        instruction
-                    )
-        return dict(seconds)
+        """Each node's share of one device's forward, recomputed and backward passes in a whole step.
+
+        A segment also spends time that is no one kernel's: accumulating gradients, routing tokens, and waiting for
+        launches. That is spread over its nodes in proportion, so that they add up to what the plan says.
+        """
+        partition, seconds = self.step.pipeline.partition, {}
+        of_kind = {kind: self._seconds_in_segment(kind) for kind in set(partition.kinds)}
+        for number, kind in enumerate(partition.kinds):
+            counterparts = partition.counterparts(number)
+            for name, time in of_kind[kind].items():
+                seconds[counterparts[name]] = self.step.microbatches * time
+        return seconds
+
+    def _seconds_in_segment(self, kind: int) -> dict[str, float]:
+        """For one microbatch, by the names of the nodes in the one segment of that kind that was lowered."""
+        lowered, cost = self.step.examples[kind], self.schedule.segments[kind]
+        kernels: dict[str, float] = defaultdict(float)
+        for instruction in (*lowered.forward, *lowered.recompute, *lowered.backward):
+            if isinstance(instruction, Kernel) and instruction.node is not None:
+                kernels[instruction.node] += self.hardware.kernel_seconds(instruction)
+        whole = cost.forward + cost.recompute + cost.backward + self._storing_gradients(kind)
+        scale = whole / (sum(kernels.values()) or 1)
+        return {name: scale * time for name, time in kernels.items()}
+
+    def _storing_gradients(self, kind: int) -> float:
+        state = self.schedule.states[kind]
+        return state.accumulating if self.step.microbatches > 1 else state.casting
 
     @cached_property
     def bytes(self) -> dict[str, float]:
         """What one device keeps for each node: a weight with its gradient and state, or activations in flight."""
-        step, model = self.step, self.step.model
+        step, model, pipeline = self.step, self.step.model, self.step.pipeline
         held: dict[str, float] = defaultdict(float)
         for name, node in model.weights.items():
             if name in model.readers:
                 parameter = step.parameter(name)
                 shards = step.mesh.size(replication(parameter, step.choices, step.mesh).shard_axes)
                 held[node.name] = sum(footprint(parameter, step.workload, step.choices, shards))
-        for number, block in self._blocks():
-            counterparts, stage = step.pipeline.partition.counterparts(number), step.pipeline.stage_of[number]
-            in_flight = self.schedule.in_flight(stage % step.pipeline.degree)[stage // step.pipeline.degree]
-            written: set[object] = set()
-            for instruction in (*block.recompute, *block.backward):
-                for tensor in instruction.reads:
-                    owner = tensor.base or tensor
-                    if owner not in written and owner.use == "activations":
-                        written.add(owner)
-                        held[
-                            counterparts.get(owner.name, counterparts[instruction.node or next(iter(counterparts))])
-                        ] += in_flight * owner.resident
-                written.update(instruction.writes)
+        for number, kind in enumerate(pipeline.partition.kinds):
+            counterparts = pipeline.partition.counterparts(number)
+            chunk, rank = divmod(pipeline.stage_of[number], pipeline.degree)
+            in_flight = self.schedule.in_flight(rank)[chunk]
+            for tensor, reader in _saved_activations(step.examples[kind]):
+                # A tensor from an earlier segment is charged to its reader, and the loss's to the segment's first node.
+                owner = counterparts.get(tensor.name) or counterparts[reader or next(iter(counterparts))]
+                held[owner] += in_flight * tensor.resident
         return dict(held)
 
     @cached_property
@@ -113,12 +126,15 @@ class Report:
         peak, time = schedule.peak(), schedule.time()
         first, spans, clock = step.pipeline.stage_of.index(peak.stage), [], 0.0
         for moment, memory in schedule.walk(peak.stage):
-            block = schedule.segments[step.pipeline.partition.kinds[first + moment.segment]]
-            waiting = block.forward_collectives if moment.phase == "forward" else block.backward_collectives
-            computing = block.forward if moment.phase == "forward" else block.recompute + block.backward + block.loss
-            spans.append(
-                Span(moment.phase, self._label(first + moment.segment), clock, computing + waiting, waiting, memory)
-            )
+            number = first + moment.segment
+            kind = step.pipeline.partition.kinds[number]
+            cost = schedule.segments[kind]
+            if moment.phase == "forward":
+                computing, waiting = cost.forward, cost.forward_collectives
+            else:
+                computing = cost.recompute + cost.backward + cost.loss + self._storing_gradients(kind)
+                waiting = cost.backward_collectives
+            spans.append(Span(moment.phase, self._label(number), clock, computing + waiting, waiting, memory))
             clock += computing + waiting
         persistent = schedule.persistent(step.pipeline.ranks[peak.rank])
         spans.append(Span("gradient_sync", None, clock, time.gradient_sync, time.gradient_sync, persistent))
@@ -128,9 +144,6 @@ class Report:
     @cached_property
     def _origins(self) -> dict[str, str]:
         return origins(self.graph)
-
-    def _blocks(self) -> list[tuple[int, LoweredSegment]]:
-        return [(number, self.step.examples[kind]) for number, kind in enumerate(self.step.pipeline.partition.kinds)]
 
     def _label(self, number: int) -> str:
         nodes = [self.step.model.nodes[node_id] for node_id in self.step.segments[number].nodes]
@@ -159,3 +172,15 @@ class Report:
 
     def _timed(self, kind: str, axes: tuple[str, ...], size: float) -> Sent:
         return Sent(kind, axes, size, self.hardware.network.seconds(kind, size, *self.step.mesh.group(axes)))
+
+
+def _saved_activations(lowered: LoweredSegment) -> Iterator[tuple[LocalTensor, str | None]]:
+    """What a segment's backward pass reads of its forward pass, each with the node that reads it first."""
+    seen: set[LocalTensor] = set()
+    for instruction in (*lowered.recompute, *lowered.backward):
+        for read in instruction.reads:
+            tensor = read.base or read
+            if tensor not in seen and tensor.use == "activations":
+                seen.add(tensor)
+                yield tensor, instruction.node
+        seen.update(instruction.writes)

@@ -1,5 +1,6 @@
 """A folded picture is true: it draws every dependence, invents none, has no cycle, and tells models apart."""
 
+import random
 import re
 from contextlib import nullcontext
 
@@ -176,3 +177,16 @@ def test_built_ins_and_their_closed_boxes_have_no_cycle():
     for name in ("transformer", "dlrm", "inception_v3"):
         for depth in (0, 1, None):
             assert nx.is_directed_acyclic_graph(drawn_edges(to_dot(ffcli.load(name), depth=depth)))
+
+
+def test_hundreds_of_skips_into_one_repeat_are_a_few_edges():
+    b, chance = GraphBuilder(), random.Random(0)
+    made = [b.input([4])]
+    for _ in range(300):
+        made += b.apply(chance.choice(["relu", "exp", "tanh", "sin"]), made[-1])
+    x = made[-1]
+    for skip in reversed(made[:-1]):
+        x = b.add(x, skip)
+    dot = to_dot(b.build(x))
+    assert dot.count(" -> ") < 100
+    assert "edges, of different copies" in dot

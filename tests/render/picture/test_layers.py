@@ -119,12 +119,25 @@ def test_both_branches_of_an_undecided_if_are_drawn(exported):
     assert set(tiles(svg)) == {"x", "flag", "relu", "exp", "tanh", "neg", "If"}
     assert sorted(lines for lines in groups(svg, "cluster") if lines) == [["else"], ["then"]]
     assert len(groups(svg, "edge")) == 7
+    assert len(groups(to_svg(exported(text), expand=True), "node")) == 7
 
 
 def test_a_node_with_no_scope_between_two_of_one_scope_is_drawn_in_it(exported):
     text = "(float[4] x) => (float[4] y) { a = Exp(x) \n b = Sin(a) \n c = Cos(b) \n d = Tanh(c) \n y = Abs(d) }"
     graph = exported(text, names=["/one/Exp", "fused", "/one/Cos", "/two/Tanh", "/two/Abs"])
     assert list(tiles(to_svg(graph, depth=0))) == ["x", "one", "two"]
+
+
+def test_a_first_step_that_parallel_blocks_share_is_drawn_before_them_all(exported):
+    text = """(float[4] x) => (float[4] y) {
+        h = Relu(x) \n a = Exp(h) \n b = Sin(a) \n c = Cos(h) \n d = Tanh(c) \n y = Mul(b, d)
+    }"""
+    graph = exported(text, names=["/res.0/Relu", "/res.0/Exp", "/res.0/Sin", "/res.1/Cos", "/res.1/Tanh", "/Mul"])
+    assert list(tiles(to_svg(graph, depth=1))) == ["x", "relu", "res.0", "res.1", "mul"]
+
+
+def test_fused_attentions_with_no_scope_join_their_layers(reference_data):
+    assert "x 6" in texts(to_svg(ffcli.load(reference_data / "onnx" / "models" / "minilm_ort_fused.onnx")))
 
 
 def test_the_inputs_of_a_cache_are_grouped_by_their_role():

@@ -328,7 +328,10 @@ def test_a_plans_page_has_the_plans_figures(show, cli, tmp_path, layers, pipelin
     assert cli("parallelize", "llama", *sizes, *pins, "--machine", f"h100:{2 * pipeline}", "-o", path).code == 0
     plan = json.loads(path.read_text())["plan"]
     page = show(to_html(ffcli.load(path), color_by="time"))
-    expect(page.locator("#plan .bar")).to_have_count(len(plan["time"]) + len(plan["memory"]))
+    for part, spell in (("time", spell_seconds), ("memory", spell_bytes)):
+        for name, value in plan[part].items():
+            if value:
+                expect(page.locator("#plan")).to_contain_text(name.replace("_", " ") + spell(value))
     expect(page.locator("#causes")).to_contain_text(f"the step, {spell_seconds(plan['step_seconds'])}")
     expect(page.locator("#memory")).to_contain_text(f"peak {spell_bytes(plan['peak_bytes'])}")
     per_stage = """(metric) => {
@@ -336,7 +339,7 @@ def test_a_plans_page_has_the_plans_figures(show, cli, tmp_path, layers, pipelin
       return (stages.length ? stages : [nesting.root]).map((box) => totalOf(data.measures[metric], box));
     }"""
     kernels = sum(plan["time"][part] for part in ("forward", "backward", "recomputation"))
-    assert 0.8 * kernels < max(page.evaluate(per_stage, "time")) < plan["step_seconds"]
+    assert pytest.approx(kernels) in page.evaluate(per_stage, "time")
     assert 0.6 * plan["peak_bytes"] < max(page.evaluate(per_stage, "memory")) <= plan["peak_bytes"]
     if pipeline > 1:
         expect(page.locator("#scene")).to_contain_text("devices 0\N{EN DASH}1")

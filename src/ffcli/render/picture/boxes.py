@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Literal, TypeAlias
 
 from ffcli.analysis.scopes import relative
+from ffcli.ir.names import common_prefix
 from ffcli.render.picture.leaves import Leaf
 from ffcli.text import counted
 
@@ -109,7 +109,8 @@ def _block_title(leaves: Sequence[Leaf], box: Box, outer: Sequence[str]) -> str:
     if box.kind == "repeat":
         return name_range(*(title(leaves, box.children[side], outer) for side in (0, -1)))
     names = _layer_names(leaves[box.start : box.stop])
-    start = re.sub(r"[._/]?[^._/]*$", "", commonprefix(names)) if len(names) > 1 else ""
+    shared = "".join(common_prefix([tuple(name) for name in names])) if len(names) > 1 else ""
+    start = re.sub(r"[._/]?[^._/]*$", "", shared)
     # What the layers next to it start with too is no name of the block's.
     beside = (
         _layer_names(leaves[max(0, box.start - 8) : box.start])[-1:] + _layer_names(leaves[box.stop : box.stop + 8])[:1]

@@ -7,10 +7,11 @@ tiles, rows and columns. Boxes that are alike, by name or by their operators, op
 from __future__ import annotations
 
 import re
+from bisect import bisect
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ffcli.analysis.scopes import stem
 from ffcli.errors import Error, unknown
@@ -21,6 +22,9 @@ from ffcli.render.picture.outline import Outline
 MAX_TILES = 54
 MAX_ROWS = 44
 MAX_COLUMNS = 8
+MAX_LINKS = 130
+#: A box with no layer in it, such as a mask's, is opened only if it has this share of the work.
+_LEAST_SHARE_OF_GLUE = 0.25
 #: An edge that passes a row takes this much of a tile's width.
 _EDGE_COLUMNS = 0.25
 #: A box counts for this much of what it would one level further out, so that the picture has breadth before depth.
@@ -29,8 +33,12 @@ _DEPTH_DISCOUNT = 0.9
 _MANY_ALIKE = 6
 #: Once a box has had to stay closed, those with less than this share of its worth are not opened in its place.
 _LEAST_WORTH = 0.1
+#: One box of this worth may take the picture past its limits by this factor, rather than hide the bulk of the model.
+_MAJOR_WORTH, _MAJOR_ALLOWANCE = 0.25, 1.3
 #: Names that differ only in this are of a model's two halves, which are drawn alike.
 _MIRRORED = re.compile(r"^(down|up|(en|de)c(oder)?)(_|$)")
+
+_T = TypeVar("_T")
 
 
 class Choice(NamedTuple):
@@ -51,15 +59,15 @@ class Choice(NamedTuple):
         return item
 
 
-def choose(
-    outline: Outline,
-    *,
-    depth: int | None = None,
-    focus: str | None = None,
-    expand: bool = False,
-    room: float = 1,
-) -> Choice:
-    """The view that the options of the same names ask for. `room` scales the default view's budget."""
+def choose(outline: Outline, *, depth: int | None = None, focus: str | None = None, expand: bool = False) -> Choice:
+    """The view that the options of the same names ask for."""
+    return choices(outline, depth=depth, focus=focus, expand=expand)[-1]
+
+
+def choices(
+    outline: Outline, *, depth: int | None = None, focus: str | None = None, expand: bool = False
+) -> list[Choice]:
+    """Ever fuller views, up to the one that the options ask for. With `depth` or `expand` there is only that one."""
     if depth is not None and (expand or depth < 0):
         cause = "--expand shows every level, so it cannot go with --depth"
         raise Error(cause if expand else f"the depth must be 0 or more, found {depth}")
@@ -72,8 +80,8 @@ def choose(
     choice = Choice(root, frozenset(), copies, leaf)
     if depth is None and not expand:
         forced = {box for path in paths for box in path if isinstance(box, Box)}
-        return choice._replace(opened=_Budget(outline, choice, forced, room).spend())
-    return choice._replace(opened=frozenset(_to_depth(choice, choice.shown(root), depth)))
+        return [choice._replace(opened=opened) for opened in _Budget(outline, choice, forced).steps()]
+    return [choice._replace(opened=frozenset(_to_depth(choice, choice.shown(root), depth)))]
 
 
 def _landmarks(outline: Outline, root: Box) -> list[int]:
@@ -96,55 +104,98 @@ class _Size(NamedTuple):
     columns: float = 1
 
 
+class _Candidate(NamedTuple):
+    """Like boxes that are closed, and their share of the work, less for those that lie deep."""
+
+    boxes: list[Box]
+    worth: float
+
+
 class _Budget:
-    def __init__(self, outline: Outline, choice: Choice, forced: set[Box], room: float) -> None:
-        self._limits = _Size(int(MAX_TILES * room), MAX_ROWS, MAX_COLUMNS * room)
+    """Opens boxes one kind at a time, in order of their worth, while the picture stays within its limits."""
+
+    def __init__(self, outline: Outline, choice: Choice, forced: set[Box]) -> None:
         self._outline, self._choice, self._forced = outline, choice, forced
         self._top = choice.shown(choice.root)
+        self._edges = {(edge.source, edge.target) for edge in outline.edges_of(choice.root) if not edge.loop}
         self._open_kinds: set[Hashable] = set()
         self._shown_elsewhere: set[Box] = set()
         self._kinds: dict[Box, Hashable] = {}
         self._kind_of_operators: dict[tuple[str, ...], Hashable] = {}
         self._inputs: dict[Box, list[set[int]]] = {}
 
-    def spend(self) -> frozenset[Box]:
-        """The boxes to open."""
+    def steps(self) -> Iterator[frozenset[Box]]:
+        """The open boxes at the start, and after each opening."""
         if not isinstance(self._top, Box):
-            return frozenset()
-        if len(span(self._top)) <= min(MAX_ROWS, self._limits.tiles):
-            return frozenset(_to_depth(self._choice, self._top, None))
+            yield frozenset()
+            return
         self._forced.add(self._top)
         self._shown_elsewhere = self._blocks_of_the_main_stage(self._top)
+        yield self._open_boxes(self._top)
         refused: dict[Hashable, float] = {}
-        while True:
-            closed: dict[Hashable, list[Box]] = {}
-            worth: dict[Hashable, float] = {}
-            for item, box, level in self._visible(self._top, 0):
-                if self._is_open(box) or box.kind == "glue" or box in self._shown_elsewhere:
+        while candidates := self._candidates(self._top, refused):
+            kind = max(candidates, key=lambda kind: candidates[kind].worth)
+            boxes, worth = candidates[kind]
+            if worth < _LEAST_WORTH * max(refused.values(), default=0):
+                break
+            allowance = _MAJOR_ALLOWANCE if len(boxes) == 1 and worth >= _MAJOR_WORTH else 1
+            if not self._try(self._open_kinds, kind, allowance):
+                refused[kind] = worth
+                wants_an_example = len(boxes) >= _MANY_ALIKE or boxes[0].kind == "section"
+                if not (wants_an_example and self._try(self._forced, boxes[0])):
                     continue
-                if (kind := self._kind(box)) not in refused:
-                    closed.setdefault(kind, []).append(box)
-                    worth[kind] = worth.get(kind, 0) + self._outline.share_of_work(item) * _DEPTH_DISCOUNT**level
-            if not closed:
-                break
-            kind = max(worth, key=worth.__getitem__)
-            if worth[kind] < _LEAST_WORTH * max(refused.values(), default=0):
-                break
-            if not self._try(self._open_kinds, kind):
-                refused[kind] = worth[kind]
-                if len(closed[kind]) >= _MANY_ALIKE or closed[kind][0].kind == "section":
-                    self._try(self._forced, closed[kind][0])
-        return frozenset([self._top, *(box for _, box, _ in self._visible(self._top, 0) if self._is_open(box))])
+            yield self._open_boxes(self._top)
+        if len(span(self._top)) <= MAX_ROWS:
+            yield frozenset(_to_depth(self._choice, self._top, None))
 
-    def _try(self, chosen: set[Hashable] | set[Box], more: Hashable) -> bool:
+    def _open_boxes(self, top: Box) -> frozenset[Box]:
+        return frozenset([top, *(box for _, box, _ in self._visible(top, 0) if self._is_open(box))])
+
+    def _candidates(self, top: Box, refused: Container[Hashable]) -> dict[Hashable, _Candidate]:
+        """The closed boxes in sight that may be opened, by their kind."""
+        candidates: dict[Hashable, _Candidate] = {}
+        for item, box, level in self._visible(top, 0):
+            if self._is_open(box) or self._is_minor(item, box) or box in self._shown_elsewhere:
+                continue
+            if (kind := self._kind(box)) not in refused:
+                boxes, worth = candidates.get(kind, _Candidate([], 0))
+                worth += self._outline.share_of_work(item) * _DEPTH_DISCOUNT**level
+                candidates[kind] = _Candidate([*boxes, box], worth)
+        return candidates
+
+    def _try(self, chosen: set[_T], more: _T, allowance: float = 1) -> bool:
         """Adds to what is chosen, unless that takes the picture past a limit or further past one."""
         before = self._size(self._top)
-        chosen.add(more)  # type: ignore[arg-type]
-        after = self._size(self._top)
-        if any(new > max(old, limit) for old, new, limit in zip(before, after, self._limits, strict=True)):
-            chosen.remove(more)  # type: ignore[arg-type]
+        chosen.add(more)
+        sizes = zip(before, self._size(self._top), (MAX_TILES, MAX_ROWS, MAX_COLUMNS), strict=True)
+        if any(new > max(old, allowance * limit) for old, new, limit in sizes) or self._count_links() > MAX_LINKS:
+            chosen.remove(more)
             return False
         return True
+
+    def _is_minor(self, item: Item, box: Box) -> bool:
+        """Whether a box is a small computation with no layer in it, such as a mask or a spelt-out activation."""
+        is_glue = box.kind == "glue" or (box.kind == "scope" and not self._has_a_layer(box))
+        return is_glue and self._outline.share_of_work(item) < _LEAST_SHARE_OF_GLUE
+
+    def _has_a_layer(self, box: Box) -> bool:
+        return any(self._outline.leaves[index].look.is_layer for index in span(box))
+
+    def _count_links(self) -> int:
+        """The number of pairs of tiles that an edge joins."""
+        starts = list(self._tile_starts(self._choice.root, 0))
+        pairs = {(bisect(starts, source), bisect(starts, target)) for source, target in self._edges}
+        return sum(source != target for source, target in pairs)
+
+    def _tile_starts(self, item: Item, shift: int) -> Iterator[int]:
+        """The first leaf of each tile in an item, as edges count leaves: in the first copy of each repeat."""
+        shown = self._choice.shown(item)
+        shift += span(shown).start - span(item).start
+        if isinstance(shown, Box) and self._is_open(shown):
+            for child in shown.children:
+                yield from self._tile_starts(child, shift)
+        else:
+            yield span(shown).start - shift
 
     def _is_open(self, box: Box) -> bool:
         return box in self._forced or (self._kind(box) in self._open_kinds and box not in self._shown_elsewhere)

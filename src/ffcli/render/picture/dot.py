@@ -92,13 +92,22 @@ def _kind(part: Part) -> str:
     return part.item.kind if isinstance(part.item, Box) else "leaf"
 
 
+class _Fork(NamedTuple):
+    """A point just inside a frame, where the edges of one tensor part."""
+
+    id: str
+    frame: Part
+    branches: int
+
+
 class _Dataflow:
     """Draws frames as clusters, tiles as nodes, and links and added orderings as edges."""
 
     def __init__(self, figure: Figure, names_on_the_right: Container[str]) -> None:
         self._labels, self._view, self._direction = figure.labels, figure.labels.view, figure.direction
         self._names_on_the_right = names_on_the_right
-        self._inlets = self._find_inlets()
+        self._routes = self._find_forks()
+        self._forks = dict.fromkeys(fork for route in self._routes.values() for fork in route)
         self._bars = self._find_bars()
         self._labelled: set[Read] = set()
 
@@ -112,27 +121,33 @@ class _Dataflow:
         self._draw_links(dot)
         self._draw_orderings(dot)
 
-    def _find_inlets(self) -> dict[Part, dict[str, list[Link]]]:
-        """For each frame, the points where tensors enter it, by id, with the links that pass through each.
+    def _find_forks(self) -> dict[Link, list[_Fork]]:
+        """For each link, the points that it passes through, outermost first.
 
         A tensor that a repeated block reads in several places enters it once, and so shows as the block's input. So
         does one that any frame reads in many places, which would otherwise be as many long edges side by side.
         """
-        inlets = {}
-        taken: set[Link] = set()
+        routes: dict[Link, list[_Fork]] = {link: [] for link in self._view.links}
         for frame in self._view.parts():
             if not frame.children or (frame is self._view.top and frame.copies == 1):
                 continue
             inside = set(self._view.parts(frame))
             entering: dict[tuple[object, ...], list[Link]] = {}
             for link in self._view.links:
-                if link.target in inside and link.source not in inside and link not in taken:
+                if link.target in inside and link.source not in inside:
                     entering.setdefault((link.source, link.remarks, *sorted(link.ports)), []).append(link)
-            least = 2 if frame.copies > 1 else _LEAST_FORK
-            forks = [links for links in entering.values() if len(links) >= least]
-            inlets[frame] = {f"{frame.id}_{number}": links for number, links in enumerate(forks)}
-            taken.update(*forks)
-        return inlets
+            for number, links in enumerate(entering.values()):
+                if len(links) < (2 if frame.copies > 1 else _LEAST_FORK):
+                    continue
+                outer = routes[links[0]][-1] if routes[links[0]] else None
+                has_same_links = outer is not None and outer.branches == len(links)
+                if outer and has_same_links and outer.frame.copies > 1:
+                    continue
+                for link in links:
+                    if has_same_links:  # the inner point is nearer to the readers
+                        routes[link].pop()
+                    routes[link].append(_Fork(f"{frame.id}_{number}", frame, len(links)))
+        return routes
 
     def _find_bars(self) -> dict[Part, list[str]]:
         """For each frame, the bars that added orderings meet in. A bar goes in the innermost frame around them."""
@@ -151,9 +166,9 @@ class _Dataflow:
             dot.node(part.id, **self._labels.tile(part))
             return
         with dot.subgraph(name=f"cluster_{part.id}", graph_attr=self._frame_attributes(part, level)) as frame:
-            for inlet in self._inlets.get(part, ()):
-                with _isolated(frame, inlet) as inner:
-                    inner.node(inlet, shape="point", width="0.07", height="0.07", color=EDGE, fillcolor=EDGE)
+            for fork in (fork for fork in self._forks if fork.frame is part):
+                with _isolated(frame, fork.id) as inner:
+                    inner.node(fork.id, shape="point", width="0.07", height="0.07", color=EDGE, fillcolor=EDGE)
             width, height = ("1", "0.05") if self._direction == "down" else ("0.05", "1")
             for bar in self._bars.get(part, ()):
                 frame.node(bar, label="", style="filled", color=ALERT, fillcolor=ALERT, width=width, height=height)
@@ -176,18 +191,22 @@ class _Dataflow:
         return attributes | {"label": label, "labeljust": "r" if on_the_right else "l"}
 
     def _draw_links(self, dot: Any) -> None:
-        inlet_of: dict[Link, str] = {}
-        for inlets in self._inlets.values():
-            for inlet, links in inlets.items():
-                dot.edge(links[0].source.id, inlet, arrowhead="none", **_STRAIGHT, **self._link_attributes(links[0]))
-                inlet_of.update(dict.fromkeys(links, inlet))
+        reached: set[_Fork] = set()
         leaving = Counter(link.source for link in self._view.links)
         arriving = Counter(link.target for link in self._view.links)
-        for link in self._view.links:
-            attributes = self._link_attributes(link, with_remarks=link not in inlet_of)
+        for link, route in self._routes.items():
+            start = link.source.id
+            for fork in route:
+                if fork not in reached:
+                    reached.add(fork)
+                    attributes = self._link_attributes(link, with_remarks=fork is route[0])
+                    is_main_input = fork.frame.copies > 1 and not link.remarks
+                    dot.edge(start, fork.id, arrowhead="none", **attributes, **_STRAIGHT if is_main_input else {})
+                start = fork.id
+            attributes = self._link_attributes(link, with_remarks=not route)
             if leaving[link.source] == arriving[link.target] == 1:
                 attributes |= _STRAIGHT
-            dot.edge(inlet_of.get(link, link.source.id), link.target.id, **attributes)
+            dot.edge(start, link.target.id, **attributes)
 
     def _link_attributes(self, link: Link, *, with_remarks: bool = True) -> dict[str, str]:
         """A tensor's shape is written on the first of its edges only."""

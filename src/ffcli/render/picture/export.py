@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Literal, TypedDict, Unpack, get_args
 
 from ffcli.errors import Error, Notice, unknown
 from ffcli.ir.graph import Graph
-from ffcli.render.picture.choice import choose
+from ffcli.render.picture.choice import choices, choose
 from ffcli.render.picture.dot import Direction, Figure, figure_dot, struck_frames, width_of
 from ffcli.render.picture.imported import is_imported, rewritten, with_branches
 from ffcli.render.picture.labels import Labels
@@ -21,8 +22,8 @@ from ffcli.sp import Dag, Decomposition
 _MAX_LAID_OUT_TWICE = 150
 #: In points, so 3,000 pixels in a PNG.
 MAX_WIDTH = 1470
-#: The shares of the usual budget with which a default view is tried, until it is narrow enough.
-_ROOMS = (1, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
+#: A default view that is too wide is laid out again with fewer boxes open, at most this many times in all.
+_MAX_TRIALS = 8
 
 
 class DrawingOptions(TypedDict, total=False):
@@ -91,7 +92,7 @@ def _laid_out(figures: Iterator[Figure], kind: Literal["svg", "png", "pdf"], tim
     for figure in figures:
         dot = figure_dot(figure)
         parts = sum(1 for _ in figure.labels.view.parts())
-        if figure.direction != "down" or parts > _MAX_LAID_OUT_TWICE or "subgraph cluster" not in dot:
+        if figure.direction != "down" or parts > _MAX_LAID_OUT_TWICE:
             trials.append((0, dot))
             break
         layout = graphviz.lay_out(dot, "json0")
@@ -124,14 +125,11 @@ def _figures(
     shading = _shading(outline, color_by)
     # Where nodes are repeated, no edge can say which copy it joins.
     as_tree = tree or (decomposition is not None and decomposition.method == "duplicate")
-    is_settled = expand or depth is not None or as_tree or direction != "down"
-    tried = set()
-    for room in [1] if is_settled else _ROOMS:
-        choice = choose(outline, depth=depth, focus=focus, expand=expand, room=room)
-        if choice.opened not in tried:
-            tried.add(choice.opened)
-            labels = Labels(View(outline, choice, whole_names=expand), shading)
-            yield Figure(labels, outline.name if title is None else title, legend, direction, as_tree)
+    fullest_first = choices(outline, depth=depth, focus=focus, expand=expand)[::-1]
+    stride = math.ceil(len(fullest_first) / _MAX_TRIALS)
+    for choice in fullest_first[:1] if as_tree or direction != "down" else fullest_first[::stride]:
+        labels = Labels(View(outline, choice, whole_names=expand), shading)
+        yield Figure(labels, outline.name if title is None else title, legend, direction, as_tree)
 
 
 def _outline(
@@ -146,11 +144,14 @@ def _outline(
     if isinstance(graph, Dag):
         return outline_of(graph, fold=fold, decomposition=decomposition)
     as_layers = is_imported(graph) if recognize is None else recognize
-    if expand or decomposition is not None:  # both are of the nodes that the graph has now
+    if decomposition is not None:  # it is of the nodes that the graph has now
         return outline_of(graph, imported=as_layers, expand=expand, fold=fold, decomposition=decomposition)
+    if expand:
+        opened = with_branches(graph, lambda branch: branch)
+        return outline_of(opened, costs_of=graph, imported=as_layers, expand=True, fold=fold)
     if as_layers or is_imported(graph):
         graph = rewritten(graph, recognize=as_layers)
-    opened = with_branches(graph, recognize=as_layers)
+    opened = with_branches(graph, lambda branch: rewritten(branch, recognize=as_layers))
     return outline_of(opened, costs_of=graph, imported=as_layers, unwrap=as_layers and focus is None)
 
 

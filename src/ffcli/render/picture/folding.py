@@ -52,6 +52,7 @@ _LEAST_HIDDEN = 4
 _LEAST_BRANCHES = 4
 #: Fewer blocks than this, each with a skip connection of its own, are drawn one by one.
 _LEAST_WITH_SKIPS = 6
+_LAYER_FAMILIES = ("matrix", "attention", "norm", "task")
 #: If scopes shrink a model by this factor, no other folding is tried.
 _WELL_FOLDED = 20
 #: A shared computation is gathered as a scope is, under a label that starts with this.
@@ -268,7 +269,9 @@ class _Folder:
             if part.copies < 2:
                 continue
             hides_enough = (part.copies - 1) * len(blocks[0]) >= _LEAST_HIDDEN
-            is_a_pattern = is_chain or part.copies >= _LEAST_BRANCHES
+            # Two short runs of casts and reshapes, as on a query and a key, are easier to read than to decode.
+            has_a_layer = any(self._leaves[index].look.family in _LAYER_FAMILIES for index in blocks[0])
+            is_a_pattern = (is_chain and has_a_layer) or part.copies >= _LEAST_BRANCHES
             if _are_numbered(items[part.start : part.stop]) or (hides_enough and is_a_pattern):
                 yield part
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ffcli.analysis.branches import branches_of, is_if
@@ -27,10 +28,11 @@ def rewritten(graph: Graph, *, recognize: bool) -> Graph:
     return substitute(graph, "recognize") if recognize else tidy(graph)
 
 
-def with_branches(graph: Graph, *, recognize: bool) -> Graph:
+def with_branches(graph: Graph, prepare: Callable[[Graph], Graph]) -> Graph:
     """The graph with the nodes of each If's branches before it, in the scopes `then` and `else`.
 
-    The If then reads its condition and what both branches give. The result is for drawing: it cannot be run.
+    Each branch first goes through `prepare`. The If then reads its condition and what both branches give. The result
+    is for drawing: it cannot be run.
     """
     if not any(is_if(node.op) for node in graph.nodes):
         return graph
@@ -43,7 +45,7 @@ def with_branches(graph: Graph, *, recognize: bool) -> Graph:
             continue
         results: list[str] = []
         for attribute, branch in branches.items():
-            branch = with_branches(rewritten(branch, recognize=recognize), recognize=recognize)
+            branch = with_branches(prepare(branch), prepare)
             scope = (*node.scope, attribute.removesuffix("_branch"))
             renamed = {name: name for name in node.inputs}
             for inner in branch.nodes:

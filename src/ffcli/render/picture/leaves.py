@@ -333,7 +333,7 @@ def _as_read(weight: Node, read: TensorType, by_head: bool) -> TensorType:
 
 
 def _is_told_by_edges(axis: TaskAxis) -> bool:
-    """Whether all operands are split alike, or the first passes through split as it came and the rest are replicated."""
+    """Whether all operands are split alike, or the first passes through as it is split and the rest are replicated."""
     if "sum" in axis.outputs:
         return False
     first = axis.inputs[:1]

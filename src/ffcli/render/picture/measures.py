@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
@@ -11,6 +11,7 @@ from ffcli.analysis.summary import Summary, summarize
 from ffcli.errors import Error, unknown
 from ffcli.ir.dim import Dim, product, substitute, symbols
 from ffcli.ir.dtype import BITS
+from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Graph, Node
 from ffcli.parallel.routes import redistributions
 from ffcli.render.picture.leaves import Leaf, Remarks
@@ -113,7 +114,7 @@ class Measures:
                 held = {node.name: _bytes(self._graph, node) for node in self._graph.nodes}
                 return _evaluated("bytes of weights and outputs, per device", "B", "", held)
             case "time":
-                meaning = "one device's estimated time in kernels, in a step"
+                meaning = "one device's estimated computing time in a step"
                 return Measure(meaning, "s", "", nothing | self._report.seconds, per_device=True)
         raise unknown("measure", metric, get_args(Metric))
 
@@ -153,22 +154,45 @@ class Measures:
         is_one = len(joined) == 1 and joined[0][0] == joined[0][1]
         return f"{'device' if is_one else 'devices'} {listing(words, 4)}" if words else ""
 
+    def plan_captions(self) -> Iterator[str]:
+        """A plan's step time and peak memory, and the choices that its mesh does not tell."""
+        plan = self._graph.plan or FrozenMap()
+        if isinstance(choices := plan.get("choices"), Mapping):
+            words = {"expert": "experts split {} ways", "interleave": "{} interleaved stages on each device"}
+            if told := [text.format(choices[key]) for key, text in words.items() if choices.get(key, 1) != 1]:
+                yield ", ".join(told)
+        recorded = priced = None
+        match plan.get("step_seconds"), plan.get("peak_bytes"):
+            case int() | float() as seconds, int() | float() as peak:
+                recorded = _step_words(seconds, peak)
+        if (report := self._report_if_any) is not None:
+            priced = _step_words(sum(report.schedule.time()), report.schedule.peak().bytes)
+        if priced or recorded:
+            yield f"estimated: {priced or recorded}"
+        if priced and recorded and priced != recorded:
+            yield f"the file, which `ffcli cost` would bring up to date, says {recorded}"
+
     def plan_figures(self) -> dict[str, Any] | None:
-        """What the page shows of a plan as a whole. Of its record, only what has the expected form is passed on."""
+        """What the page shows of a plan as a whole. Its figures come from the same pricing as each node's do."""
         if self._graph.plan is None:
             return None
         figures: dict[str, Any] = {}
-        for key in ("time", "memory", "choices", "workload"):
+        for key in ("choices", "workload"):
             if isinstance(part := self._graph.plan.get(key), Mapping):
-                kinds = (int, float) if key in ("time", "memory") else (int, float, str)
-                figures[key] = [(name, value) for name, value in part.items() if isinstance(value, kinds)]
+                figures[key] = [(name, value) for name, value in part.items() if isinstance(value, int | float | str)]
         if (report := self._report_if_any) is not None:
-            hosts = range(report.step.pipeline.degree)
-            figures["peaks"] = [(self.devices_of([host]), report.schedule.rank_peak(host).bytes) for host in hosts]
+            schedule, ranks = report.schedule, range(report.step.pipeline.degree)
+            figures["time"] = list(schedule.time()._asdict().items())
+            figures["memory"] = list(schedule.peak().memory._asdict().items())
+            figures["peaks"] = [(self.devices_of([rank]), schedule.rank_peak(rank).bytes) for rank in ranks]
             figures["microbatches"] = report.step.microbatches
-            figures["stage"] = report.schedule.peak().stage if len(hosts) > 1 else None
+            figures["stage"] = schedule.peak().stage if len(ranks) > 1 else None
             figures["timeline"] = [span._asdict() | {"memory": span.memory._asdict()} for span in report.timeline]
         return figures
+
+
+def _step_words(seconds: float, peak_bytes: float) -> str:
+    return f"{spell_seconds(seconds)} a step, {spell_bytes(peak_bytes)} on the fullest device"
 
 
 def _collective(kind: str, axes: Iterable[str]) -> str:

@@ -191,7 +191,7 @@ def _hoisted(leaves: Sequence[Leaf], shared: dict[int, list[int]]) -> list[Leaf]
 
 
 def _moved_out(leaf: Leaf, block: tuple[str, ...]) -> Leaf:
-    """A leaf outside a block. It leaves a list of blocks too, which would otherwise need a frame around the repeat's."""
+    """A leaf outside a block, and outside its list of blocks, which would else need a frame around the repeat's."""
     is_titled_by_scope = leaf.title == ".".join(leaf.scope) and not leaf.look.is_layer
     scope = block[:-2] if block[-1].isdigit() else block[:-1]
     return leaf._replace(scope=scope, title=leaf.look.operator if is_titled_by_scope else leaf.title)

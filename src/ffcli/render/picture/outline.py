@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 from ffcli.analysis.structure import has_work
-from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Graph, mesh_size
 from ffcli.render.picture.boxes import Box, Item, is_a, span
+from ffcli.render.picture.edges import Edge, folded_edges
 from ffcli.render.picture.folding import nest_by_composition, nest_by_scope
 from ffcli.render.picture.layers import Layers
 from ffcli.render.picture.leaves import Leaf, dag_leaves, graph_leaves
@@ -19,9 +19,11 @@ from ffcli.render.picture.measures import Measures
 from ffcli.render.picture.order import adopted
 from ffcli.sp import Comparison, Dag, Decomposition
 from ffcli.text import counted
-from ffcli.units import spell_bytes, spell_count, spell_seconds
+from ffcli.units import spell_count
 
 _WRAPPED_SHARE = 0.8
+#: In a count of layers, a reshape or an add is this much of one.
+_WEIGHT_OF_GLUE = 0.2
 
 
 @dataclass(frozen=True)
@@ -46,15 +48,23 @@ class Outline:
         """What the subject calls itself."""
         return self.graph.name if self.graph else "DAG"
 
+    def edges_of(self, box: Box) -> list[Edge]:
+        """The edges that touch a box, with each repeat in it drawn once."""
+        return self._all_edges if box is self.root else folded_edges(self.leaves, box)
+
+    @cached_property
+    def _all_edges(self) -> list[Edge]:
+        return folded_edges(self.leaves, self.root)
+
     def share_of_work(self, item: Item) -> float:
-        """An item's share of the multiply-accumulates, of the parameters and of the leaves, on average."""
+        """An item's share of the multiply-accumulates, of the parameters and of the layers, on average."""
         leaves = span(item)
         shares = [(running[leaves.stop] - running[leaves.start]) / running[-1] for running in self._running_totals]
         return sum(shares) / len(shares)
 
     @cached_property
     def _running_totals(self) -> list[list[float]]:
-        amounts = [[1.0] * len(self.leaves)]
+        amounts = [[1.0 if leaf.look.is_layer else _WEIGHT_OF_GLUE for leaf in self.leaves]]
         if self.measures:
             for measure in (self.measures.of("macs"), self.measures.of("parameters")):
                 amounts.append([measure.total([leaf]) or 0.0 for leaf in self.leaves])
@@ -74,8 +84,11 @@ class Outline:
 
     def captions(self) -> Iterator[str]:
         """The sentences above the picture: how the model is spread over devices, and what an SP method did."""
-        if self.graph:
-            yield from _device_captions(self.graph)
+        if self.graph and self.graph.mesh:
+            axes = " x ".join(f"{name} {size}" for name, size in self.graph.mesh)
+            yield f"mesh of {counted(mesh_size(self.graph.mesh), 'device')}: {axes}"
+        if self.measures:
+            yield from self.measures.plan_captions()
         if self.decomposition:
             yield from _method_captions(self.decomposition)
             if self.graph and not has_work(self.graph):
@@ -127,21 +140,6 @@ def _without_wrappers(leaves: Sequence[Leaf]) -> Sequence[Leaf]:
             scope = leaf.scope[1:] if leaf.scope[:1] == wrapper else leaf.scope
             unwrapped.append(leaf._replace(scope=scope, title=leaf.title.removeprefix(f"{wrapper[0]}.")))
         leaves = unwrapped
-
-
-def _device_captions(graph: Graph) -> Iterator[str]:
-    if graph.mesh:
-        axes = " x ".join(f"{name} {size}" for name, size in graph.mesh)
-        yield f"mesh of {counted(mesh_size(graph.mesh), 'device')}: {axes}"
-    plan = graph.plan or FrozenMap()
-    if isinstance(choices := plan.get("choices"), Mapping):
-        # These two are laid over the mesh's axes, so its line does not tell them.
-        words = {"expert": "experts split {} ways", "interleave": "{} interleaved stages on each device"}
-        if told := [text.format(choices[key]) for key, text in words.items() if choices.get(key, 1) != 1]:
-            yield ", ".join(told)
-    seconds, peak = plan.get("step_seconds"), plan.get("peak_bytes")
-    if isinstance(seconds, int | float) and isinstance(peak, int | float):
-        yield f"estimated: {spell_seconds(seconds)} a step, {spell_bytes(peak)} on the fullest device"
 
 
 def _method_captions(result: Decomposition) -> Iterator[str]:

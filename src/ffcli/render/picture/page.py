@@ -24,8 +24,7 @@ from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import spell_shape
 from ffcli.render.dot_text import showable
 from ffcli.render.picture.boxes import Box, Item, contents, title
-from ffcli.render.picture.choice import Choice, choose
-from ffcli.render.picture.edges import folded_edges
+from ffcli.render.picture.choice import MAX_ROWS, Choice, choices
 from ffcli.render.picture.leaves import Leaf, Look, task_axis
 from ffcli.render.picture.measures import Measures, Metric
 from ffcli.render.picture.outline import Outline
@@ -36,8 +35,6 @@ from ffcli.text import quote
 _LIBRARIES = ("dagre", "panzoom")
 _SCRIPTS = ("outline", "drawing", "panel", "plan", "search", "sharing", "main")
 _SHADES = 21
-#: Compositions nest deeply and lie side by side, so fewer are open at first than scopes are.
-_SERIES_PARALLEL_ROOM = 0.5
 #: An attribute that is longer, such as a subgraph or a table of values, is cut short.
 MAX_VALUE = 300
 
@@ -124,7 +121,7 @@ def _nesting(outline: Outline, choice: Choice) -> dict[str, Any]:
     return {
         "root": entry(outline.root, ()),
         "prefix": prefix,
-        "edges": folded_edges(leaves, outline.root),
+        "edges": outline.edges_of(outline.root),
         "barriers": list(added_barriers(outline)),
         "captions": list(outline.captions()),
     }
@@ -146,7 +143,9 @@ def _series_parallel(outline: Outline) -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:  # about this view alone, so they go in its caption
         warnings.simplefilter("always", Notice)
         composed = outline.by_composition(result)
-    nesting = _nesting(composed, choose(composed, room=_SERIES_PARALLEL_ROOM))
+    # Compositions lie side by side, so fewer are open at first than a picture has room for.
+    views = choices(composed)
+    nesting = _nesting(composed, views[len(views) // 2] if len(composed.leaves) > MAX_ROWS else views[-1])
     nesting["captions"] += [str(warning.message) for warning in caught]
     index = {leaf.nodes[0]: number for number, leaf in enumerate(outline.leaves)}
     witness = [str(name) for name in result.witness or ()]

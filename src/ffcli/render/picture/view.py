@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ffcli.analysis.repeats import Read
 from ffcli.render.picture.boxes import Box, Item, span, title
 from ffcli.render.picture.choice import Choice
-from ffcli.render.picture.edges import Edge, folded_edges
+from ffcli.render.picture.edges import Edge
 from ffcli.render.picture.leaves import Port
 from ffcli.render.picture.outline import Outline
 
 _LONGEST_PATH = 32
+_MAX_PARALLEL_LINKS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +72,8 @@ class View:
         self.links: list[Link] = []
         #: For each tile, what it reads from the copy before, where that is not understood.
         self.carried: dict[Part, list[Link]] = {}
-        self._add_links(folded_edges(outline.leaves, choice.root))
+        self._add_links(outline.edges_of(choice.root))
+        self.links = _with_bundles(self.links)
         self.orderings = self._orderings()
 
     def parts(self, within: Part | None = None) -> Iterator[Part]:
@@ -131,6 +133,21 @@ class View:
             if before and after and max(span(t.item).start for t in before) < min(span(t.item).start for t in after):
                 found[Ordering(before, after)] = None
         return list(found)
+
+
+def _with_bundles(links: Sequence[Link]) -> list[Link]:
+    """Joins the links between two tiles where there are many, as when a closed box feeds each copy of a repeat."""
+    between: dict[tuple[Part, Part], list[Link]] = {}
+    for link in links:
+        between.setdefault((link.source, link.target), []).append(link)
+    result = []
+    for (source, target), parallel in between.items():
+        if len(parallel) <= _MAX_PARALLEL_LINKS:
+            result += parallel
+            continue
+        ports = {read: port for link in parallel for read, port in link.ports.items()}
+        result.append(Link(source, target, (f"{len(parallel)} edges, of different copies",), ports))
+    return result
 
 
 def _end_of_path(name: str) -> str:

@@ -5,6 +5,7 @@
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const LEAVES = data.look.length;
+const MAX_PARALLEL_LINKS = 3;
 
 const range = (start, stop) => Array.from({ length: stop - start }, (_, i) => start + i);
 
@@ -181,7 +182,14 @@ function linksBetween(tiles) {
     if (!links.has(key)) links.set(key, { key, source, target, remarks, ports: new Map() });
     for (const port of ports) links.get(key).ports.set(`${from}:${port}`, lookOf(leafAt(from)).ports[port]);
   }
-  return [...links.values()];
+  return [...Map.groupBy(links.values(), (link) => link.source.id + link.target.id).values()].flatMap(bundled);
+}
+
+/** The links between two tiles, joined into one where there are many. */
+function bundled(links) {
+  if (links.length <= MAX_PARALLEL_LINKS) return links;
+  const ports = new Map(links.flatMap((link) => [...link.ports]));
+  return [{ ...links[0], ports, remarks: [`${links.length} edges, of different copies`] }];
 }
 
 /** The orderings that were added to make the graph series-parallel, where they lie between tiles. */
