@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Container, Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
@@ -74,7 +74,7 @@ def choices(
     root, leaf = (outline.root, None) if focus is None else _focused(outline, focus)
     wanted = _landmarks(outline, root) if leaf is None else [leaf]
     paths = [list(path_to(root, range(index, index + 1))) for index in wanted]
-    copies = {}
+    copies: dict[Box, Item] = {}
     for path in paths:
         copies.update((box, inner) for box, inner in pairwise(path) if isinstance(box, Box) and box.kind == "repeat")
     choice = Choice(root, frozenset(), copies, leaf)
@@ -256,7 +256,7 @@ class _Budget:
         inputs = self._inputs_of_children(box)
         # Rows are counted upwards from the bottom of the box.
         bottom = [0] * len(sizes)
-        columns: Counter[int] = Counter()
+        columns: dict[int, float] = defaultdict(float)
         for child in reversed(range(len(sizes))):
             top = bottom[child] + sizes[child].rows
             for row in range(bottom[child], top):

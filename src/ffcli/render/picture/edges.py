@@ -79,7 +79,7 @@ def folded_edges(leaves: Sequence[Leaf], root: Box) -> list[Edge]:
                         irregular.add((first[repeat.start], loop))
                 ours, theirs = ours[1:], theirs[1:]
             groups.setdefault((first[source], first[target], operand, loop), {})[_Ends(ours, theirs, port)] = None
-    chains = set()
+    chains: set[tuple[int, int]] = set()
     for target, _, size in carried:
         chains.update((first[box.start], size) for box, _ in turns[target] if len(span(box)) == size)
     edges = []

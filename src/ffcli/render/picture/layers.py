@@ -344,7 +344,7 @@ def _roles(inputs: list[Node], results: Container[str]) -> dict[str, Node]:
         if tensor.name not in results:
             key = stem(node.name), tensor.type.dtype, len(tensor.type.shape or ()), node.scope, node.stage
             groups.setdefault(key, []).append(node)
-    roles = {}
+    roles: dict[str, Node] = {}
     for group in groups.values():
         if _CACHE.search(group[0].name) or (len(group) >= _MANY_INPUTS and re.search(r"\d\D", group[0].name)):
             roles.update((node.name, group[0]) for node in group)

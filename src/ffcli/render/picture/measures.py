@@ -140,7 +140,7 @@ class Measures:
 
     def devices_of(self, stages: Iterable[int | None]) -> str:
         """`devices 8-15` for some stages of a plan, or nothing if it does not say where they run."""
-        records, wanted = (self._graph.plan or {}).get("stages"), set(stages)
+        records, wanted = (self._graph.plan or FrozenMap()).get("stages"), set(stages)
         ranges = set()
         for record in records if isinstance(records, tuple | list) else ():
             match record:
