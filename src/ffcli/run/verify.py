@@ -114,6 +114,8 @@ def verify(
         if not all(map(check.passes, check.trials.aimed_at(place))):
             return check.verdict
     if differences:
+        if not all(map(check.passes, check.trials.more())):
+            return check.verdict
         check.note(f"The models store other numbers in {listing(map(quote, differences), 3)}, yet no output showed it.")
     return check.finish()
 

@@ -67,6 +67,14 @@ def test_one_row_of_a_large_table_is_found():
         assert not verify(*(model(body, *kind, **{"e.weight": array}) for array in (table, changed))).ok
 
 
+def test_a_weight_that_few_inputs_get_past_a_relu_is_found():
+    def rare(b, x):
+        return b.linear(b.relu(b.scalar_sub(x, 3)), 1, use_bias=False, name="fc")
+
+    graphs = [model(rare, (1, 64), **{"fc.weight": np.r_[k, np.ones(63)][None]}) for k in (1.0, 2.0)]
+    assert not any(verify(*graphs, seed=seed).ok for seed in range(4))
+
+
 def test_a_stored_difference_that_no_output_shows_is_mentioned():
     def first_column(b, x):
         return b.slice(layer(b, x), [1], [0], [1])

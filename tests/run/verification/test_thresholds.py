@@ -58,6 +58,7 @@ PAIRS = {
     "a quotient": ("int64[8] x", INTEGER + "y = Div(x, k)", 1000, 2000),
     "a remainder": ("float[8] x", REAL + "y = Mod<fmod = 1>(x, k)", 1000.0, 2000.0),
     "clipped indices": ("int64[8] x", INTEGER + "c = Min(x, k) y = Gather(table, c)", 2990, 2999),
+    "a bound on a sum": ("float[8] x", REAL + "s = ReduceSum(x) y = Greater(s, k)", 1000.0, 1200.0),
     "a tie": ("float[2, 9] x", "y = ArgMax<axis = 1, select_last_index = @>(x)", 0, 1),
     "a negative root": ("float[9] x", "a = Abs(x) y = Sqrt(@)", "x", "a"),
 }

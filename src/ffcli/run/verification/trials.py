@@ -6,6 +6,7 @@ branch of a condition. So the first run is followed by others, each aimed at one
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -29,6 +30,8 @@ _LONG = (150, 40)
 _LARGE, _SMALL = 16.0, 1 / 64
 #: Inputs with few elements are drawn again until there have been this many, in at most so many runs.
 _ENOUGH_ELEMENTS, _MOST_REPEATS = 64, 12
+#: How many more draws look for a difference in stored numbers that no output has shown.
+_MOST_DRAWS = 400
 #: How many thresholds that switch a branch get runs of their own.
 _MOST_SWITCHES = 3
 
@@ -92,6 +95,18 @@ class Trials:
         for index in sorted(set(place)):
             floors = {name: 1 if name in self._batch else index + 2 for name in self.sizing.names}
             yield from self._at(floors, allowance=10 * self._allowance, rows=tuple(place))
+
+    def more(self) -> Iterator[Trial]:
+        """As many further draws as are cheap, for models that are known to differ inside.
+
+        A unit behind a ReLU, or an expert, may be active for few inputs, and a sum may seldom lie between two bounds.
+        """
+        ours, theirs = map(magnitudes, self._graphs)
+        bounds = _highest(each.size for each in ours ^ theirs if not each.of_integers)
+        scales = itertools.cycle([1.0, 1 / 8, *(bound / 4 for bound in bounds)])
+        count = min(_MOST_DRAWS, int(ALLOWANCE / 4 / effort(self.sizing.bind(self.first.dims))))
+        for scale in itertools.islice(scales, count):
+            yield self._next(self.first.dims, Draw(scale=scale))
 
     def _next(self, dims: Mapping[str, int], draw: Draw | None = None, *, needed: bool = False) -> Trial:
         self._chosen.append(Trial(dims, (draw or Draw())._replace(number=len(self._chosen)), needed))
