@@ -51,6 +51,7 @@ def test_a_misspelt_name_gets_the_nearest(cli, command, name, meant):
     assert f'did you mean "{meant}"?' in result.err
 
 
+@pytest.mark.slow
 def test_the_schema_is_valid(cli):
     jsonschema.Draft202012Validator.check_schema(cli("schema").json)
 
@@ -59,6 +60,7 @@ def test_the_schema_accepts_a_file_written_by_hand(validator):
     validator.validate(json.loads(MLP.read_text()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", built_in_models())
 def test_the_schema_accepts_what_ffcli_writes(validator, model):
     document = json.loads(ffcli.to_json(ffcli.load(model)))

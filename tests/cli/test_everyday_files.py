@@ -155,6 +155,7 @@ def test_onnx_as_text_is_named(cli, text):
     assert "this is ONNX as text" in cli("infer-shapes", "-", stdin=text).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("locale", ["C", "de_DE.ISO-8859-1"])
 def test_the_locale_changes_nothing(clean, cli, tmp_path, locale):
     rules = Path(tmp_path, "règles 模型.json")
@@ -214,5 +215,7 @@ def test_yaml_is_named(sample, text):
 def test_a_checkpoint_is_named_with_how_to_export_it(sample):
     with zipfile.ZipFile(sample.path, "w") as archive:
         archive.writestr("model/data.pkl", pickle.dumps({}, 2))
-    sample.refuses(None, "PyTorch checkpoint.*torch.onnx.export")
-    sample.refuses(pickle.dumps({}, 2), "PyTorch checkpoint.*torch.onnx.export")
+    advice = "PyTorch checkpoint.*torch.export.save"
+    is_a_model = sample.command[-1] not in ("--rules", "--machine")
+    sample.refuses(None, advice if is_a_model else "expected JSON.*a zip archive")
+    sample.refuses(pickle.dumps({}, 2), advice)

@@ -17,6 +17,7 @@ GRAPH = {"nodes": [{"name": "x", "op": "input", "attrs": {"shape": [2]}}, {"name
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs pipes, signals and devices")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["export-json", "transformer"], ["--help"], ["--version"]])
 def test_a_closed_pipe_is_silent(arguments):
     reader, writer = os.pipe()
@@ -26,6 +27,7 @@ def test_a_closed_pipe_is_silent(arguments):
     assert done.stderr == b""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_no_file_and_no_traceback(tmp_path, number):
     os.mkfifo(pipe := tmp_path / "model")
@@ -111,6 +113,7 @@ def test_control_characters_in_a_name_do_not_reach_the_terminal(cli):
     assert "\\x1b[2Jmodel.json" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.lexists("/dev/full"), reason="needs /dev/full")
 def test_help_onto_a_full_device_is_one_message():
     with open("/dev/full", "wb") as full:  # noqa: PTH123
@@ -118,6 +121,7 @@ def test_help_onto_a_full_device_is_one_message():
     assert (done.returncode, done.stderr) == (1, "error: no space left on device\n")
 
 
+@pytest.mark.slow
 def test_a_closed_standard_output_matters_only_to_a_result_that_goes_there(tmp_path):
     def run(*arguments):
         command = [*FFCLI, "summary", "split_test", *arguments]

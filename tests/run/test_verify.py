@@ -160,6 +160,7 @@ def test_a_size_that_depends_on_data_does_not_block_a_run():
     assert list(verdict.dims) == ["batch"]
 
 
+@pytest.mark.slow
 def test_weights_are_drawn_late_and_freed_early():
     graph = model(deep)
     verify(scaled(1))  # imports are not the run's memory

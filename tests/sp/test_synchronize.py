@@ -59,14 +59,14 @@ def test_a_graph_that_costs_nothing_is_still_synchronized():
     assert_keeps_every_edge(dag, decompose(dag).tree)
 
 
-def test_orderings_are_added_only_inside_a_knot_however_deep_it_lies():
+def test_orderings_are_added_only_inside_a_prime_part_however_deep_it_lies():
     result = decompose(nest(1500, ("abcd", N_EDGES)))
     assert result.witness == ("a", "b", "c", "d")
     assert result.added_orderings == ((("b",), ("c",)),)
 
 
 @pytest.mark.parametrize("core", [(("core",), ()), ("wxyz", (("w", "y"), ("w", "z"), ("x", "z")))])
-def test_deep_nesting_inside_a_knot_loses_nothing(core):
+def test_deep_nesting_inside_a_prime_part_loses_nothing(core):
     inner = nest(400, core)
     dag = Dag([*inner.nodes, *"bcd"], [*inner.edges, ("close399", "c"), ("close399", "d"), ("b", "d")])
     result = decompose(dag)
@@ -105,6 +105,7 @@ def test_a_graph_that_is_sp_needs_no_synchronizing():
     assert decompose(N, "synchronize").method == "synchronize"
 
 
+@pytest.mark.slow
 def test_the_reference_dags_lose_under_one_percent_and_never_trail_flexflow(reference_data):
     found = []
     for path in sorted((reference_data / "dags").glob("*.json")):
@@ -123,8 +124,9 @@ def test_a_wide_graph_does_no_worse_than_a_barrier_after_each_layer():
     assert result.critical_path.tree <= sum(max(costs[i : i + 200]) for i in range(0, 1000, 200))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
-def test_knots_at_every_level_of_nesting_are_each_mended_by_themselves(seed):
+def test_prime_parts_at_every_level_of_nesting_are_each_mended_by_themselves(seed):
     rng, edges = random.Random(seed), []
     sources = sinks = [0]
     for level in range(120):

@@ -51,6 +51,7 @@ def test_a_binary_tree_orders_alike_and_converts_back(side, dag):
     assert to_nary(to_binary(tree, side)) == tree
 
 
+@pytest.mark.slow
 def test_a_tree_far_deeper_than_the_call_stack_is_an_ordinary_value():
     tree = 0
     for i in range(1, 20_001):

@@ -57,7 +57,7 @@ def _repeated_key(text: str) -> Error:
 
 def _not_json(data: bytes, error: json.JSONDecodeError | UnicodeDecodeError) -> Error:
     if (syntax := syntax_of(data)) != "json":
-        return Error(f"expected JSON, but this looks like {syntax.upper()}")
+        return Error(f"expected JSON, but this looks like {'a zip archive' if syntax == 'pt2' else syntax.upper()}")
     if isinstance(error, UnicodeDecodeError):
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         return Error(f"line {line}: the text is not valid {error.encoding.upper()}", hint="save the file as UTF-8")

@@ -30,6 +30,7 @@ def check(written, graph):
     return back
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", strategies.NAMES)
 @settings(max_examples=3)
 @given(data=st.data())
