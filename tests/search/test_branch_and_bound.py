@@ -85,7 +85,7 @@ def test_with_tight_memory_the_search_finds_what_pricing_every_strategy_finds(pr
 
 
 @pytest.mark.slow
-@fewer_examples(3)
+@fewer_examples(4)
 @given(problems(), st.sampled_from([(1.2, 1), (2, 1), (1, 1.5), (1, 6)]))
 def test_more_memory_or_faster_links_never_give_a_slower_plan(problem, factors):
     model, devices, gib, links, stack = problem
@@ -95,27 +95,26 @@ def test_more_memory_or_faster_links_never_give_a_slower_plan(problem, factors):
         assert better.seconds <= NEAR_TIE * worse.seconds
 
 
-PINS = [
-    *(
-        {key: degree}
-        for key in ("data", "context", "tensor", "pipeline", "expert", "shard_group")
-        for degree in (1, 2, 4)
-    ),
-    *({"interleave": count} for count in (1, 2, 3, 5, 9)),
-    *({"microbatch": size} for size in (1, 2, 4)),
-    *({"recompute": kind} for kind in ("none", "selective", "full")),
-    *({"context_style": style} for style in ("ring", "ulysses")),
-    *(
-        {key: value}
-        for key in Pins.model_fields
-        if key.startswith(("s", "loss", "tensor_", "flash")) and key != "shard_group"
-        for value in (False, True)
-    ),
+SWITCHES = [
+    "sequence_parallel",
+    "loss_parallel",
+    "shard_optimizer",
+    "shard_weights",
+    "flash_attention",
+    "tensor_overlap",
 ]
+PIN_VALUES = {
+    **dict.fromkeys(["data", "context", "tensor", "pipeline", "expert", "shard_group", "microbatch"], (1, 2, 4)),
+    **dict.fromkeys(SWITCHES, (False, True)),
+    "interleave": (1, 2, 3, 5, 9),
+    "recompute": ("none", "selective", "full"),
+    "context_style": ("ring", "ulysses"),
+}
+PINS = [{key: value} for key, values in PIN_VALUES.items() for value in values]
 
 
 @pytest.mark.slow
-@fewer_examples(4)
+@fewer_examples(8)
 @given(problems())
 def test_no_pin_that_the_stack_takes_is_3_percent_faster_than_the_free_search(problem):
     model, devices, gib, links, stack = problem
