@@ -14,8 +14,9 @@ NOTE = "<!-- Written by docs/reference.py. -->"
 
 COMMANDS_HEAD = """# Commands
 
-`MODEL` is a built-in's name, a file (a graph file, FlexFlow's V1, ONNX, a Hugging Face `config.json` or its
-folder), or `-` for standard input. A file's format is told from its content, so commands chain through pipes.
+`MODEL` is a built-in's name, a file (a graph file, FlexFlow's V1, ONNX, a PyTorch `.pt2` archive, a Hugging Face
+`config.json` or its folder), `hf:ORG/NAME`, or `-` for standard input. A file's format is told from its content, so
+commands chain through pipes.
 
 Standard output has only the result, and the same input gives the same bytes. A command with a table and a JSON form
 prints the table on a terminal and JSON elsewhere. `-o` replaces a file whole or not at all; its extension never

@@ -137,3 +137,19 @@ def test_a_node_with_no_rule_runs_as_copies_on_the_whole_batch(cli):
     assert noise["outputs"][0]["parallel"] == {"shard": [1, 1], "sum": 1, "copy": 2}
     assert saved.json["plan"]["choices"]["microbatch"] == 4
     assert cli("cost", "-", stdin=saved.data).data == saved.data
+
+
+def test_a_weight_that_no_output_needs_stays_in_the_plan_and_takes_memory():
+    def planned(*, with_spares):
+        b = ffcli.GraphBuilder()
+        x = b.input([8, 16])
+        y = b.linear(x, 16, name="used")
+        if with_spares:
+            b.weight([1000], name="spare")
+            b.linear(x, 100, use_bias=False, name="pooler")
+        return plan(b.build(y), "a100:2", data=2, shard_optimizer=False)
+
+    found, lean = planned(with_spares=True), planned(with_spares=False)
+    assert {"spare", "pooler.weight"} <= found.tensors.keys()
+    assert found.plan["memory"]["weights"] - lean.plan["memory"]["weights"] == 2 * (1000 + 1600)
+    assert to_json(cost(found)) == to_json(found)

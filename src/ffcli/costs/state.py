@@ -47,7 +47,7 @@ def price_state(parameters: Iterable[Parameter], workload: Workload, choices: Ch
         for exchange in exchanges(parameter, workload, choices, groups, shards):
             key = exchange.phase, exchange.kind, exchange.axes
             messages[key] = messages.get(key, 0.0) + exchange.elements * exchange.element_bytes
-        if choices.shard_weights and shards > 1:
+        if choices.shard_weights and shards > 1 and parameter.is_used:
             gathered += elements * kept.weight
             reducing += elements * kept.gradient
         width = element_bytes(parameter.dtype)

@@ -17,6 +17,7 @@ from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import Op, make_op
 from ffcli.ops.attention import Attention
 from ffcli.ops.norm import BatchNorm
+from ffcli.ops.source import Weight
 from ffcli.parallel.routes import PADDED, is_padded_weight
 from ffcli.rewrite.catalogue import Catalogue
 from ffcli.rewrite.decompose import decompose_ops
@@ -56,7 +57,14 @@ def prepared(model: Graph, *, splits_batch: bool) -> Graph:
     # A batch norm needs the whole batch. Its parts do not, and splitting them gives synchronized batch norm.
     if splits_batch and any(isinstance(node.op, BatchNorm) and node.op.statistics == "batch" for node in graph.nodes):
         graph = decompose_ops(graph, only=["batch_norm"])
-    return replace(graph, axis_names=model.axis_names)
+    return replace(graph, nodes=(*graph.nodes, *_lost_weights(model, graph)), axis_names=model.axis_names)
+
+
+def _lost_weights(model: Graph, rewritten: Graph) -> Iterator[Node]:
+    """The weights that rewrites swept away as dead code. They are the model's parameters still, and take memory."""
+    for node in model.nodes:
+        if isinstance(node.op, Weight) and node.outputs[0].name not in rewritten.tensors:
+            yield node
 
 
 def _is_in_layers(graph: Graph) -> bool:
@@ -89,7 +97,8 @@ def rewritten(graph: Graph, *, has_tensor_axis: bool) -> Iterator[Rewritten]:
             continue  # it would undo what `prepared` did
         outcome = apply_rules(graph, catalogue.select([name]))
         if outcome.applied:
-            yield Rewritten(name, replace(outcome.graph, axis_names=graph.axis_names))
+            nodes = (*outcome.graph.nodes, *_lost_weights(graph, outcome.graph))
+            yield Rewritten(name, replace(outcome.graph, nodes=nodes, axis_names=graph.axis_names))
 
 
 class Adaptation(NamedTuple):

@@ -19,6 +19,8 @@ def refusal(model: Model, choices: Choices) -> str | None:
         return "its layers use the tensor axis in different ways"
     if choices.branches:
         return "it runs branches side by side"
+    if choices.data > 1 and model.mixing_node:
+        return f"{model.mixing_node} computes across the batch, which replicas share out"
     if choices.tensor_overlap and not stack.has_tensor_overlap:
         return "eager code cannot overlap tensor parallelism's collectives"
     if model.is_transformer:

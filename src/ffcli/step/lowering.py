@@ -50,7 +50,7 @@ class LoweredSegment:
     incoming: list[LocalTensor]
     #: What is still live when the backward pass ends: the gradients that it made, and lasting outputs.
     outgoing: list[LocalTensor]
-    #: In the order of the segment's weights, and then LoRA's adapters.
+    #: In the order of the segment's weights, then LoRA's adapters, and in the first segment the unused weights.
     parameters: list[Parameter]
     #: The bytes of the buffers that its kernels keep for good, by a key that is the same where they can be shared.
     workspaces: dict[tuple[float, float], float]
@@ -365,6 +365,10 @@ class _SegmentLowering:
                     is_accumulated_in_place=adapter in operators.accumulated_in_place,
                 )
             )
+        if self.segment.nodes[0] == 0:
+            for name in model.unused_weights:
+                shape, dtype = model.info[name].shape, model.info[name].dtype
+                parameters.append(Parameter(name, shape, dtype, False, frozenset(), False, is_used=False))
         return parameters
 
 

@@ -195,6 +195,11 @@ class Model:
         return [name for name in self.weights if len(self.readers.get(name, ())) > 1]
 
     @cached_property
+    def unused_weights(self) -> list[str]:
+        """The weights that nothing reads, such as those of a module that is never called."""
+        return [name for name in self.weights if name not in self.readers]
+
+    @cached_property
     def mixing_node(self) -> Node | None:
         """A node that computes across the batch, and so rules out microbatches. Batch norms are let pass."""
         gathering = {node.name for node in self.batch.gathering}

@@ -45,6 +45,8 @@ class Parameter(NamedTuple):
     is_adapter: bool = False
     #: Whether its storage counts in this segment, which is the last to read it.
     is_owned: bool = True
+    #: Whether any node reads it. One that none does is only stored.
+    is_used: bool = True
     is_needed_backward: bool = False
     is_accumulated_in_place: bool = False
 
@@ -136,6 +138,8 @@ def exchanges(
     parameter: Parameter, workload: Workload, choices: Choices, groups: Replication, shards: int
 ) -> list[Exchange]:
     """The collectives that a segment takes for one parameter. `shards` is the size of its shard group."""
+    if not parameter.is_used:
+        return []
     kept, found = storage(parameter, workload), []
     elements = padded_elements(parameter.shape, shards)
     once = parameter.trainable and parameter.is_owned

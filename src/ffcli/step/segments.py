@@ -140,7 +140,8 @@ class Partition:
                     outputs.append((node_id - segment.nodes[0], index, role))
         shared = [(name, name in segment.own_weights) for name in segment.weights if len(model.readers[name]) > 1]
         wiring = model.signature(segment.nodes, labels)
-        return wiring, tuple(inputs), tuple(outputs), tuple(shared), segment.is_recomputable
+        holds_unused = segment.nodes[0] == 0 and bool(model.unused_weights)
+        return wiring, tuple(inputs), tuple(outputs), tuple(shared), segment.is_recomputable, holds_unused
 
 
 class Transfer(NamedTuple):
