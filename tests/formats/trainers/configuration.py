@@ -127,14 +127,22 @@ def accelerate(case):
     from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
     from accelerate.commands import launch
     from accelerate.utils import launch as launch_utils
+    from torch.distributed.fsdp import MixedPrecisionPolicy
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(launch, "default_config_file", f"{folder}/none"):
         args = launch.launch_command_parser().parse_args([*case["flags"], "--machine_rank=0", "train.py"])
         args, _, _ = launch._validate_launch_command(args)
     with mock.patch.object(launch_utils, "is_port_in_use", lambda port: False):
         os.environ.update(launch_utils.prepare_multi_gpu_env(args))
+    reduce_type = None  # DDP reduces gradients in the type of the weights
     if args.use_fsdp:
-        assert FullyShardedDataParallelPlugin().fsdp_version == 2
+        types_named = case.get("fsdp_plugin", {}).get("mixed_precision_policy", {})
+        policy = MixedPrecisionPolicy(**{key: getattr(torch, name) for key, name in types_named.items()})
+        plugin = FullyShardedDataParallelPlugin(mixed_precision_policy=policy if types_named else None)
+        if args.mixed_precision != "no":
+            plugin.set_mixed_precision(args.mixed_precision)  # as AcceleratorState does
+            reduce_type = plugin.mixed_precision_policy.reduce_dtype
+        assert plugin.fsdp_version == 2
     degrees = ParallelismConfig()
     if args.use_parallelism_config:
         state = {"multi_device": True, "is_fsdp2": True, "num_processes": args.num_processes, "is_main_process": True}
@@ -143,7 +151,7 @@ def accelerate(case):
         "data": args.num_processes // degrees.cp_size // degrees.tp_size,
         "context": degrees.cp_size,
         "tensor": degrees.tp_size,
-    }
+    } | ({"float32_gradients": reduce_type == torch.float32} if reduce_type else {})
 
 
 def understood(case):

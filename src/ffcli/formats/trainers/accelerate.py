@@ -39,6 +39,7 @@ def obstacles(job: Job) -> Iterator[str]:
 
 
 def settings(job: Job) -> Settings:
+    """`fsdp_plugin` has the arguments of `FullyShardedDataParallelPlugin` that no flag can give."""
     choices, workload = job.choices, job.workload
     flags: dict[str, object] = {
         "num_processes": job.devices,
@@ -48,10 +49,15 @@ def settings(job: Job) -> Settings:
     notes = job.notes("pytorch")
     dtype = "bfloat16" if workload.precision == "bf16" or workload.lora else "float32"
     notes.append(f"Load the model in {dtype}, and give each process batches of {choices.microbatch}.")
+    more = {}
     if job.shard_group > 1:
         flags |= _fsdp(job)
         if workload.precision == "mixed":
-            notes.append("It reduces gradients in bfloat16, where the plan prices float32, and keeps them in float32.")
+            more["fsdp_plugin"] = {"mixed_precision_policy": {"param_dtype": "bfloat16", "reduce_dtype": "float32"}}
+            notes.append(
+                "By its flags alone it reduces gradients in bfloat16. For the float32 that was priced, give "
+                "Accelerator a FullyShardedDataParallelPlugin with the MixedPrecisionPolicy in `fsdp_plugin`."
+            )
         if not choices.shard_weights:
             notes.append("It cannot shard the optimizer alone. The nearest is FSDP that keeps the gathered weights.")
     else:
@@ -65,7 +71,7 @@ def settings(job: Job) -> Settings:
         notes.append("Run each step within accelerator.maybe_context_parallel().")
     if workload.optimizer != "adam" or workload.lora or workload.loss == "chunked":
         notes.append(f"The script must supply the rest of what was priced: {workload}, loss {workload.loss}.")
-    return Settings(flags, {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": str(job.microbatches)}, notes)
+    return Settings(flags, {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": str(job.microbatches)}, notes, more)
 
 
 def _fsdp(job: Job) -> dict[str, object]:

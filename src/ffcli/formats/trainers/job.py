@@ -26,6 +26,7 @@ class Settings:
     more: Mapping[str, Any] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
+        """The entry that `export-placements` prints."""
         flags = self.flags and [f"--{flag}" if x is None else f"--{flag}={x}" for flag, x in self.flags.items()]
         return {"flags": flags, "env": dict(self.env), "notes": self.notes, **self.more}
 
@@ -101,6 +102,7 @@ class Job:
         yield from self.head_obstacles(copies_key_heads=copies_key_heads)
 
     def head_obstacles(self, *, copies_key_heads: bool) -> Iterator[str]:
+        """What stands in the way of a trainer that slices attention by whole heads and the sequence evenly."""
         tensor, context = self.choices.tensor, self.choices.context
 
         def divides(degree: int) -> bool:

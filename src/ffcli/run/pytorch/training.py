@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,25 @@ from ffcli.run.pytorch.sharded.rules import find_rule
 IGNORED = -100
 
 LossFunction = Callable[[Any, Any], torch.Tensor]
+#: A model's inputs: by name, in order, or the only one.
+Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any] | torch.Tensor
+
+
+def as_arguments(inputs: Inputs) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """The positional and keyword arguments of `forward`."""
+    if isinstance(inputs, Mapping):
+        return (), inputs
+    return (inputs,) if isinstance(inputs, torch.Tensor) else inputs, {}
+
+
+def check_target(target: object, samples: int | None) -> None:
+    """Refuse a target that cannot be cut as a batch of `samples` is."""
+    if target is None:
+        return
+    if not isinstance(target, torch.Tensor):
+        raise Error(f"the target must be one tensor, but is a {type(target).__name__}", hint="stack several into one")
+    if samples and (not target.ndim or len(target) % samples):
+        raise Error(f"the target must have the batch's {samples} samples first, but is {list(target.shape)}")
 
 
 def count_targets(target: torch.Tensor) -> int:
@@ -93,13 +112,13 @@ class Precision:
 
 @dataclass
 class Process:
-    """Where this process stands among those that train one model."""
+    """This process's place among those that train one model, and how far training has come."""
 
     device: torch.device
     #: The number of processes, and of those that run one pipeline stage.
     world_size: int = 1
     devices_per_stage: int = 1
-    #: For each parameter that several places along the pipeline hold, this process's group of holders.
+    #: For each parameter that several pipeline ranks hold, this process's group of holders.
     tied: Mapping[str, dist.ProcessGroup] = field(default_factory=dict)
     #: Dropout's masks follow from these two, and leave the caller's random numbers alone.
     seed: int = 0
@@ -118,18 +137,19 @@ class Process:
 
     @contextmanager
     def own_random_numbers(self) -> Iterator[None]:
+        """The context of one step: it may seed the generators, and the caller's state is put back after it."""
         with torch.random.fork_rng([] if self.device.type == "cpu" else [self.device]):
             yield
         self.steps += 1
 
 
-def tied_groups(hosts: Mapping[str, Sequence[int]], own: int, width: int) -> dict[str, dist.ProcessGroup]:
-    """`Process.tied`, from the places along the pipeline that hold each parameter. Every process must call this.
+def tied_groups(ranks: Mapping[str, Sequence[int]], own: int, width: int) -> dict[str, dist.ProcessGroup]:
+    """`Process.tied`, from the pipeline ranks that hold each parameter. Every process must call this.
 
-    `own` is this process's place, and `width` the number of processes at each.
+    `own` is this process's pipeline rank, and `width` the number of processes at each.
     """
     groups = {}
-    for name, holders in sorted(hosts.items()):
+    for name, holders in sorted(ranks.items()):
         if len(holders) > 1:
             group = _group_across_stages(dist.group.WORLD, tuple(sorted(holders)), width)
             if own in holders:
@@ -138,8 +158,8 @@ def tied_groups(hosts: Mapping[str, Sequence[int]], own: int, width: int) -> dic
 
 
 @cache
-def _group_across_stages(world: dist.ProcessGroup, hosts: tuple[int, ...], width: int) -> dist.ProcessGroup:
-    return dist.new_subgroups_by_enumeration([[host * width + i for host in hosts] for i in range(width)])[0]
+def _group_across_stages(world: dist.ProcessGroup, ranks: tuple[int, ...], width: int) -> dist.ProcessGroup:
+    return dist.new_subgroups_by_enumeration([[rank * width + i for rank in ranks] for i in range(width)])[0]
 
 
 class ParallelModule(torch.nn.Module):  # type: ignore[misc]

@@ -142,17 +142,16 @@ def train_beside(parallel, single, name, steps, optimizers=None):
         assert_close(tensor, single.state_dict()[key], key)
 
 
-def trains_as_one_process(name, plan, steps=10):
+def trains_as_one_process(name, plan, steps):
     single = build(name)
     # Every process starts from its own weights, and the first one's count.
     parallel = ffcli.apply_plan(build(name, seed=torch.distributed.get_rank()), plan)
     train_beside(parallel, single, name, range(steps))
 
 
-def run_cases(cases):
-    """Each process runs `(label, function's name, arguments)` in turn. A failure ends them all, and has the label."""
-    for label, function, arguments in cases:
-        try:
-            pkgutil.resolve_name(function)(*arguments)
-        except Exception:
-            raise ffcli.Error(f"{label}: {traceback.format_exc()[-3000:]}") from None
+def with_traceback(function, arguments):
+    """`launch` would report a failure's last line alone."""
+    try:
+        pkgutil.resolve_name(function)(*arguments)
+    except Exception:
+        raise ffcli.Error(traceback.format_exc()[-3000:]) from None

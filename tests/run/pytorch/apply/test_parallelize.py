@@ -29,55 +29,52 @@ def plan(name, workload=(), **pins):
     return plans.plan(modules.graph_of(name), math.prod(degrees.values()), workload, **degrees | pins)
 
 
-def on_four_processes(cases):
-    launch(4, f"{modules.__name__}:run_cases", (cases,), 1800)
+def on_four_processes(function, *arguments):
+    launch(4, f"{modules.__name__}:with_traceback", (f"{function.__module__}:{function.__name__}", arguments), 1800)
 
 
-def training(name, steps=10, **pins):
-    return f"{name} {pins}", f"{modules.__name__}:trains_as_one_process", (name, plan(name, **pins), steps)
-
-
-def check(function, *arguments):
-    return function.__name__, f"{__name__}:{function.__name__}", arguments
-
-
-@pytest.mark.slow
-def test_each_kind_of_parallelism_trains_as_one_process_does():
-    fsdp_tp = {"data": 2, "tensor": 2, "shard_weights": True, "sequence_parallel": True, "recompute": "full"}
-    on_four_processes(
-        [
-            training("llama", data=4, microbatch=1),
-            training("llama", data=4, microbatch=1, shard_weights=True, shard_group=2),
-            training("llama", tensor=4, loss_parallel=True, microbatch=8),
-            training("llama", context=4, context_style="ring", microbatch=2, shard_optimizer=True),
-            training("llama", context=2, context_style="ulysses", tensor=2, sequence_parallel=True, microbatch=4),
-            training("llama", **fsdp_tp, microbatch=4),
-            training("deep", pipeline=4, microbatch=2),
-            training("deep", pipeline=2, interleave=2, data=2, microbatch=2, shard_optimizer=True),
-            training("moe", data=4, expert=2, shard_weights=True, microbatch=2),
-            training("moe", tensor=2, context=2, context_style="ring", expert=4, microbatch=4),
-            training("moe", pipeline=2, data=2, expert=2, microbatch=2, recompute="full"),
-            training("gpt2", context=2, context_style="ring", data=2, microbatch=2, recompute="selective"),
-            training("gpt2", pipeline=2, tensor=2, sequence_parallel=True, loss_parallel=True, microbatch=4),
-            training("gpt2", **fsdp_tp, microbatch=4),
-            training("cnn", data=4, microbatch=2, shard_weights=True, recompute="full"),
-            training("cnn", data=2, tensor=2, microbatch=4),
-            training("cnn", data=2, pipeline=2, microbatch=4),
-        ]
-    )
+FSDP_TP = {"data": 2, "tensor": 2, "shard_weights": True, "microbatch": 4}
+SLICED = {"sequence_parallel": True, "loss_parallel": True}
+STAGES = {"pipeline": 2, "data": 2, "microbatch": 2}
+RING = {"context": 2, "context_style": "ring"}
+PLANS = {
+    "llama-dp": {"data": 4, "microbatch": 1},
+    "llama-hsdp": {"data": 4, "microbatch": 1, "shard_weights": True, "shard_group": 2},
+    "llama-tp": {"tensor": 4, "loss_parallel": True, "microbatch": 8},
+    "llama-ring": RING | {"context": 4, "microbatch": 4, "shard_optimizer": True},
+    "llama-ulysses-sp": {"context": 2, "context_style": "ulysses", "tensor": 2, **SLICED, "microbatch": 8},
+    "llama-fsdp-sp": FSDP_TP | {"sequence_parallel": True, "recompute": "full"},
+    "deep-pp": {"pipeline": 4, "microbatch": 2},
+    "deep-interleaved": STAGES | {"interleave": 2, "shard_optimizer": True},
+    "moe-fsdp-ep": {"data": 4, "expert": 2, "shard_weights": True, "microbatch": 2},
+    "moe-tp-ring-ep": RING | {"tensor": 2, "expert": 4, "microbatch": 8},
+    "moe-pp-ep": STAGES | {"expert": 2, "recompute": "full"},
+    "gpt2-dp-ring": RING | {"data": 2, "microbatch": 2, "recompute": "selective"},
+    "gpt2-pp-sp": {"pipeline": 2, "tensor": 2, **SLICED, "microbatch": 4},
+    "gpt2-fsdp-sp": FSDP_TP | {"sequence_parallel": True, "recompute": "full"},
+    "cnn-fsdp": {"data": 4, "microbatch": 2, "shard_weights": True, "recompute": "full"},
+    "cnn-dp-tp": {"data": 2, "tensor": 2, "microbatch": 4},
+    "cnn-dp-pp": STAGES | {"microbatch": 4},
+}
+OTHER_FAMILIES = {
+    "gemma2": RING | {"tensor": 2, "sequence_parallel": True, "microbatch": 4},
+    "phi3": {"tensor": 2, "pipeline": 2, "microbatch": 4},
+    "gpt_oss": FSDP_TP | {"expert": 2},
+    "deepseek": RING | {"tensor": 2, "sequence_parallel": True, "expert": 2, "microbatch": 4},
+}
 
 
 @pytest.mark.slow
-def test_other_families_train_as_one_process_does():
-    sliced = {"tensor": 2, "context": 2, "context_style": "ring", "sequence_parallel": True, "microbatch": 4}
-    on_four_processes(
-        [
-            training("gemma2", 2, **sliced),
-            training("phi3", 2, tensor=2, pipeline=2, microbatch=4),
-            training("gpt_oss", 2, tensor=2, data=2, expert=2, shard_weights=True, microbatch=4),
-            training("deepseek", 2, **sliced, expert=2),
-        ]
-    )
+@pytest.mark.parametrize("case", PLANS)
+def test_ten_steps_are_those_of_one_process(case):
+    name = case.partition("-")[0]
+    on_four_processes(modules.trains_as_one_process, name, plan(name, **PLANS[case]), 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHER_FAMILIES)
+def test_other_families_train_as_one_process_does(name):
+    on_four_processes(modules.trains_as_one_process, name, plan(name, **OTHER_FAMILIES[name]), 2)
 
 
 def meta(name):
@@ -103,6 +100,7 @@ def loads_and_resumes_under_another_plan(name, first, second, folder):
     assert parallel.load_checkpoint(folder / "step 2", optimizers[0]) == 2
     train_beside(parallel, single, name, range(2, 4), optimizers)
     parallel.save_pretrained(folder / "tuned")
+    assert transformers.AutoConfig.from_pretrained(folder / "tuned").use_cache
     for key, tensor in transformers.AutoModelForCausalLM.from_pretrained(folder / "tuned").state_dict().items():
         assert_close(tensor, single.state_dict()[key], key)
 
@@ -179,27 +177,46 @@ def drops_out_in_training_alone(made):
 
 
 @pytest.mark.slow
-def test_checkpoints_and_the_rules_of_training_hold_across_processes(tmp_path):
-    fsdp_tp = {"data": 2, "tensor": 2, "shard_weights": True, "microbatch": 4}
-    stages = {"pipeline": 2, "data": 2, "microbatch": 2}
-    cases = []
-    for name, first, second in [("gpt2", fsdp_tp, stages), ("moe", stages | {"expert": 2}, fsdp_tp | {"expert": 2})]:
-        # GPT-2's checkpoint is of the base model, and the other has a tensor for each expert.
-        getattr(model := build(name), "transformer", model).save_pretrained(tmp_path / name / "pretrained")
-        pair = plan(name, **first), plan(name, **second)
-        cases.append(check(loads_and_resumes_under_another_plan, name, *pair, tmp_path / name))
-    chunked = {"workload": {"loss": "chunked"}, "tensor": 2, "loss_parallel": True, "microbatch": 4}
-    on_four_processes(
-        [
-            *cases,
-            check(keeps_tied_copies_equal_when_each_stage_clips_its_own, plan("deep", **stages)),
-            check(accumulates_freezes_and_evaluates, plan("deep", **stages)),
-            check(trains_adapters, plan("llama", tensor=2, pipeline=2, sequence_parallel=True, microbatch=4)),
-            check(keeps_master_weights, plan("llama", {"precision": "mixed"}, **fsdp_tp)),
-            check(drops_out_in_training_alone, plan("gpt2", context=2, tensor=2, recompute="full", microbatch=4)),
-            training("deep", 2, **chunked, pipeline=2),
-        ]
-    )
+@pytest.mark.parametrize(
+    ("name", "first", "second"), [("gpt2", FSDP_TP, STAGES), ("moe", STAGES | {"expert": 2}, FSDP_TP | {"expert": 2})]
+)
+def test_safetensors_load_on_meta_weights_and_training_resumes_under_another_plan(name, first, second, tmp_path):
+    # GPT-2's checkpoint is of the base model, and the other has a tensor for each expert.
+    model = build(name)
+    getattr(model, "transformer", model).save_pretrained(tmp_path / "pretrained")
+    on_four_processes(loads_and_resumes_under_another_plan, name, plan(name, **first), plan(name, **second), tmp_path)
+
+
+@pytest.mark.slow
+def test_tied_copies_stay_equal_when_each_stage_clips_its_own():
+    on_four_processes(keeps_tied_copies_equal_when_each_stage_clips_its_own, plan("deep", **STAGES))
+
+
+@pytest.mark.slow
+def test_a_pipeline_accumulates_gradients_evaluates_and_takes_frozen_layers():
+    on_four_processes(accumulates_freezes_and_evaluates, plan("deep", **STAGES))
+
+
+@pytest.mark.slow
+def test_lora_adapters_train():
+    pytest.importorskip("peft")
+    on_four_processes(trains_adapters, plan("llama", tensor=2, pipeline=2, sequence_parallel=True, microbatch=4))
+
+
+@pytest.mark.slow
+def test_a_16_bit_module_gets_master_weights():
+    on_four_processes(keeps_master_weights, plan("llama", {"precision": "mixed"}, **FSDP_TP))
+
+
+@pytest.mark.slow
+def test_dropout_is_on_in_training_alone():
+    on_four_processes(drops_out_in_training_alone, plan("gpt2", context=2, tensor=2, recompute="full", microbatch=4))
+
+
+@pytest.mark.slow
+def test_a_chunked_loss_is_the_whole_loss():
+    made = plan("deep", {"loss": "chunked"}, tensor=2, loss_parallel=True, pipeline=2, microbatch=4)
+    on_four_processes(modules.trains_as_one_process, "deep", made, 2)
 
 
 def test_one_device_needs_no_process_group(tmp_path):
@@ -231,6 +248,8 @@ def test_what_cannot_be_applied_is_refused_with_the_remedy():
     ]:
         with pytest.raises(ffcli.Error, match=message):
             ffcli.apply_plan(module, made)
-    inputs, _ = batch("llama", 0)
+    inputs, target = batch("llama", 0)
+    with pytest.raises(ffcli.Error, match="the inputs have `labels`"):
+        ffcli.apply_plan(build("llama"), plan("llama")).train_step(inputs | {"labels": target}, lambda y, _: y.loss)
     with pytest.raises(ffcli.Error, match="a multiple of 4 samples, but the batch has 6"):
         ffcli.apply_plan(build("llama"), plan("llama", microbatch=4)).train_step(inputs["input_ids"][:6], loss_fn)

@@ -1,5 +1,6 @@
 """The estimated peak memory, beside a trace of what `PlanModule` really allocates in a step."""
 
+import math
 import weakref
 
 import pytest
@@ -70,6 +71,10 @@ def test_the_estimated_peak_is_that_of_a_real_step(name, microbatch, recompute):
         graph = ffcli.load(name, settings=CNN, dims={"batch": 8})
         inputs, target = {"pixel_values": torch.randn(8, 3, 64, 64)}, torch.randint(10, (8,))
     made = plan(graph, 1, {"precision": "fp32"}, microbatch=microbatch, recompute=recompute)
-    peak = traced_peak(made, inputs, target)
-    print(f"the estimate is {made.plan['peak_bytes'] / peak - 1:+.1%} off the trace")
-    assert peak == pytest.approx(made.plan["peak_bytes"], rel=0.1)
+    peak, estimate = traced_peak(made, inputs, target), made.plan["peak_bytes"]
+    print(f"the estimate is {estimate / peak - 1:+.1%} off the trace")
+    # A batch norm is priced as PyTorch's one kernel. PlanModule runs it in parts, so that devices can share its
+    # statistics, and their backward pass makes two more tensors of the input's size.
+    norms = [math.prod(node.outputs[0].shape) for node in graph.nodes if node.op.name == "batch_norm"]
+    temporaries = 2 * 4 * max(norms, default=0) * microbatch // 8
+    assert 0.95 * estimate < peak < 1.05 * estimate + temporaries

@@ -22,6 +22,7 @@ from ffcli.run.pytorch.sharded.mode import CONTEXT, TENSOR, ShardingMode, Slicin
 
 
 def is_experts(module: nn.Module) -> bool:
+    """Whether a module is a stack of experts as described above."""
     count = getattr(module, "num_experts", None)
     parameters = list(module.parameters())
     if not parameters or any(p.ndim < 2 or len(p) != count for p in parameters) or max(p.ndim for p in parameters) < 3:

@@ -16,7 +16,7 @@ from ffcli.errors import Error
 from ffcli.run.pytorch import checkpoints
 from ffcli.run.pytorch.apply.runner import ModuleRunner
 from ffcli.run.pytorch.groups import local
-from ffcli.run.pytorch.training import LossFunction, ParallelModule
+from ffcli.run.pytorch.training import Inputs, LossFunction, ParallelModule, as_arguments
 from ffcli.text import listing, quote
 
 
@@ -32,20 +32,20 @@ class AppliedModule(ParallelModule):
         self._require_values()
         return self._runner.forward(args, kwargs)
 
-    def train_step(
-        self, inputs: Mapping[str, Any] | Sequence[Any] | Tensor, loss_fn: LossFunction, target: Tensor | None = None
-    ) -> Tensor:
+    def train_step(self, inputs: Inputs, loss_fn: LossFunction, target: Tensor | None = None) -> Tensor:
         """Run a whole batch forward and back, add to the gradients, and return its loss on every process.
 
         `inputs` are the arguments of `forward`, by name or in order. `loss_fn(output, target)` is called on shares of
         the batch, and returns the mean over the targets that are not -100. Under `no_grad` there is only the loss.
         """
+        args, kwargs = as_arguments(inputs)
+        if "labels" in kwargs and target is None:
+            # Each share's loss would count alike, however many of its labels are masked.
+            hint = "leave them out, give them shifted as `target`, and have loss_fn take the logits' cross-entropy"
+            raise Error("the inputs have `labels`, but the whole batch's loss needs them as the target", hint=hint)
         self._require_values()
         self._equalize_tied()
-        if isinstance(inputs, Mapping):
-            return self._total_loss(self._runner.train_step((), inputs, loss_fn, target))
-        args = (inputs,) if isinstance(inputs, Tensor) else inputs
-        return self._total_loss(self._runner.train_step(args, {}, loss_fn, target))
+        return self._total_loss(self._runner.train_step(args, kwargs, loss_fn, target))
 
     def load_pretrained(self, source: str | os.PathLike[str]) -> None:
         """Load Hugging Face safetensors from a file, a folder or the hub. Each process reads only its own shards."""

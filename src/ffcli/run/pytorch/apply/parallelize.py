@@ -1,4 +1,15 @@
-"""Applying each kind of parallelism to a module, in the order in which they nest."""
+"""Applying each kind of parallelism to a module, in the order in which they nest.
+
+A plan is made from a graph, and the user's module is Python code that nobody here has seen. So only three things are
+read from the plan: its choices, which stage reads each weight, and along which dimension the tensor axis slices it
+(`matching.py`). The module's code is not changed or traced. In order:
+
+1. pipeline parallelism takes the other stages' parameters out (`stages.py`);
+2. expert and tensor parallelism make DTensors of the weights that they slice (`experts.py`, and `sharded/`, which also
+   has context parallelism);
+3. activation checkpointing wraps the blocks' `forward`;
+4. `fully_shard` shards or replicates what is left over the data and context axes, and casts it for mixed precision.
+"""
 
 from __future__ import annotations
 
@@ -133,8 +144,6 @@ def _aliases(module: nn.Module) -> dict[str, list[str]]:
 
 def _adapt_transformers(module: nn.Module, runner: ModuleRunner) -> None:
     for layer in module.modules():
-        if getattr(getattr(layer, "config", None), "use_cache", False):
-            layer.config.use_cache = False  # a cache would keep every key, and get it twice under recomputation
         if getattr(layer, "is_gradient_checkpointing", False):
             layer.gradient_checkpointing_disable()  # the plan says what is recomputed
         if runner.sharding_mode and type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"):

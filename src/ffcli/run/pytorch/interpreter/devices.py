@@ -25,7 +25,10 @@ Axes = tuple[str, ...]
 
 
 class Devices:
-    """A plan for one device needs no process group."""
+    """This process's coordinates on the mesh, its process groups, and the collectives on them.
+
+    A plan for one device needs no process group.
+    """
 
     def __init__(self, program: Program) -> None:
         #: The size of every axis that has more than one device, and the names of those within a stage.
@@ -47,6 +50,7 @@ class Devices:
         self.pipeline_rank = self.index(program.mesh.of(PIPELINE))
 
     def size(self, axes: Sequence[str]) -> int:
+        """The number of devices along some axes."""
         return math.prod(self.sizes[axis] for axis in axes)
 
     def index(self, axes: Sequence[str]) -> int:
@@ -94,19 +98,21 @@ class Devices:
         return shard.contiguous()
 
     def all_gather(self, shard: Tensor, dimension: int, axes: Axes) -> Tensor:
+        """Join the slices of a dimension that the devices along `axes` have."""
         rows = shard.movedim(dimension, 0).contiguous()
         whole = rows.new_empty(self.size(axes) * len(rows), *rows.shape[1:])
         dist.all_gather_single(whole, rows, self.groups[axes])
         return whole.movedim(0, dimension).contiguous()
 
     def reduce_scatter(self, term: Tensor, dimension: int, axes: Axes) -> Tensor:
+        """Sum the terms that the devices along `axes` have, and keep this device's slice of a dimension."""
         rows = term.movedim(dimension, 0).contiguous()
         shard = rows.new_empty(len(rows) // self.size(axes), *rows.shape[1:])
         dist.reduce_scatter_single(shard, rows, group=self.groups[axes])
         return shard.movedim(0, dimension).contiguous()
 
     def all_reduce(self, term: Tensor, axes: Axes) -> Tensor:
-        """In place."""
+        """Sum the terms that the devices along `axes` have, in place."""
         if axes:
             dist.all_reduce(term, group=self.groups[axes])
         return term

@@ -38,6 +38,7 @@ class Microbatches:
         return _dimensions(split.inputs) if split else [None] * len(node.operands)
 
     def made(self, node: Node) -> list[int | None]:
+        """As `read`, for each output."""
         split = self._splits.get(node.name)
         return _dimensions(split.outputs) if split else [None] * len(node.outputs)
 
@@ -57,6 +58,7 @@ class Microbatches:
         return runs.select(axis + 1, index).flatten(axis, axis + 1)
 
     def shape(self, whole: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
+        """The shape of one microbatch of a tensor, over all replicas."""
         return tuple(size // self.count if i == axis else size for i, size in enumerate(whole))
 
     def in_batch(self, region: Region, axis: int | None, index: int) -> Region:

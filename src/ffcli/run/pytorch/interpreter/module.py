@@ -22,7 +22,7 @@ from ffcli.analysis.transformers_names import checkpoint_names
 from ffcli.errors import Error, Notice, unknown
 from ffcli.ir.arrays import Values
 from ffcli.ir.graph import Graph
-from ffcli.ir.tensor import Layout, spell_shape
+from ffcli.ir.tensor import Layout
 from ffcli.lazy import Array
 from ffcli.ops.source import Weight
 from ffcli.parallel.routes import with_role
@@ -35,7 +35,16 @@ from ffcli.run.pytorch.interpreter.runner import GraphRunner
 from ffcli.run.pytorch.interpreter.stage import Feed
 from ffcli.run.pytorch.interpreter.statistics import RunningStatistics, TrackedNorm, find_norms
 from ffcli.run.pytorch.interpreter.weights import StepWeights
-from ffcli.run.pytorch.training import LossFunction, ParallelModule, Process, count_targets, loss_term
+from ffcli.run.pytorch.training import (
+    Inputs,
+    LossFunction,
+    ParallelModule,
+    Process,
+    as_arguments,
+    check_target,
+    count_targets,
+    loss_term,
+)
 from ffcli.step.mesh import CONTEXT, PARALLELISMS, TENSOR
 from ffcli.text import listing, quote
 
@@ -82,21 +91,19 @@ class PlanModule(ParallelModule):
         runner, program = self._runner, self._runner.program
         if program.stage_count > 1:
             raise Error("a plan with pipeline stages has no forward pass of its own", hint="call train_step")
-        if len(inputs) > len(program.inputs):
-            raise Error(f"{len(inputs)} inputs are given, but the model has {listing(map(quote, program.inputs))}")
-        feed = self._feed(dict(zip(program.inputs, inputs, strict=False)) | named, at_once=True)
+        feed = self._feed(inputs, named, at_once=True)
         with self._process.own_random_numbers():
             shards = runner.undivided.forward(feed, 0, ())
         feed.statistics.update(program.microbatch_count)
         return _one_or_all(list(map(self._as_dtensor, shards, runner.undivided.stage.outputs, program.graph.outputs)))
 
-    def train_step(self, inputs: Mapping[str, Tensor], loss_fn: LossFunction, target: Tensor | None = None) -> Tensor:
+    def train_step(self, inputs: Inputs, loss_fn: LossFunction, target: Tensor | None = None) -> Tensor:
         """Run a whole batch forward and back, add to the gradients, and return its loss on every process.
 
-        `loss_fn(output, target)` is called on shares of the batch, and returns the mean over the targets that are
-        not -100. Under `no_grad` there is only the loss.
+        `inputs` are by name or in order. `loss_fn(output, target)` is called on shares of the batch, and returns the
+        mean over the targets that are not -100. Under `no_grad` there is only the loss.
         """
-        feed, loss = self._feed(inputs, at_once=False), _GraphLoss(self._runner, loss_fn, target)
+        feed, loss = self._feed(*as_arguments(inputs), at_once=False), _GraphLoss(self._runner, loss_fn, target)
         self._equalize_tied()
         with self._process.own_random_numbers():
             terms = self._runner.step(feed, loss.term)
@@ -157,8 +164,11 @@ class PlanModule(ParallelModule):
                     buffer.copy_(as_tensor(given[name], "float32"))
                 self._norms[norm].append(_register(self, name, buffer.to(runner.devices.device)))
 
-    def _feed(self, inputs: Mapping[str, Tensor], *, at_once: bool) -> Feed:
-        runner = self._runner
+    def _feed(self, args: Sequence[Tensor], kwargs: Mapping[str, Tensor], *, at_once: bool) -> Feed:
+        runner, names = self._runner, self._runner.program.inputs
+        if len(args) > len(names):
+            raise Error(f"{len(args)} inputs are given, but the model has {listing(map(quote, names))}")
+        inputs = {**dict(zip(names, args, strict=False)), **kwargs}
         _check_known("input", inputs, runner.program.inputs)
         _check_given("input", {**self._constants, **inputs}, runner.program.inputs)
         sources = self._constants | {name: runner.whole(name, tensor) for name, tensor in inputs.items()}
@@ -195,11 +205,9 @@ class _GraphLoss:
         self.runner, self.loss_fn = runner, loss_fn
         program, devices = runner.program, runner.devices
         model, first = program.model, runner.results[0]
-        self.target = None if target is None else target.to(devices.device)
         self.has_samples = first.name in model.batch.axes
-        if target is not None and self.has_samples and (not target.ndim or len(target) % model.batch.size):
-            found = spell_shape(tuple(target.shape))
-            raise Error(f"the target must have the batch's {model.batch.size} samples first, but is {found}")
+        check_target(target, model.batch.size if self.has_samples else None)
+        self.target = None if target is None else target.to(devices.device)
 
         self.token_axes: tuple[str, ...] = ()
         self.class_axes: tuple[str, ...] = ()

@@ -57,6 +57,8 @@ class SegmentProgram(NamedTuple):
 
 
 class StageProgram(NamedTuple):
+    """The segments of one pipeline stage, in order."""
+
     segments: Sequence[SegmentProgram]
     #: What it receives and hands on. The last stage hands on the model's results.
     inputs: tuple[PlacedTensor, ...]
@@ -109,11 +111,14 @@ class Program:
         self.constants = [node.outputs[0].name for node in supplied if not isinstance(node.op, Input | Weight)]
 
     def pipeline_rank(self, stage: int) -> int:
-        """The place along the pipeline axis that runs a stage."""
+        """The pipeline rank that runs a stage. With interleaving, each runs several."""
         return stage % self.choices.pipeline
 
     def replicated_elsewhere(self, layout: Layout) -> Layout:
-        """A role on every axis. DTensor has none for a tensor on an axis's first device alone, so that is copies."""
+        """A layout with Replicate on every axis that it has no role on.
+
+        Such a tensor is on that axis's first device alone, for which DTensor has no placement.
+        """
         roles, order = layout.roles, self.mesh.order
         unused = [axis for axis in roles if axis not in order]
         layout = with_role(layout, unused, None, order)
@@ -142,6 +147,7 @@ class Program:
 
     @cached_property
     def microbatches(self) -> Microbatches:
+        """The microbatches of a training step."""
         return Microbatches(self.model, self.microbatch_count, self.choices.data)
 
     def stages(self, microbatches: Microbatches) -> list[StageProgram]:
@@ -224,6 +230,7 @@ class Program:
 
     @property
     def data_axes(self) -> tuple[str, ...]:
+        """The mesh axes that slice the batch."""
         return self.mesh.of(DATA)
 
 

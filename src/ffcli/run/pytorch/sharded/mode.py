@@ -85,6 +85,7 @@ class ShardingMode(TorchFunctionMode):  # type: ignore[misc]
             self._paused = before
 
     def degree(self, axis: str) -> int:
+        """The number of devices along an axis, which is 1 if the mesh lacks it."""
         return self.submeshes[axis].size() if axis in self.submeshes else 1
 
     def rank(self, axis: str) -> int:
@@ -96,6 +97,7 @@ class ShardingMode(TorchFunctionMode):  # type: ignore[misc]
         return isinstance(x, DTensor) and all(axis in self.submeshes for axis in x.device_mesh.mesh_dim_names)
 
     def slicing(self, x: Any) -> Slicing:
+        """How a tensor is sliced now. Anything that is not one of these DTensors is whole."""
         if not self.is_sharded(x):
             return WHOLE
         placements = zip(x.device_mesh.mesh_dim_names, x.placements, strict=True)
@@ -167,6 +169,7 @@ class ShardingMode(TorchFunctionMode):  # type: ignore[misc]
         return self.from_local(shard, Slicing(context, 1 if scatter else None))
 
     def resliced(self, x: Tensor, want: Slicing) -> Tensor:
+        """The same tensor, redistributed to the wanted slicing."""
         if self.slicing(x) == want and self.is_sharded(x) == (want != WHOLE):
             return x
         return self.from_local(self.to_local(x, want), want, dict(enumerate(x.shape)))

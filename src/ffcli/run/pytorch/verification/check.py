@@ -42,17 +42,14 @@ _KINDS = {
 
 def check(graph: Graph, seed: int) -> TorchVerdict | None:
     """Every process of the group calls this, and the first gets the verdict."""
-    return check_program(Program(graph), seed)
-
-
-def check_program(program: Program, seed: int) -> TorchVerdict | None:
-    step = _CheckedStep(program, seed)
+    step = _CheckedStep(Program(graph), seed)
     reports = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
     dist.gather_object(step.run(), reports)
     return reports and step.verdict(reports)  # type: ignore[arg-type, return-value]
 
 
 def check_under_torchrun(graph: Graph, seed: int) -> TorchVerdict | None:
+    """`check`, in a process that torchrun has started."""
     join_group()
     try:
         return check(graph, seed)

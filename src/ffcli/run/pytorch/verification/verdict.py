@@ -30,6 +30,8 @@ class CollectiveCall(NamedTuple):
 
 
 class Volume(NamedTuple):
+    """A number of collectives, and their size in all."""
+
     calls: int
     bytes: int
 
@@ -37,7 +39,7 @@ class Volume(NamedTuple):
 class Traffic(NamedTuple):
     """One kind of collective along one axis, on one device in one step."""
 
-    #: The device's place along the pipeline axis.
+    #: The device's pipeline rank.
     pipeline: int
     kind: str
     #: Several that act as one are joined by ` x `.
@@ -50,11 +52,14 @@ class Traffic(NamedTuple):
 
     @property
     def agrees(self) -> bool:
+        """Whether the bytes that ran are those that were priced."""
         return self.priced is None or self.priced.bytes == self.ran.bytes
 
 
 @dataclass(frozen=True)
 class TorchVerdict:
+    """The result of `verify --backend torch`."""
+
     graph: Graph
     seed: int
     #: gloo or nccl.
@@ -72,10 +77,12 @@ class TorchVerdict:
 
     @property
     def failure(self) -> Comparison | None:
+        """The first output or gradient that differs."""
         return next((found for found in (*self.outputs, *self.gradients) if found.difference), None)
 
     @property
     def ok(self) -> bool:
+        """Whether every output and gradient agrees."""
         return self.failure is None
 
     @property
