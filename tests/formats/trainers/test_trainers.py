@@ -69,7 +69,7 @@ PLANS = [
     ("llama", 8, {}, {"data": 8, "recompute": "full"}, "tma"),
     ("llama", 16, {"stack": "megatron"}, {"data": 16, **FSDP, "shard_group": 8, "recompute": "full"}, "tma"),
     ("llama", 16, {"precision": "fp32"}, {"data": 4, "tensor": 4, **FSDP}, "tma"),
-    ("llama", 16, {}, {"data": 4, "context": 4, "context_style": "ring", **FSDP}, "tma"),
+    ("llama", 16, {}, {"data": 4, "context": 4, "context_style": "ring", **FSDP, "shard_group": 16}, "tma"),
     ("llama", 16, {}, {"data": 4, "context": 2, "tensor": 2, "context_style": "ulysses", **ZERO, **SLICED}, "tm"),
     ("llama", 24, {}, {"data": 4, "tensor": 2, "pipeline": 3, **ZERO, **SLICED, "recompute": "selective"}, "tm"),
     ("llama", 16, {}, {"data": 4, "pipeline": 4, "interleave": 2, **ZERO}, "tm"),

@@ -43,7 +43,7 @@ class Job:
         self.batch, self.microbatches = model.batch.size, step.microbatches
         self.has_tied_stages = bool(step.pipeline.tied_weights)
 
-        attention = [place for place, node in enumerate(model.nodes) if isinstance(node.op, Attention)]
+        attention = [node_id for node_id, node in enumerate(model.nodes) if isinstance(node.op, Attention)]
         self.is_transformer = bool(attention) and model.is_transformer
         self.heads = self.key_heads = self.length = 1
         if attention:
@@ -53,22 +53,24 @@ class Job:
             self.heads, self.length = model.info[query].shape[-3:-1]
             self.key_heads = model.info[key].shape[-3]
 
-        def stage_of(place: int) -> int:
-            return step.pipeline.stage_of[step.pipeline.partition.segment_of[place]]
+        def stage_of(node_id: int) -> int:
+            return step.pipeline.stage_of[step.pipeline.partition.segment_of[node_id]]
 
         #: How many layers each stage has, and whether any layer is in two.
         self.layers = [0] * self.choices.pipeline * self.choices.interleave
         self.cuts_layers = False
         for block in model.layers if self.is_transformer and not self.choices.branches else ():
-            places = range(model.bounds[block], model.bounds[block + 1])
-            stages = {stage_of(place) for place in places if model.kinds[place].macs and model.kinds[place].is_layer}
-            self.layers[min(stages, default=stage_of(places[-1]))] += 1
+            node_ids = range(model.bounds[block], model.bounds[block + 1])
+            stages = {
+                stage_of(node_id) for node_id in node_ids if model.kinds[node_id].macs and model.kinds[node_id].is_layer
+            }
+            self.layers[min(stages, default=stage_of(node_ids[-1]))] += 1
             self.cuts_layers |= len(stages) > 1
 
-        experts = [place for place, node in enumerate(model.nodes) if isinstance(node.op, Experts)]
+        experts = [node_id for node_id, node in enumerate(model.nodes) if isinstance(node.op, Experts)]
         self.has_experts = bool(experts)
         #: Whether the tensor axis slices each expert's features.
-        self.slices_experts = any(any(step.sharding.nodes[place].inputs[3].shard[1:]) for place in experts)
+        self.slices_experts = any(any(step.sharding.nodes[node_id].inputs[3].shard[1:]) for node_id in experts)
         tables = [model.weights[x] for x in model.weights if len(model.info[x].shape) == 2 and x in model.readers]
         #: The shape of the first matrix, which in a language model is the vocabulary by the hidden size.
         self.embedding = tables[0].outputs[0].shape if tables else ()

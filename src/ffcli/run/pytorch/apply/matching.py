@@ -33,20 +33,20 @@ def match_parameters(step: Step, module: nn.Module) -> dict[nn.Parameter, Parame
     named = dict(module.named_parameters(remove_duplicate=False))
     tensors = {_without_peft(name): x for name, x in (dict(module.named_buffers()) | named).items()}
     weights = {node.outputs[0].name: node.op for node in plan.nodes if isinstance(node.op, Weight)}
-    places = checkpoint_names(plan, tensors)
-    unknown = [name for name, op in weights.items() if name not in places and op.trainable]
+    locations = checkpoint_names(plan, tensors)
+    unknown = [name for name, op in weights.items() if name not in locations and op.trainable]
     if unknown:
         names = listing(map(quote, unknown), 3)
         raise Error(f"the plan has weights that the module lacks: {names}", hint=_SAME_MODEL)
 
     uses: dict[nn.Parameter, ParameterUse] = {}
     readers = _readers(step)
-    for name, place in places.items():
-        parameter = tensors[place.name]
-        _check_shape(name, weights[name].shape, place, parameter)
+    for name, location in locations.items():
+        parameter = tensors[location.name]
+        _check_shape(name, weights[name].shape, location, parameter)
         if isinstance(parameter, nn.Parameter) and parameter not in uses:  # of a fused one's parts, the first counts
             dims = [dim for _, dim in readers.get(name, ()) if dim is not None]
-            sliced = parameter.ndim - 1 - dims[0] if dims and place.transposed else next(iter(dims), None)
+            sliced = parameter.ndim - 1 - dims[0] if dims and location.transposed else next(iter(dims), None)
             uses[parameter] = ParameterUse(tuple(stage for stage, _ in readers.get(name, ())), sliced)
     if extra := [name for name, p in named.items() if p not in uses and "lora_" not in name and "_to_save" not in name]:
         names = listing(map(quote, extra), 3)
@@ -59,8 +59,8 @@ def _without_peft(name: str) -> str:
     return name.removeprefix("base_model.model.").replace(".base_layer.", ".").replace(".original_module.", ".")
 
 
-def _check_shape(name: str, shape: Shape, place: WeightLocation, parameter: nn.Parameter) -> None:
-    found = tuple(place.part_of(parameter.detach()).shape)
+def _check_shape(name: str, shape: Shape, location: WeightLocation, parameter: nn.Parameter) -> None:
+    found = tuple(location.part_of(parameter.detach()).shape)
     if found != shape:
         cause = f"{quote(name)} is {spell_shape(shape)} in the plan, but {spell_shape(found)} in the module"
         raise Error(cause, hint=_SAME_MODEL)
@@ -75,8 +75,8 @@ def _readers(step: Step) -> dict[str, list[tuple[int, int | None]]]:
     readers: dict[str, list[tuple[int, int | None]]] = {}
     #: For a tensor that no input affects, its weights, each with whether it has been transposed.
     made_of = {name: {node.outputs[0].name: False} for name, node in model.weights.items()}
-    for place, node in enumerate(model.nodes):
-        is_lookup = isinstance(node.op, Lookup) and model.kinds[place].is_layer
+    for node_id, node in enumerate(model.nodes):
+        is_lookup = isinstance(node.op, Lookup) and model.kinds[node_id].is_layer
         if (
             model.info[node.outputs[0].name].from_weights
             and not is_lookup
@@ -86,8 +86,8 @@ def _readers(step: Step) -> dict[str, list[tuple[int, int | None]]]:
             weights = {w: flipped != flips for x in node.operands for w, flipped in made_of.get(x, {}).items()}
             made_of.update((tensor.name, weights) for tensor in node.outputs)
             continue
-        stage = pipeline.stage_of[pipeline.partition.segment_of[place]]
-        for name, layout in zip(node.operands, step.sharding.nodes[place].inputs, strict=True):
+        stage = pipeline.stage_of[pipeline.partition.segment_of[node_id]]
+        for name, layout in zip(node.operands, step.sharding.nodes[node_id].inputs, strict=True):
             dim = next((layout.roles[axis] for axis in step.mesh.of(TENSOR) if axis in layout.roles), None)
             for weight, flipped in made_of.get(name, {}).items():
                 rank = len(model.info[weight].shape)

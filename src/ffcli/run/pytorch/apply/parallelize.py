@@ -144,8 +144,8 @@ def _aliases(module: nn.Module) -> dict[str, list[str]]:
 
 def _adapt_transformers(module: nn.Module, runner: ModuleRunner) -> None:
     for layer in module.modules():
-        if getattr(layer, "is_gradient_checkpointing", False):
-            layer.gradient_checkpointing_disable()  # the plan says what is recomputed
+        if getattr(layer, "gradient_checkpointing", False) is True:
+            layer.gradient_checkpointing = False  # the plan says what is recomputed
         if runner.sharding_mode and type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"):
             # GPT-2's linear layer, which would flatten a sliced sequence.
             layer.forward = partial(lambda layer, x: nn.functional.linear(x, layer.weight.t(), layer.bias), layer)

@@ -35,7 +35,7 @@ from ffcli.run.pytorch.sharded.mode import WHOLE, ShardingMode, Slicing, writes_
 from ffcli.text import quote
 
 _NO_PIPELINE = "plan with `--pin pipeline=1`"
-#: One tensor that a layer returned: the call's number, and the tensor's place among its results.
+#: One tensor that a layer returned: the call's number, and the tensor's index among its results.
 LayerOutput = tuple[int, int]
 
 
@@ -145,9 +145,9 @@ class ModuleStages:
         """This process's stages for the schedule. No gradient goes back beyond the first stage that trains."""
 
         def received_by(stage: int) -> Iterator[Tensor]:
-            for number, place in trace.received[stage]:
+            for number, index in trace.received[stage]:
                 call = trace.calls[number]
-                spec = call.leaves[place]
+                spec = call.leaves[index]
                 has_gradient = spec.dtype.is_floating_point and call.stage >= first_trained
                 yield torch.empty(spec.local_shape, dtype=spec.dtype, device="meta", requires_grad=has_gradient)
 
@@ -228,25 +228,25 @@ class ModuleStages:
         with self._paused():
             if current.tracker:
                 current.calls.append(_LayerCall(name, current.stage, list(map(self._spec, leaves)), structure))
-            for place, leaf in enumerate(leaves):
-                if (number, place) in current.wanted:
+            for index, leaf in enumerate(leaves):
+                if (number, index) in current.wanted:
                     # A copy, since the code after the layer may change its result in place.
-                    current.shards[number, place] = self._shard(leaf).clone()
+                    current.shards[number, index] = self._shard(leaf).clone()
         return result
 
     def _earlier_result(self, current: _ForwardPass, number: int) -> Any:
         call, leaves = current.calls[number], []
         with self._paused():
-            for place, leaf in enumerate(call.leaves):
+            for index, leaf in enumerate(call.leaves):
                 if isinstance(spec := leaf, _TensorSpec):
-                    if (number, place) in current.shards:
-                        leaf = current.shards[number, place].clone()
+                    if (number, index) in current.shards:
+                        leaf = current.shards[number, index].clone()
                     else:
                         leaf = torch.zeros(spec.local_shape, dtype=spec.dtype, device=self._device)
                     if self._mode:
                         leaf = self._mode.from_local(leaf, spec.slicing, dict(enumerate(spec.shape)))
                     if current.tracker:
-                        current.tracker.mark(leaf, (number, place))
+                        current.tracker.mark(leaf, (number, index))
                 leaves.append(leaf)
         return tree_unflatten(leaves, call.structure)
 

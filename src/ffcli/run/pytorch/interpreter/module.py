@@ -115,16 +115,20 @@ class PlanModule(ParallelModule):
         """Load Hugging Face safetensors from a file, a folder or the hub."""
         runner, program = self._runner, self._runner.program
         stored = checkpoints.open_safetensors(checkpoints.safetensors_files(source))
-        places = checkpoint_names(program.model.graph, stored)
-        if missing := [quote(x.name) for x in program.storage.values() if x.name not in places]:
+        locations = checkpoint_names(program.model.graph, stored)
+        if missing := [quote(x.name) for x in program.storage.values() if x.name not in locations]:
             raise Error(f"it has no tensor for {listing(missing, 3)}").within(os.fspath(source))
         for name, path in self._paths.items():
             own = program.storage[name].name
-            whole = runner.whole(own, places[own].read(lambda key: checkpoints.require_floats(key, stored[key])[...]))
+            whole = runner.whole(
+                own, locations[own].read(lambda key: checkpoints.require_floats(key, stored[key])[...])
+            )
             local(self.get_parameter(path)).copy_(whole[runner.weights.shard_slices(name)])
         for norm, paths in self._norms.items():
             prefix = (
-                places[f"{norm.name}.weight"].name.removesuffix("weight") if f"{norm.name}.weight" in places else ""
+                locations[f"{norm.name}.weight"].name.removesuffix("weight")
+                if f"{norm.name}.weight" in locations
+                else ""
             )
             for ending, path in zip(_STATISTICS, paths, strict=True):
                 if prefix + ending in stored:
@@ -149,11 +153,13 @@ class PlanModule(ParallelModule):
 
     def _add_statistics(self, norms: Sequence[TrackedNorm], given: Mapping[str, Array]) -> None:
         runner = self._runner
-        places = {task.place for stage in runner.own.values() for part in stage.stage.segments for task in part.tasks}
+        node_ids = {
+            task.node_id for stage in runner.own.values() for part in stage.stage.segments for task in part.tasks
+        }
         dtype = torch.promote_types(runner.kernels.dtype("float32"), torch.float32)
         for norm in norms:
             values = runner.program.graph.values
-            if norm.mean not in places or (
+            if norm.mean not in node_ids or (
                 f"{norm.name}.weight" in values and f"{norm.name}.running_mean" not in given
             ):
                 continue  # it is another stage's, or its file says that it keeps no statistics

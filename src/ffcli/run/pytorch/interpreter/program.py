@@ -38,7 +38,7 @@ class PlacedTensor(NamedTuple):
 class Task(NamedTuple):
     """One node, with what it reads and writes. None stands for an operand that is left out."""
 
-    place: int
+    node_id: int
     reads: tuple[PlacedTensor | None, ...]
     writes: tuple[PlacedTensor, ...]
 
@@ -102,7 +102,7 @@ class Program:
         degree = self.choices.pipeline
         used = self.step.pipeline.stage_count if self.step and degree > 1 else 1
         self.is_chain = degree == 1 or not self.choices.branches
-        #: In a chain every place along the pipeline axis runs as many stages, so the last may only hand tensors on.
+        #: In a chain every pipeline rank runs as many stages, so the last may only hand tensors on.
         self.stage_count = math.ceil(used / degree) * degree if self.is_chain else max(used, degree)
 
         supplied = [node for node in self.model.graph.nodes if is_supplied(node.op)]
@@ -197,8 +197,8 @@ class Program:
     def _segments(
         self, microbatches: Microbatches, results: Mapping[str, PlacedTensor]
     ) -> Iterator[tuple[int, SegmentProgram]]:
-        def segment(places: Sequence[int]) -> SegmentProgram:
-            tasks = [self._task(place, microbatches) for place in places]
+        def segment(node_ids: Sequence[int]) -> SegmentProgram:
+            tasks = [self._task(node_id, microbatches) for node_id in node_ids]
             return SegmentProgram(tasks, [results[x.name] for task in tasks for x in task.writes if x.name in results])
 
         if self.step is None:
@@ -213,12 +213,12 @@ class Program:
             )
             yield min(self.step.pipeline.stage_of[number], self.stage_count - 1), described
 
-    def _task(self, place: int, microbatches: Microbatches) -> Task:
-        node, layouts = self.model.nodes[place], self.sharding.nodes[place]
+    def _task(self, node_id: int, microbatches: Microbatches) -> Task:
+        node, layouts = self.model.nodes[node_id], self.sharding.nodes[node_id]
         reads = zip(node.operands, layouts.inputs, microbatches.read(node), strict=True)
         writes = zip(node.outputs, layouts.outputs, microbatches.made(node), strict=True)
         return Task(
-            place,
+            node_id,
             tuple(
                 PlacedTensor(name, self.replicated_elsewhere(layout), axis) if name else None
                 for name, layout, axis in reads

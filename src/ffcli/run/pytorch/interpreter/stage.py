@@ -163,7 +163,7 @@ class _SegmentRun:
 
     def _run(self, shards: dict[PlacedTensor, Tensor]) -> dict[PlacedTensor, Tensor]:
         tasks, results = self.segment.tasks, self.segment.results
-        last_use = {value.name: task.place for task in tasks for value in (*task.reads, *task.writes) if value}
+        last_use = {value.name: task.node_id for task in tasks for value in (*task.reads, *task.writes) if value}
         for value in results:
             last_use.pop(value.name, None)
         live: dict[str, dict[PlacedTensor, Tensor]] = {}
@@ -175,7 +175,7 @@ class _SegmentRun:
             live.update({value.name: {value: shard} for value, shard in zip(task.writes, outputs, strict=True)})
             del outputs
             for name in {value.name for value in (*task.reads, *task.writes) if value}:
-                if last_use.get(name) == task.place:
+                if last_use.get(name) == task.node_id:
                     live[name] = {value: shard for value, shard in live[name].items() if value in self.kept}
         for value in results:
             self._read(value, live)
@@ -220,7 +220,7 @@ class _SegmentRun:
         return share, PlacedTensor(have.name, layout, axis)
 
     def _compute(self, task: Task, operands: Sequence[Tensor]) -> list[Tensor]:
-        node, statistics = self.program.model.nodes[task.place], self.feed.statistics
+        node, statistics = self.program.model.nodes[task.node_id], self.feed.statistics
         at = LocalShards(
             [self._region(task, value) for value in task.reads], [self._region(task, x) for x in task.writes]
         )
@@ -230,7 +230,7 @@ class _SegmentRun:
         draws_a_mask = isinstance(node.op, Dropout) or bool(getattr(node.op, "dropout", 0))
         if self.feed.seed_of and draws_a_mask:
             # Devices with copies of a shard, or terms of it, draw the same mask.
-            seed = self.feed.seed_of(task.place, self.index, *at.output.start)
+            seed = self.feed.seed_of(task.node_id, self.index, *at.output.start)
             at = at._replace(random=partial(np.random.default_rng, seed))
         run = partial(_run_node, self.runner.kernels, node, at, seed)
 
@@ -250,7 +250,7 @@ class _SegmentRun:
 
     def _is_deferred(self, task: Task) -> bool:
         """The elementwise parts of a batch norm are one kernel to the plan, which stores none of their results."""
-        kind, result = self.program.model.kinds[task.place], task.writes[0]
+        kind, result = self.program.model.kinds[task.node_id], task.writes[0]
         is_read_later = result in self.kept or result.name in self.program.sharding.results
         return kind.traits.in_batch_norm and kind.op.family == "elementwise" and not is_read_later
 
@@ -269,7 +269,7 @@ class _SegmentRun:
         if value is None:
             return LEFT_OUT
         within = self.runner.region(value)
-        if self.microbatches.reduces_over_batch(self.program.model.nodes[task.place]):
+        if self.microbatches.reduces_over_batch(self.program.model.nodes[task.node_id]):
             return within
         return self.microbatches.in_batch(within, value.axis, self.index)
 

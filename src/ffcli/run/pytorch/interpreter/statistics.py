@@ -32,7 +32,7 @@ class TrackedNorm(NamedTuple):
     momentum: float | None
     #: How many numbers a microbatch has in each channel.
     per_channel: int
-    #: The places of the nodes that take the mean and the variance. They are one where it is not in parts.
+    #: The ids of the nodes that take the mean and the variance. They are one where it is not in parts.
     mean: int
     variance: int
 
@@ -43,19 +43,19 @@ def find_norms(program: Program) -> list[TrackedNorm]:
     record: Mapping[str, Any] = program.graph.plan or {}
     momenta = record.get("batch_norm_momentum", {})
     means: dict[str, int] = {}
-    for place, (node, kind) in enumerate(zip(model.nodes, model.kinds, strict=True)):
+    for node_id, (node, kind) in enumerate(zip(model.nodes, model.kinds, strict=True)):
         shape = kind.operands[0].shape
         if isinstance(node.op, BatchNorm) and node.op.statistics == "batch":
-            name, momentum, mean = node.name, node.op.momentum, place
+            name, momentum, mean = node.name, node.op.momentum, node_id
         elif kind.traits.in_batch_norm and node.op.name == "reduce_mean" and ".reduce_mean" in node.name:
             name = node.name.rpartition(".reduce_mean")[0]
-            momentum, mean = momenta.get(name, DEFAULT_MOMENTUM), means.setdefault(name, place)
-            if mean == place:
+            momentum, mean = momenta.get(name, DEFAULT_MOMENTUM), means.setdefault(name, node_id)
+            if mean == node_id:
                 continue
         else:
             continue
         count = math.prod(shape) // max(shape[1], 1) // program.microbatch_count
-        norms.append(TrackedNorm(name, shape[1], momentum, count, mean, place))
+        norms.append(TrackedNorm(name, shape[1], momentum, count, mean, node_id))
     return norms
 
 
@@ -64,32 +64,32 @@ class RunningStatistics:
 
     def __init__(self, buffers: Mapping[TrackedNorm, Sequence[Tensor]], devices: Devices, *, training: bool) -> None:
         self.buffers, self.devices, self.training = buffers, devices, training
-        self._norms = {place: norm for norm in buffers for place in (norm.mean, norm.variance)}
+        self._norms = {node_id: norm for norm in buffers for node_id in (norm.mean, norm.variance)}
         #: For each norm, microbatch and statistic, this device's shard and its layout.
         self._seen: dict[tuple[TrackedNorm, int, int], tuple[Tensor, Layout]] = {}
 
     def evaluate(self, task: Task, op: object, at: LocalShards, operands: Sequence[Tensor]) -> Tensor | None:
         """In evaluation, a node's result by the running statistics. None for a node that runs as always."""
-        if self.training or task.place not in self._norms:
+        if self.training or task.node_id not in self._norms:
             return None
-        norm, layout = self._norms[task.place], task.writes[0].layout
+        norm, layout = self._norms[task.node_id], task.writes[0].layout
         mean, variance, _ = self.buffers[norm]
         if isinstance(op, BatchNorm):
             channels = Layout((layout.shard[1],))
             running = (self.devices.local_shard(x, channels).to(operands[0].dtype) for x in (mean, variance))
             return op.model_copy(update={"statistics": "running"}).pytorch(at, *operands, *running)
-        whole = (mean if task.place == norm.mean else variance).view(1, -1, *[1] * (len(layout.shard) - 2))
+        whole = (mean if task.node_id == norm.mean else variance).view(1, -1, *[1] * (len(layout.shard) - 2))
         return self.devices.local_shard(whole, layout).to(operands[0].dtype)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def observe(self, task: Task, microbatch: int, operand: Tensor, result: Tensor) -> None:
         """In training, note what a node found. Noting it again, in recomputation, changes nothing."""
-        if not self.training or task.place not in self._norms:
+        if not self.training or task.node_id not in self._norms:
             return
-        norm, layout = self._norms[task.place], task.writes[0].layout
+        norm, layout = self._norms[task.node_id], task.writes[0].layout
         if norm.mean != norm.variance:
             by_channel = layout._replace(shard=(layout.shard[1],))
-            self._seen[norm, microbatch, int(task.place == norm.variance)] = result.detach().flatten(), by_channel
+            self._seen[norm, microbatch, int(task.node_id == norm.variance)] = result.detach().flatten(), by_channel
             return
         wide = operand.to(torch.promote_types(operand.dtype, torch.float32))
         variance, mean = torch.var_mean(wide, [0, *range(2, operand.ndim)], correction=0)

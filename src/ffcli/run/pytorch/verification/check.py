@@ -243,7 +243,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _dot(output: Tensor, cotangent: Tensor) -> Tensor | int:
-    return (output * cotangent).sum() if output.requires_grad else 0
+    if not output.requires_grad:
+        return 0
+    product = output * cotangent
+    return (torch.view_as_real(product) if product.is_complex() else product).sum()
 
 
 def _gradient(parameter: Tensor) -> Array:
