@@ -106,7 +106,7 @@ class Schedule:
         self.pipeline, self.segments, self.states, self.tied = pipeline, segments, states, tied
         self.choices, self.hardware = choices, hardware
         self.microbatches = choices.microbatches(pipeline.partition.model.batch.size)
-        self._stride = choices.replicas * choices.tensor
+        self._stride = choices.stage_devices
 
     def time(self) -> StepTime:
         """The step's time, by cause."""

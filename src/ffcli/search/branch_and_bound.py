@@ -1,7 +1,7 @@
 """Finding the fastest strategies that fit, by best-first branch and bound.
 
 **The problem.** Among the strategies that the pins allow and that fit in memory, find all whose step is within a near
-tie of the fastest. There are millions, and pricing one means lowering the model's blocks, which takes milliseconds.
+tie of the fastest. There can be millions, and pricing one means lowering the model's blocks, which takes milliseconds.
 
 **The tree.** Choices are made in four levels:
 
@@ -27,6 +27,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from operator import mod
 from typing import Literal, NamedTuple
 
 from ffcli.costs.state import StateCost
@@ -134,7 +135,7 @@ class BranchAndBound:
             if laid_out is None:
                 return
             meshes = [mesh._replace(loss_parallel=laid_out.loss_parallel) for mesh in meshes]
-            used = family.fewest_replicas * family.context * family.tensor
+            used = family.fewest_replicas * family.sample_devices
             ideal = self._ideal_seconds[family] = self._whole_batch(laid_out).seconds * used / self._space.devices
         for mesh in meshes:
             for sizes in self._microbatch_groups(mesh):
@@ -313,7 +314,7 @@ def _mean_in_flight(microbatches: int, degree: int) -> float:
 
 def _is_coarser(coarse: Choices, fine: Choices) -> bool:
     """Whether one family is another with a replica's work cut into fewer parts, in the same way."""
-    if fine.mixed or coarse.expert != fine.expert or fine.tensor % coarse.tensor or fine.context % coarse.context:
+    if fine.mixed or coarse.expert != fine.expert or any(map(mod, fine.degrees, coarse.degrees)):
         return False
     same_tensor = coarse.tensor == 1 or coarse.sequence_parallel == fine.sequence_parallel
     return same_tensor and coarse.context_style in (None, fine.context_style)

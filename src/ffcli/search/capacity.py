@@ -21,7 +21,8 @@ from ffcli.ir.graph import Graph
 from ffcli.search.adaptation import prepared
 from ffcli.search.candidates import Candidate
 from ffcli.search.search import Search
-from ffcli.step.choices import Pins
+from ffcli.step.choices import Choices, Pins
+from ffcli.step.mesh import PARALLELISMS
 from ffcli.step.model import Model
 from ffcli.step.stacks import STACKS
 from ffcli.step.workload import Workload
@@ -70,7 +71,7 @@ class Capacity:
         most = at_most
         if machine.inter_node is None:
             most = min(most, 1 if machine.intra_node is None else machine.link_domain or node)
-        if None not in (pins.data, pins.context, pins.tensor, pins.pipeline):
+        if all(kind.name in pins.given for kind in PARALLELISMS):
             most = min(most, unit)
 
         def attempt(devices: int) -> tuple[Machine, Candidate] | None:
@@ -95,8 +96,8 @@ class Capacity:
 
 def _least_devices(pins: Pins) -> int:
     """What the pins make every number of devices a multiple of."""
-    data, context, tensor, pipeline = (degree or 1 for degree in (pins.data, pins.context, pins.tensor, pins.pipeline))
-    return pipeline * math.lcm(data * context * tensor, pins.expert or 1, tensor * (pins.shard_group or 1))
+    least = Choices(**pins.given)
+    return least.pipeline * math.lcm(least.stage_devices, least.expert, least.tensor * (least.shard_group or 1))
 
 
 def _counts_between(low: int, high: int, unit: int, node: int) -> list[int]:

@@ -26,11 +26,21 @@ from ffcli.search.space import divisors
 from ffcli.search.stages import Fork, branch_stages, heaviest_fork, pipeline_stages
 from ffcli.step.choices import Choices
 from ffcli.step.lowering import lower
+from ffcli.step.mesh import PARALLELISMS, PIPELINE
 from ffcli.step.model import Model
 from ffcli.step.parameters import Parameter
 from ffcli.step.segments import Partition, Pipeline, Segment
 from ffcli.step.sharding import Sharding, head_splits
 from ffcli.step.step import Step
+
+#: The choices that bear on how parameters are stored and reduced.
+_STORAGE_CHOICES = (
+    *(kind.name for kind in PARALLELISMS if kind != PIPELINE),
+    "expert",
+    "shard_group",
+    "shard_optimizer",
+    "shard_weights",
+)
 
 
 class Replica(NamedTuple):
@@ -115,10 +125,9 @@ class Pricer:
 
     def states(self, replica: Replica, choices: Choices) -> list[StateCost]:
         """The cost of each kind of segment's parameters."""
-        stored = Choices(choices.data, choices.context, choices.tensor, 1, choices.expert, choices.shard_group)
+        stored = Choices(**{key: getattr(choices, key) for key in _STORAGE_CHOICES})
         if self._weights_ignore_context:  # replicas of either kind are then alike
-            stored = stored._replace(data=choices.replicas, context=1)
-        stored = stored._replace(shard_optimizer=choices.shard_optimizer, shard_weights=choices.shard_weights)
+            stored = stored._replace(data=choices.data * choices.context, context=1)
         known = self._states.setdefault(stored, {})
         found = []
         for parameters in replica.parameters:

@@ -28,7 +28,7 @@ def plan_record(step: Step, hardware: Hardware, baselines: Mapping[str, Candidat
         "batch": model.batch.size,
         "batch_axes": dict(model.batch.inputs),
     }
-    group = choices.replicas * choices.tensor
+    group = choices.stage_devices
     record = {
         "machine": hardware.machine.model_dump(mode="json"),
         "workload": workload,

@@ -12,7 +12,7 @@ from ffcli.ir.tensor import spell_shape
 from ffcli.ops.attention import Attending, Attention
 from ffcli.ops.experts import Experts
 from ffcli.search.layouts import is_norm, slices_weight
-from ffcli.step.choices import Choices, ContextStyle, Pins, Recompute
+from ffcli.step.choices import DEGREES, Choices, ContextStyle, Pins, Recompute
 from ffcli.step.model import Model, NodeKind
 from ffcli.step.stacks import STACKS
 
@@ -61,7 +61,7 @@ class Space:
     def meshes(self, family: Choices) -> Iterator[Choices]:
         """A family with each way to divide the remaining devices into replicas and stages."""
         pins, model = self.pins, self.model
-        remaining = self.devices // (family.tensor * family.context)
+        remaining = self.devices // family.sample_devices
         most_stages = len(model.nodes) if pins.pipeline or self.last_resort or len(model.cuts) < 16 else len(model.cuts)
         for pipeline in _pinned(pins.pipeline, divisors(remaining)):
             data, rest = divmod(remaining, pipeline)
@@ -141,7 +141,7 @@ class Space:
             cause = f"{model.mixing_node} computes across the batch, so microbatch={pins.microbatch} would change it"
             return NoPlan(cause, hint="leave microbatch unpinned")
         rules = [
-            f"data x context x tensor x pipeline must be {self.devices}",
+            f"{DEGREES} must be {self.devices}",
             f"data x microbatch must divide the batch of {model.batch.size}",
         ]
         if model.sequence.size == 1:

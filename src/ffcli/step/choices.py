@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
 from ffcli.errors import Error
 from ffcli.ir.fields import ANY_CASE, Count, Record
-from ffcli.step.mesh import CONTEXT, DATA, PARALLELISMS, PIPELINE, TENSOR, DeviceMesh, device_mesh
+from ffcli.step.mesh import DATA, PARALLELISMS, PIPELINE, REPLICATING, TENSOR, DeviceMesh, device_mesh
 
 Recompute: TypeAlias = Literal["none", "selective", "full"]
 ContextStyle: TypeAlias = Literal["ring", "ulysses"]
+
+_degrees_of = attrgetter(*(kind.name for kind in PARALLELISMS))
+#: The product that must be the number of devices, as messages spell it.
+DEGREES = " x ".join(kind.name for kind in (*PARALLELISMS[1:], PIPELINE))
 
 #: Other names for the pins, as trainers and papers write them.
 _SHORT_NAMES = {
@@ -57,17 +62,28 @@ class Choices(NamedTuple):
     @property
     def degrees(self) -> tuple[int, ...]:
         """The degree of each of `PARALLELISMS`."""
-        return self.pipeline, self.data, self.context, self.tensor
+        degrees: tuple[int, ...] = _degrees_of(self)
+        return degrees
+
+    @property
+    def stage_devices(self) -> int:
+        """The devices that run one pipeline stage."""
+        return math.prod(self.degrees) // self.pipeline
+
+    @property
+    def sample_devices(self) -> int:
+        """The devices of a stage that work on one sample together."""
+        return self.stage_devices // self.data
 
     @property
     def replicas(self) -> int:
         """The devices that use the same weights."""
-        return self.data * self.context
+        return math.prod([getattr(self, kind.name) for kind in REPLICATING])
 
     @property
     def fewest_replicas(self) -> int:
         """The least data degree that holds one whole group of experts."""
-        return max(1, self.expert // (self.tensor * self.context))
+        return max(1, self.expert // self.sample_devices)
 
     @property
     def is_hybrid(self) -> bool:
@@ -101,7 +117,7 @@ class Choices(NamedTuple):
 
     def __str__(self) -> str:
         """The layout in the words that people use."""
-        labels = {kind: kind.label for kind in (DATA, CONTEXT, TENSOR, PIPELINE)}
+        labels = {kind: kind.label for kind in (*PARALLELISMS[1:], PIPELINE)}
         if self.shard_weights:
             labels[DATA] = "HSDP" if self.is_hybrid else "FSDP"
         if self.mixed:
@@ -186,7 +202,7 @@ class Pins(Record):
             verb = "divide" if devices % used else "fill"
             raise Error(
                 f"the machine has {devices} devices, which {self.spell(*names)} cannot {verb}",
-                hint="data x context x tensor x pipeline must equal the number of devices",
+                hint=f"{DEGREES} must equal the number of devices",
             )
         if devices % ((self.pipeline or 1) * (self.expert or 1)):
             cause = f"the machine has {devices} devices, which {self.spell('pipeline', 'expert')} cannot divide"
