@@ -16,7 +16,7 @@ from ffcli.formats.source import Source
 from ffcli.formats.structure import load_dag, load_structure
 from ffcli.ir.graph import Graph
 from ffcli.render.picture import export
-from ffcli.render.picture.layout import DEFAULT_SECONDS, MAX_SECONDS
+from ffcli.render.picture.graphviz.layout import DEFAULT_SECONDS, MAX_SECONDS
 from ffcli.render.picture.measures import Metric
 from ffcli.sp import Dag
 
@@ -26,6 +26,8 @@ _GENERIC_NAMES = ("model", "onnx", "export", "exported")
 
 
 class Shading(StrEnum):
+    """The values of --color-by."""
+
     MACS = "macs"
     PARAMETERS = "parameters"
     MEMORY = "memory"
@@ -33,6 +35,8 @@ class Shading(StrEnum):
 
 
 class Flow(StrEnum):
+    """The values of --direction."""
+
     DOWN = "down"
     RIGHT = "right"
 

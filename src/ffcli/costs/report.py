@@ -22,7 +22,7 @@ from ffcli.step.reading import origins
 from ffcli.step.step import Step
 
 
-class Sent(NamedTuple):
+class PricedCollective(NamedTuple):
     """One collective of a redistribution's forward pass, for one microbatch."""
 
     kind: str
@@ -33,7 +33,7 @@ class Sent(NamedTuple):
     seconds: float
 
 
-class Span(NamedTuple):
+class TimelineSpan(NamedTuple):
     """A stretch of one device's time: a segment's pass, or what ends the step."""
 
     #: `forward`, `backward` (with any recomputation and the loss), `gradient_sync` or `update`.
@@ -48,7 +48,7 @@ class Span(NamedTuple):
     memory: StepMemory
 
 
-class Report:
+class PlanReport:
     """The figures of a plan. Names are those of the plan's graph."""
 
     def __init__(self, graph: Graph, step: Step, hardware: Hardware) -> None:
@@ -112,12 +112,12 @@ class Report:
         return dict(held)
 
     @cached_property
-    def collectives(self) -> dict[str, list[Sent]]:
+    def collectives(self) -> dict[str, list[PricedCollective]]:
         """The collectives of each redistribution, by the name of the tensor that it ends in."""
         return {run.result: self._sent(run) for run in redistributions(self.graph)}
 
     @cached_property
-    def timeline(self) -> list[Span]:
+    def timeline(self) -> list[TimelineSpan]:
         """One microbatch going forward and back through the stage in which memory peaks, and the end of the step.
 
         A step has `step.microbatches` of those, so the spans do not add up to its time.
@@ -134,11 +134,11 @@ class Report:
             else:
                 computing = cost.recompute + cost.backward + cost.loss + self._storing_gradients(kind)
                 waiting = cost.backward_collectives
-            spans.append(Span(moment.phase, self._label(number), clock, computing + waiting, waiting, memory))
+            spans.append(TimelineSpan(moment.phase, self._label(number), clock, computing + waiting, waiting, memory))
             clock += computing + waiting
         persistent = schedule.persistent(step.pipeline.ranks[peak.rank])
-        spans.append(Span("gradient_sync", None, clock, time.gradient_sync, time.gradient_sync, persistent))
-        spans.append(Span("update", None, clock + time.gradient_sync, time.optimizer, 0.0, persistent))
+        spans.append(TimelineSpan("gradient_sync", None, clock, time.gradient_sync, time.gradient_sync, persistent))
+        spans.append(TimelineSpan("update", None, clock + time.gradient_sync, time.optimizer, 0.0, persistent))
         return spans
 
     @cached_property
@@ -149,7 +149,7 @@ class Report:
         nodes = [self.step.model.nodes[node_id] for node_id in self.step.segments[number].nodes]
         return ".".join(common_prefix([node.scope for node in nodes])) or nodes[-1].name
 
-    def _sent(self, run: Redistribution) -> list[Sent]:
+    def _sent(self, run: Redistribution) -> list[PricedCollective]:
         """Around a mixture of experts, the graph's gather and reduction stand for all-to-alls of the routed tokens."""
         step, mesh = self.step, self.step.mesh
         info = step.model.info[self._origins[run.source]]
@@ -170,8 +170,10 @@ class Report:
             sent.append(self._timed("all_to_all", mesh.expert_axes, size * chosen / shards))
         return sent
 
-    def _timed(self, kind: str, axes: tuple[str, ...], size: float) -> Sent:
-        return Sent(kind, axes, size, self.hardware.network.seconds(kind, size, *self.step.mesh.group(axes)))
+    def _timed(self, kind: str, axes: tuple[str, ...], size: float) -> PricedCollective:
+        return PricedCollective(
+            kind, axes, size, self.hardware.network.seconds(kind, size, *self.step.mesh.group(axes))
+        )
 
 
 def _saved_activations(lowered: LoweredSegment) -> Iterator[tuple[LocalTensor, str | None]]:

@@ -3,7 +3,7 @@
 import xml.etree.ElementTree as ET
 
 from ffcli import GraphBuilder
-from ffcli.render.picture.boxes import Box, span
+from ffcli.render.picture.folding.boxes import Box, span
 from ffcli.render.picture.outline import outline_of
 
 AWKWARD_NAMES = [

@@ -11,9 +11,9 @@ import ffcli
 from ffcli import Error, GraphBuilder
 from ffcli.analysis.structure import decompose
 from ffcli.errors import Notice
-from ffcli.render.picture.boxes import MAX_NESTING
-from ffcli.render.picture.choice import MAX_TILES
 from ffcli.render.picture.export import to_dot, to_svg
+from ffcli.render.picture.folding.boxes import MAX_NESTING
+from ffcli.render.picture.unfolding import MAX_TILES
 from ffcli.sp import Dag
 from tests.render.picture.samples import AWKWARD_NAMES, awkward, groups, megatron, stack, texts, tiles
 

@@ -1,13 +1,12 @@
 """Pictures that stay readable at any size.
 
-    graph -> imported  layers in place of an exporter's primitives, and the branches of each If
-          -> layers    which nodes are drawn as one: a layer with its weights, its bias and its quantization
-          -> leaves    what each of those says, and what it reads
-          -> order     one order for them, in which like blocks read alike and scopes are not interleaved
-          -> folding   nested boxes over that order: scopes, repeats and sections
-          -> edges     the edges that are left when each repeat is drawn once, and which copies they join
-          -> view      the boxes that are open
-          -> dot, page Graphviz's language, or a web page
+    graph -> leaves/    which nodes are drawn as one (a layer with its weights, bias and quantization), and its words
+          -> folding/   nested boxes over the leaves (scopes, repeats, sections), and the edges between them
+          -> outline    those leaves and boxes with their costs: all that could be drawn
+          -> unfolding  which boxes are open
+          -> view       what is then in sight
+          -> graphviz/  DOT, SVG, PNG and PDF; or web/, a page that unfolds the outline itself
 
-`folding` states the problem in full, and `export` runs the pipeline.
+A *leaf* or a closed box is drawn as a *tile*, and an open box as a *frame*. `folding/nesting.py` states the problem
+in full, and `export.py` runs the pipeline.
 """

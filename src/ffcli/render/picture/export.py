@@ -9,13 +9,13 @@ from typing import Literal, TypedDict, Unpack, get_args
 
 from ffcli.errors import Error, Notice, unknown
 from ffcli.ir.graph import Graph
-from ffcli.render.picture.choice import choices, choose
-from ffcli.render.picture.dot import Direction, Figure, figure_dot, struck_frames, width_of
-from ffcli.render.picture.imported import is_imported, rewritten, with_branches
-from ffcli.render.picture.labels import Labels
-from ffcli.render.picture.layout import DEFAULT_SECONDS, Graphviz
+from ffcli.render.picture.graphviz.dot import Direction, Figure, figure_dot, frames_named_on_the_right, width_of
+from ffcli.render.picture.graphviz.labels import Labels
+from ffcli.render.picture.graphviz.layout import DEFAULT_SECONDS, Graphviz
+from ffcli.render.picture.leaves.imported import is_imported, rewritten, with_branches
 from ffcli.render.picture.measures import Measure, Metric
 from ffcli.render.picture.outline import Outline, outline_of
+from ffcli.render.picture.unfolding import unfold, unfoldings
 from ffcli.render.picture.view import View
 from ffcli.sp import Dag, Decomposition
 
@@ -75,11 +75,11 @@ def to_html(
     title: str | None = None,
 ) -> str:
     """One page that works offline. With `expand` every node has a tile; the other options choose how it starts."""
-    from ffcli.render.picture.page import page
+    from ffcli.render.picture.web.page import page
 
     outline = _outline(graph, expand=expand, fold=True, focus=focus, recognize=recognize)
     _shading(outline, color_by)
-    return page(outline, choose(outline, depth=depth, focus=focus), color_by, title or outline.name)
+    return page(outline, unfold(outline, depth=depth, focus=focus), color_by, title or outline.name)
 
 
 def _laid_out(figures: Iterator[Figure], kind: Literal["svg", "png", "pdf"], time_limit: float) -> bytes:
@@ -96,7 +96,7 @@ def _laid_out(figures: Iterator[Figure], kind: Literal["svg", "png", "pdf"], tim
             trials.append((0, dot))
             break
         layout = graphviz.lay_out(dot, "json0")
-        trials.append((width_of(layout), figure_dot(figure, struck_frames(layout))))
+        trials.append((width_of(layout), figure_dot(figure, frames_named_on_the_right(layout))))
         if trials[-1][0] <= MAX_WIDTH:
             break
     return graphviz.lay_out(min(trials)[1], kind)
@@ -125,10 +125,10 @@ def _figures(
     shading = _shading(outline, color_by)
     # Where nodes are repeated, no edge can say which copy it joins.
     as_tree = tree or (decomposition is not None and decomposition.method == "duplicate")
-    fullest_first = choices(outline, depth=depth, focus=focus, expand=expand)[::-1]
+    fullest_first = unfoldings(outline, depth=depth, focus=focus, expand=expand)[::-1]
     stride = math.ceil(len(fullest_first) / _MAX_TRIALS)
-    for choice in fullest_first[:1] if as_tree or direction != "down" else fullest_first[::stride]:
-        labels = Labels(View(outline, choice, whole_names=expand), shading)
+    for unfolding in fullest_first[:1] if as_tree or direction != "down" else fullest_first[::stride]:
+        labels = Labels(View(outline, unfolding, whole_names=expand), shading)
         yield Figure(labels, outline.name if title is None else title, legend, direction, as_tree)
 
 

@@ -14,12 +14,13 @@ from ffcli.ir.dtype import BITS
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Graph, Node
 from ffcli.parallel.routes import redistributions
-from ffcli.render.picture.leaves import Leaf, Remarks
+from ffcli.render.picture.leaves.leaf import Leaf
+from ffcli.render.picture.leaves.wording import PlanFacts
 from ffcli.text import listing
 from ffcli.units import spell_bytes, spell_count, spell_seconds
 
 if TYPE_CHECKING:
-    from ffcli.costs.report import Report
+    from ffcli.costs.report import PlanReport
 
 Metric: TypeAlias = Literal["macs", "parameters", "memory", "time"]
 
@@ -69,7 +70,7 @@ class Measures:
     @property
     def available(self) -> list[Metric]:
         """The measures that this graph has."""
-        return [metric for metric in get_args(Metric) if metric != "time" or self._report_if_any is not None]
+        return [metric for metric in get_args(Metric) if metric != "time" or self.report is not None]
 
     @cached_property
     def summary(self) -> Summary:
@@ -77,19 +78,19 @@ class Measures:
         return summarize(self._graph)
 
     @cached_property
-    def _report(self) -> Report:
+    def _priced(self) -> PlanReport:
         if self._graph.plan is None:
             raise Error("only a plan has times", hint="`ffcli parallelize MODEL --machine M` makes one")
-        from ffcli.costs.report import Report
+        from ffcli.costs.report import PlanReport
         from ffcli.search.planner import read_plan
 
-        return Report(self._graph, *read_plan(self._graph))
+        return PlanReport(self._graph, *read_plan(self._graph))
 
     @cached_property
-    def _report_if_any(self) -> Report | None:
-        """A plan that was edited so that it cannot be priced is still drawn, as a graph."""
+    def report(self) -> PlanReport | None:
+        """The priced step of a plan. One that was edited so that it cannot be priced is still drawn, as a graph."""
         with suppress(Error):
-            return self._report
+            return self._priced
         return None
 
     def of(self, metric: Metric) -> Measure:
@@ -107,34 +108,34 @@ class Measures:
             case "parameters":
                 sizes = {name: counts.parameters.value for name, counts in self.summary.counts.items()}
                 return _evaluated("parameters", "", "parameters", sizes)
-            case "memory" if self._report_if_any is not None:
+            case "memory" if self.report is not None:
                 meaning = "what one device keeps: weights with their state, and saved activations"
-                return Measure(meaning, "B", "", nothing | self._report.bytes, per_device=True)
+                return Measure(meaning, "B", "", nothing | self._priced.bytes, per_device=True)
             case "memory":
                 held = {node.name: _bytes(self._graph, node) for node in self._graph.nodes}
                 return _evaluated("bytes of weights and outputs, per device", "B", "", held)
             case "time":
                 meaning = "one device's estimated computing time in a step"
-                return Measure(meaning, "s", "", nothing | self._report.seconds, per_device=True)
+                return Measure(meaning, "s", "", nothing | self._priced.seconds, per_device=True)
         raise unknown("measure", metric, get_args(Metric))
 
     @cached_property
-    def remarks(self) -> Remarks:
+    def remarks(self) -> PlanFacts:
         """The collectives that each redistribution is. A plan also knows their bytes, and the types that it runs in."""
         collectives = {}
-        if (report := self._report_if_any) is not None:
+        if (report := self.report) is not None:
             for result, sent in report.collectives.items():
                 words = [f"{_collective(each.kind, each.axes)} ({spell_bytes(each.bytes)})" for each in sent]
                 collectives[result] = ", ".join(words)
-            return Remarks(collectives, report.dtypes)
+            return PlanFacts(collectives, report.dtypes)
         for run in redistributions(self._graph) if self._graph.mesh else ():
             words = [_collective(each.kind, each.axes) for each in run.transitions if each.kind]
             collectives[run.result] = ", ".join(words)
-        return Remarks(collectives, {})
+        return PlanFacts(collectives, {})
 
     def collectives_of(self, node: Node) -> list[tuple[str, str]]:
         """The name of each collective that ends at a node of a plan, with its bytes and its time."""
-        report = self._report_if_any
+        report = self.report
         sent = report.collectives.get(node.outputs[0].name, ()) if report else ()
         return [(_collective(s.kind, s.axes), f"{spell_bytes(s.bytes)} in {spell_seconds(s.seconds)}") for s in sent]
 
@@ -165,7 +166,7 @@ class Measures:
         match plan.get("step_seconds"), plan.get("peak_bytes"):
             case int() | float() as seconds, int() | float() as peak:
                 recorded = _step_words(seconds, peak)
-        if (report := self._report_if_any) is not None:
+        if (report := self.report) is not None:
             priced = _step_words(sum(report.schedule.time()), report.schedule.peak().bytes)
         if priced or recorded:
             yield f"estimated: {priced or recorded}"
@@ -180,7 +181,7 @@ class Measures:
         for key in ("choices", "workload"):
             if isinstance(part := self._graph.plan.get(key), Mapping):
                 figures[key] = [(name, value) for name, value in part.items() if isinstance(value, int | float | str)]
-        if (report := self._report_if_any) is not None:
+        if (report := self.report) is not None:
             schedule, ranks = report.schedule, range(report.step.pipeline.degree)
             figures["time"] = list(schedule.time()._asdict().items())
             figures["memory"] = list(schedule.peak().memory._asdict().items())

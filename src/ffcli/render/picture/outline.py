@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,18 +9,18 @@ from itertools import accumulate
 
 from ffcli.analysis.structure import has_work
 from ffcli.ir.graph import Graph, mesh_size
-from ffcli.render.picture.boxes import Box, Item, is_a, span
-from ffcli.render.picture.edges import Edge, folded_edges
-from ffcli.render.picture.folding import nest_by_composition, nest_by_scope
-from ffcli.render.picture.layers import Layers
-from ffcli.render.picture.leaves import Leaf, dag_leaves, graph_leaves
+from ffcli.render.picture.folding.boxes import Box, Item, is_a, span
+from ffcli.render.picture.folding.edges import Edge, folded_edges
+from ffcli.render.picture.folding.nesting import nest_by_composition, nest_by_scope
+from ffcli.render.picture.folding.scopes import mend_scopes, without_wrappers
+from ffcli.render.picture.leaves.layers import Layers
+from ffcli.render.picture.leaves.leaf import Leaf, dag_leaves
+from ffcli.render.picture.leaves.wording import graph_leaves
 from ffcli.render.picture.measures import Measures
-from ffcli.render.picture.order import adopted
 from ffcli.sp import Comparison, Dag, Decomposition
 from ffcli.text import counted
 from ffcli.units import spell_count
 
-_WRAPPED_SHARE = 0.8
 #: In a count of layers, a reshape or an add is this much of one.
 _WEIGHT_OF_GLUE = 0.2
 
@@ -64,7 +63,7 @@ class Outline:
 
     @cached_property
     def _running_totals(self) -> list[list[float]]:
-        amounts = [[1.0 if leaf.look.is_layer else _WEIGHT_OF_GLUE for leaf in self.leaves]]
+        amounts = [[1.0 if leaf.appearance.is_layer else _WEIGHT_OF_GLUE for leaf in self.leaves]]
         if self.measures:
             for measure in (self.measures.of("macs"), self.measures.of("parameters")):
                 amounts.append([measure.total([leaf]) or 0.0 for leaf in self.leaves])
@@ -120,26 +119,8 @@ def outline_of(
     if decomposition:
         return Outline(subject, *nest_by_composition(leaves, decomposition.tree, fold=fold), measures, decomposition)
     if imported and not expand:
-        leaves = adopted(leaves)
-    return Outline(subject, *nest_by_scope(_without_wrappers(leaves) if unwrap else leaves, fold=fold), measures)
-
-
-def _without_wrappers(leaves: Sequence[Leaf]) -> Sequence[Leaf]:
-    """Leaves out the scopes around nearly everything: a module that wrapped the model to export it, and `model`."""
-    while True:
-        layers = [leaf.scope[:1] for leaf in leaves if leaf.look.is_layer and not leaf.look.is_input]
-        outermost = Counter(filter(None, layers))
-        if not outermost:
-            return leaves
-        [(wrapper, count)] = outermost.most_common(1)
-        is_a_list = any(leaf.scope[:2] == (*wrapper, "0") for leaf in leaves)
-        if is_a_list or count < _WRAPPED_SHARE * len(layers) or (len(outermost) > 1 and wrapper != ("model",)):
-            return leaves
-        unwrapped = []
-        for leaf in leaves:
-            scope = leaf.scope[1:] if leaf.scope[:1] == wrapper else leaf.scope
-            unwrapped.append(leaf._replace(scope=scope, title=leaf.title.removeprefix(f"{wrapper[0]}.")))
-        leaves = unwrapped
+        leaves = mend_scopes(leaves)
+    return Outline(subject, *nest_by_scope(without_wrappers(leaves) if unwrap else leaves, fold=fold), measures)
 
 
 def _method_captions(result: Decomposition) -> Iterator[str]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Swatch(NamedTuple):
+    """A colour, and its words in the legend."""
+
     fill: str
     meaning: str
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ffcli.analysis.repeats import Read
-from ffcli.render.picture.boxes import Box, Item, span, title
-from ffcli.render.picture.choice import Choice
-from ffcli.render.picture.edges import Edge
-from ffcli.render.picture.leaves import Port
+from ffcli.render.picture.folding.boxes import Box, Item, span, title
+from ffcli.render.picture.folding.edges import Edge
+from ffcli.render.picture.leaves.leaf import PortLabel
 from ffcli.render.picture.outline import Outline
+from ffcli.render.picture.unfolding import Unfolding
 
 _LONGEST_PATH = 32
 _MAX_PARALLEL_LINKS = 3
@@ -42,7 +42,7 @@ class Link:
     source: Part
     target: Part
     remarks: tuple[str, ...]
-    ports: dict[Read, Port] = field(default_factory=dict)
+    ports: dict[Read, PortLabel] = field(default_factory=dict)
 
 
 class Ordering(NamedTuple):
@@ -58,21 +58,21 @@ class Ordering(NamedTuple):
 
 
 class View:
-    """The parts that a choice leaves in sight, and what joins them."""
+    """The parts that an unfolding leaves in sight, and what joins them."""
 
-    def __init__(self, outline: Outline, choice: Choice, *, whole_names: bool = False) -> None:
-        self.outline, self.choice = outline, choice
+    def __init__(self, outline: Outline, unfolding: Unfolding, *, whole_names: bool = False) -> None:
+        self.outline, self.unfolding = outline, unfolding
         self._whole_names = whole_names
         self._count = 0
         #: The tile that stands for each leaf, in whichever copy of a repeat. None is outside the chosen box.
         self.tiles: list[Part | None] = [None] * len(outline.leaves)
         #: Tiles for the leaves beyond the chosen box that are joined to it.
         self.neighbours: dict[int, Part] = {}
-        self.top = self._part(choice.root, ())
+        self.top = self._part(unfolding.root, ())
         self.links: list[Link] = []
         #: For each tile, what it reads from the copy before, where that is not understood.
         self.carried: dict[Part, list[Link]] = {}
-        self._add_links(outline.edges_of(choice.root))
+        self._add_links(outline.edges_of(unfolding.root))
         self.links = _with_bundles(self.links)
         self.orderings = self._orderings()
 
@@ -89,14 +89,14 @@ class View:
         return Part(f"n{self._count}", item, name, copies, inner, devices)
 
     def _part(self, item: Item, outer: tuple[str, ...]) -> Part:
-        shown = self.choice.shown(item)
+        shown = self.unfolding.shown(item)
         copies = len(span(item)) // len(span(shown)) if shown is not item else 1
         name = title(self.outline.leaves, item, () if self._whole_names and isinstance(item, int) else outer)
         if isinstance(item, int) and not self._whole_names:
             leaf = self.outline.leaves[item]
-            if name not in (leaf.nodes[0], leaf.look.operator):
+            if name not in (leaf.nodes[0], leaf.appearance.operator):
                 name = _end_of_path(name)
-        inner = shown.children if isinstance(shown, Box) and shown in self.choice.opened else ()
+        inner = shown.children if isinstance(shown, Box) and shown in self.unfolding.opened else ()
         scope = shown.scope if isinstance(shown, Box) and shown.kind == "scope" else outer
         children = (self._part(child, scope) for child in inner)
         part = self._new(shown, name, copies, children, self.outline.devices_of(item))
@@ -118,7 +118,7 @@ class View:
                 links[key] = Link(source, target, remarks)
                 (self.carried.setdefault(target, []) if edge.loop else self.links).append(links[key])
             for port in edge.ports:
-                links[key].ports[Read(edge.source, port)] = self.outline.leaves[edge.source].look.ports[port]
+                links[key].ports[Read(edge.source, port)] = self.outline.leaves[edge.source].appearance.ports[port]
 
     def _tile_or_neighbour(self, leaf: int) -> Part:
         if tile := self.tiles[leaf] or self.neighbours.get(leaf):

@@ -52,7 +52,7 @@ function outputLines(view) {
 function describe(view, measure) {
   const totals = new Map();
   const faulty = new Set();
-  view.tiles.forEach((tile, position) => lookOf(leafAt(position)).fault && faulty.add(tile));
+  view.tiles.forEach((tile, position) => appearanceOf(leafAt(position)).fault && faulty.add(tile));
   for (const tile of measure ? new Set(view.tiles) : []) {
     totals.set(tile, totalOf(measure, tile.shown) * timesOf(measure, tile.item));
   }
@@ -60,27 +60,27 @@ function describe(view, measure) {
   const outputs = outputLines(view);
   for (const part of view.parts) {
     const [title, isFrame] = [titleOf(part.item), part.children.length > 0];
-    const look = isBox(part.shown) ? null : lookOf(leafAt(part.shown));
+    const appearance = isBox(part.shown) ? null : appearanceOf(leafAt(part.shown));
     const roles = (nesting.witness ?? []).filter(([position]) => view.tiles[position] === part).map(([, role]) => role);
     // A stage's devices are its own, so they come with its name even for the first copy.
     const namesItsCopy = part.item.shown || (part.item !== part.shown && part.shown.remark);
     const about = [namesItsCopy ? `showing ${copyName(part.item)}` : "", part.shown.remark, costLine(part, measure)];
-    part.name = (look ? "" : isFrame ? "▾ " : "▸ ") + shortened(title);
+    part.name = (appearance ? "" : isFrame ? "▾ " : "▸ ") + shortened(title);
     part.badge = copiesOf(part.item) > 1 ? `x ${copiesOf(part.item)}` : "";
     part.remark = isFrame ? about.filter(Boolean).join(" · ") : "";
     part.isMarked = faulty.has(part) || roles.length > 0;
     part.lines = [
-      ...(look ? look.lines.filter((line) => line !== title) : [part.shown.contents]),
+      ...(appearance ? appearance.lines.filter((line) => line !== title) : [part.shown.contents]),
       ...part.carried,
       ...(outputs.get(part) ?? []),
       ...(isFrame ? [] : about),
       roles.length ? `witness ${roles.join(", ")}` : "",
-      faulty.has(part) ? (look ? `error: ${look.fault}` : "has an error") : "",
+      faulty.has(part) ? (appearance ? `error: ${appearance.fault}` : "has an error") : "",
     ]
       .filter(Boolean)
       .map(shortened);
     const share = (totals.get(part) ?? 0) / (view.greatest || 1);
-    part.fill = measure ? data.shades[Math.round(share * (data.shades.length - 1))] : data.families[look?.family]?.fill;
+    part.fill = measure ? data.shades[Math.round(share * (data.shades.length - 1))] : data.families[appearance?.family]?.fill;
   }
 }
 

@@ -4,7 +4,7 @@
 // puts the leaves in an order of its own. An item of a nesting is a box (an object) or a leaf's position (a number).
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const LEAVES = data.look.length;
+const LEAVES = data.appearance.length;
 const MAX_PARALLEL_LINKS = 3;
 
 const range = (start, stop) => Array.from({ length: stop - start }, (_, i) => start + i);
@@ -22,14 +22,14 @@ function bisect(count, valueAt, value) {
 
 // Leaves and tensors. A tensor is a leaf's output, and has a number too.
 
-const lookOf = (leaf) => data.looks[data.look[leaf]];
+const appearanceOf = (leaf) => data.appearances[data.appearance[leaf]];
 const nameOf = (leaf) => data.names[data.firstNode[leaf]];
 const fullTitleOf = (leaf) => data.titles[leaf] || nameOf(leaf);
 const leafOfNode = (node) => bisect(LEAVES, (leaf) => data.firstNode[leaf], node);
 const makerOf = (tensor) => bisect(LEAVES, (leaf) => data.firstTensor[leaf], tensor);
 const tensorsOf = (leaf) => range(data.firstTensor[leaf], data.firstTensor[leaf + 1]);
 const tensorName = (tensor) => data.tensors[tensor] || nameOf(makerOf(tensor));
-const portOf = (tensor) => lookOf(makerOf(tensor)).ports[tensor - data.firstTensor[makerOf(tensor)]];
+const portOf = (tensor) => appearanceOf(makerOf(tensor)).ports[tensor - data.firstTensor[makerOf(tensor)]];
 const tensorRead = (read) => data.firstTensor[data.readSource[read]] + data.readPort[read];
 const inputsOf = (leaf) => [...new Set(range(data.firstRead[leaf], data.firstRead[leaf + 1]).map(tensorRead))];
 
@@ -180,7 +180,7 @@ function linksBetween(tiles) {
     }
     const key = JSON.stringify([source.id, target.id, remarks]);
     if (!links.has(key)) links.set(key, { key, source, target, remarks, ports: new Map() });
-    for (const port of ports) links.get(key).ports.set(`${from}:${port}`, lookOf(leafAt(from)).ports[port]);
+    for (const port of ports) links.get(key).ports.set(`${from}:${port}`, appearanceOf(leafAt(from)).ports[port]);
   }
   return [...Map.groupBy(links.values(), (link) => link.source.id + link.target.id).values()].flatMap(bundled);
 }

@@ -50,14 +50,14 @@ const listSection = (heading, things, entryOf) => (things.length ? [tag("h3", he
 /** A leaf's own node goes by what is drawn, such as a collective's name; a node inside it, by its operator. */
 function operatorOf(node) {
   const leaf = leafOfNode(node);
-  return node === data.firstNode[leaf] ? lookOf(leaf).operator : data.sheets[data.sheet[node]][0];
+  return node === data.firstNode[leaf] ? appearanceOf(leaf).operator : data.sheets[data.sheet[node]][0];
 }
 
 const nodeSelection = (node) => ({ item: positionOf(leafOfNode(node)), node });
 const tensorSelection = (tensors) => ({ item: positionOf(makerOf(tensors[0])), tensors });
 
 const nodeEntry = (node) => entry(data.names[node], operatorOf(node), () => goTo(nodeSelection(node)));
-const leafEntry = (leaf) => entry(fullTitleOf(leaf), lookOf(leaf).operator, () => goTo({ item: positionOf(leaf) }));
+const leafEntry = (leaf) => entry(fullTitleOf(leaf), appearanceOf(leaf).operator, () => goTo({ item: positionOf(leaf) }));
 const tensorEntry = (tensor) => entry(tensorName(tensor), portOf(tensor).lines[0] ?? "", () => goTo(tensorSelection([tensor])));
 
 /** Each tensor, with its readers below it. */
@@ -100,7 +100,7 @@ function leafDetails(position, chosenNode) {
   if (node !== own) return [tag("h2", data.names[node]), tag("p", operatorOf(node)), ...sheet, ...others];
   return [
     tag("h2", fullTitleOf(leaf)),
-    tag("p", lookOf(leaf).operator + (data.titles[leaf] ? `; the node ${nameOf(leaf)}` : "")),
+    tag("p", appearanceOf(leaf).operator + (data.titles[leaf] ? `; the node ${nameOf(leaf)}` : "")),
     ...costSection(position),
     ...sheet,
     ...listSection("Reads", inputsOf(leaf), tensorEntry),

@@ -15,11 +15,11 @@ function buildIndex() {
   const index = [];
   const add = (name, remark, selection, words = "") => index.push({ name, remark, selection, key: plain(name), words });
   for (const box of scopeBoxes()) add(box.path, box.kind, () => scopeSelection(box));
-  const operators = data.looks.map((look) => plain(look.operator));
+  const operators = data.appearances.map((appearance) => plain(appearance.operator));
   for (let leaf = 0; leaf < LEAVES; leaf++) {
-    const [own, { operator }] = [data.firstNode[leaf], lookOf(leaf)];
+    const [own, { operator }] = [data.firstNode[leaf], appearanceOf(leaf)];
     const title = fullTitleOf(leaf) === operator ? nameOf(leaf) : fullTitleOf(leaf);
-    const words = operators[data.look[leaf]] + (title === nameOf(leaf) ? "" : ` ${plain(nameOf(leaf))}`);
+    const words = operators[data.appearance[leaf]] + (title === nameOf(leaf) ? "" : ` ${plain(nameOf(leaf))}`);
     add(title, operator, () => nodeSelection(own), words);
     for (let node = own + 1; node < data.firstNode[leaf + 1]; node++) {
       const [inner] = data.sheets[data.sheet[node]];

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import ffcli
 from ffcli import GraphBuilder
-from ffcli.render.picture.boxes import Box, path_to
-from ffcli.render.picture.choice import choose
 from ffcli.render.picture.export import to_dot, to_svg
+from ffcli.render.picture.folding.boxes import Box, path_to
 from ffcli.render.picture.outline import outline_of
+from ffcli.render.picture.unfolding import unfold
 from ffcli.render.picture.view import View
 from tests.render.picture.samples import groups, repeats, tiles
 
@@ -74,7 +74,7 @@ def drawn_edges(dot):
 def test_every_dependence_is_drawn_and_none_is_invented(rows, depth):
     graph = built(rows)
     outline = outline_of(graph)
-    view = View(outline, choose(outline, depth=depth))
+    view = View(outline, unfold(outline, depth=depth))
     position = {name: index for index, leaf in enumerate(outline.leaves) for name in leaf.nodes}
     dependences = set()
     for producer, consumer in graph.edges():

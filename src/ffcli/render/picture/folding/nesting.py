@@ -15,7 +15,8 @@ then always runs from an earlier box to a later one, which gives (2).
 
 - *Names*: pipeline stages and scopes, or else the compositions of a series-parallel tree.
 - *Repeats* among the children of each box (`analysis/repeats.py`). A repeat is drawn as one copy marked "x N".
-- *Structure*, where a box still has too many children: glue, blocks between narrow places, and sections.
+- *Structure*, where a box still has too many children: *glue* (a run of leaves with no layer in it), *blocks*
+  between places that only one tensor crosses, and *sections* of about equal length.
 
 **Edges of a repeat.** Drawing one copy merges edges, and that is where a picture can lie. The convention is that of a
 loop: an unmarked edge enters the first copy or leaves the last, and each copy's last leaf feeds the next copy where
@@ -35,9 +36,9 @@ from typing import NamedTuple
 from ffcli.analysis.repeats import Listing, Read, Repeat
 from ffcli.analysis.scopes import Scope, scope_tree, stem
 from ffcli.errors import Notice
-from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, around, is_a, span
-from ffcli.render.picture.leaves import Leaf, reordered
-from ffcli.render.picture.order import by_scope, canonical
+from ffcli.render.picture.folding.boxes import MAX_NESTING, Box, Item, around, is_a, span
+from ffcli.render.picture.folding.order import canonical_order, order_by_scope
+from ffcli.render.picture.leaves.leaf import Leaf, reordered
 from ffcli.sp import Node, Tree
 from ffcli.sp.tree import pruned, walk
 
@@ -56,7 +57,7 @@ _LAYER_FAMILIES = ("matrix", "attention", "norm", "task")
 #: If scopes shrink a model by this factor, no other folding is tried.
 _WELL_FOLDED = 20
 #: A shared computation is gathered as a scope is, under a label that starts with this.
-_SIDE = "\0side"
+_SHARED_LABEL = "\0shared"
 
 
 class Nesting(NamedTuple):
@@ -70,14 +71,14 @@ def nest_by_scope(leaves: Sequence[Leaf], *, fold: bool = True) -> Nesting:
     """By scopes, unless they cut through repeated blocks, as those do that an exporter or an optimizer left ragged."""
     if not fold:
         return _scope_boxes(leaves)
-    leaves = canonical(leaves)
+    leaves = canonical_order(leaves)
     if len(leaves) <= MAX_CHILDREN:  # there is room for every step
-        leaves = [leaf._replace(side=None) for leaf in leaves]
+        leaves = [leaf._replace(shared_computation=None) for leaf in leaves]
     scoped = _folded(_scope_boxes(leaves))
-    if _clutter(scoped.root) * _WELL_FOLDED < len(leaves) or not any(leaf.scope for leaf in leaves):
+    if _leaves_on_show(scoped.root) * _WELL_FOLDED < len(leaves) or not any(leaf.scope for leaf in leaves):
         return scoped
     bare = _folded(_scope_boxes(leaves, use_scopes=False))
-    if _clutter(bare.root) < _clutter(scoped.root):
+    if _leaves_on_show(bare.root) < _leaves_on_show(scoped.root):
         sizes = _scope_sizes(leaves)
         for block in _repeated_blocks(bare.root):
             inside = _scope_sizes(bare.leaves[block.start : block.stop])
@@ -120,14 +121,18 @@ class _Placed(NamedTuple):
     scope: tuple[str, ...]
 
 
+def _path(leaf: Leaf, *, use_scope: bool) -> tuple[str, ...]:
+    """The labels of the boxes that a leaf belongs in: its stage, its scopes, and its shared computation."""
+    stage = () if leaf.stage is None else (str(leaf.stage),)
+    shared = (f"{_SHARED_LABEL}{leaf.shared_computation.number}",) if leaf.shared_computation else ()
+    return (*stage, *(leaf.scope[:MAX_NESTING] if use_scope else ()), *shared)
+
+
 def _scope_boxes(leaves: Sequence[Leaf], *, use_scopes: bool = True) -> Nesting:
     """A box for each stage, and for each scope that holds several things."""
     staged = bool(leaves) and leaves[0].stage is not None
-    paths = [leaf.scope[:MAX_NESTING] if use_scopes else () for leaf in leaves]
-    paths = [(*path, f"{_SIDE}{leaf.side[0]}") if leaf.side else path for leaf, path in zip(leaves, paths, strict=True)]
-    if staged:
-        paths = [(str(leaf.stage), *path) for leaf, path in zip(leaves, paths, strict=True)]
-    order = by_scope(leaves, paths)
+    paths = [_path(leaf, use_scope=use_scopes) for leaf in leaves]
+    order = order_by_scope(leaves, paths)
     tree = scope_tree((_Placed(position, paths[index]) for position, index in enumerate(order)), keep_order=True)
     # How many boxes each scope is in, and how many of those have been made.
     parts: Counter[tuple[str, ...]] = Counter()
@@ -150,20 +155,25 @@ def _scope_boxes(leaves: Sequence[Leaf], *, use_scopes: bool = True) -> Nesting:
         is_a_list = any(isinstance(member, Scope) and member.label.isdigit() for member in scope.members)
         if not is_stage and (len(children) == 1 or (is_a_list and parts[path] > 1)):
             return children
-        if side := scope.label.startswith(_SIDE) and leaves[order[span(children[0]).start]].side:
-            return [around("glue", children, path[staged:-1], side[1])]
+        own_scope = path[1:] if staged else path
+        shared = leaves[order[span(children[0]).start]].shared_computation
+        if shared and scope.label.startswith(_SHARED_LABEL):
+            return [around("glue", children, own_scope[:-1], shared.title)]
         numbers[path] += 1
         remark = f"part {numbers[path]}" if numbers[path] > 1 else ""
-        return [around("stage" if is_stage else "scope", children, path[staged:], remark)]
+        return [around("stage" if is_stage else "scope", children, own_scope, remark)]
 
     return Nesting(reordered(leaves, order), Box("scope", 0, len(leaves), tuple(contents(tree))))
 
 
-def _clutter(item: Item) -> int:
+def _leaves_on_show(item: Item) -> int:
     """The leaves that are left once each repeat counts as one copy, less one for each box that has a name."""
     if isinstance(item, int):
         return 1
-    return sum(map(_clutter, item.children[:1] if item.kind == "repeat" else item.children)) - (item.kind == "scope")
+    if item.kind == "repeat":
+        return _leaves_on_show(item.children[0])
+    count = sum(map(_leaves_on_show, item.children))
+    return count - 1 if item.kind == "scope" else count
 
 
 def _repeated_blocks(box: Box) -> Iterator[Box]:
@@ -182,23 +192,24 @@ def _scope_sizes(leaves: Sequence[Leaf]) -> Counter[tuple[str, ...]]:
 
 
 def _folded(nesting: Nesting) -> Nesting:
-    return nesting._replace(root=_Folder(nesting.leaves).box(nesting.root))
+    return nesting._replace(root=_StructuralBoxes(nesting.leaves).box(nesting.root))
 
 
-class _Folder:
+class _StructuralBoxes:
     """Adds the boxes that structure alone gives, from the innermost box outwards."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         self._leaves = leaves
-        self._listing = Listing([leaf.look for leaf in leaves], [leaf.reads for leaf in leaves])
-        self._tokens: dict[Hashable, int] = {}
-        self._token_of: dict[Box, int] = {}
+        self._listing = Listing([leaf.appearance for leaf in leaves], [leaf.reads for leaf in leaves])
+        self._signatures: dict[Hashable, int] = {}
+        self._signature_of: dict[Box, int] = {}
         #: For each leaf, the last leaf that reads it.
         self._last_reader = [-1] * len(leaves)
         for (source, _), reader in self._listing.last_reader.items():
             self._last_reader[source] = max(self._last_reader[source], reader)
 
     def box(self, box: Box) -> Box:
+        """The box with repeats, glue, blocks and sections added at every level."""
         children = [self.box(child) if isinstance(child, Box) else child for child in box.children]
         return replace(box, children=self._fold(children, box))
 
@@ -214,22 +225,22 @@ class _Folder:
 
     # Repeats
 
-    def _token(self, item: Item) -> int:
+    def _signature(self, item: Item) -> int:
         """Equal for items of like leaves in like boxes. Names play no part, and wiring is compared later."""
         if isinstance(item, int):
             return self._listing.kinds[item]
-        if item not in self._token_of:
-            key = (item.kind, *map(self._token, item.children))
-            self._token_of[item] = self._tokens.setdefault(key, -1 - len(self._tokens))
-        return self._token_of[item]
+        if item not in self._signature_of:
+            key = (item.kind, *map(self._signature, item.children))
+            self._signature_of[item] = self._signatures.setdefault(key, -1 - len(self._signatures))
+        return self._signature_of[item]
 
     def _with_repeats(self, items: Sequence[Item], parent: Box) -> Sequence[Item]:
-        tokens = [self._token(item) for item in items]
+        tokens = [self._signature(item) for item in items]
         if len(set(tokens)) == len(tokens):
             return items
         bounds = [*(span(item).start for item in items), span(items[-1]).stop]
         repeats = self._listing.repeats(
-            bounds, tokens, start_cost=self._seam, refine=lambda repeat: self._worth_folding(items, bounds, repeat)
+            bounds, tokens, start_cost=self._cut_cost, refine=lambda repeat: self._worth_folding(items, bounds, repeat)
         )
         result: list[Item] = []
         done = 0
@@ -255,9 +266,9 @@ class _Folder:
 
         return [copy(first, number) for number in range(len(items) // period)]
 
-    def _seam(self, position: int) -> float:
+    def _cut_cost(self, position: int) -> float:
         """How bad a place it is to start a box: a good one has few edges across it, and a layer after it."""
-        return self._listing.widths[position] + (0 if self._leaves[position].look.family == "matrix" else 0.5)
+        return self._listing.widths[position] + (0 if self._leaves[position].appearance.family == "matrix" else 0.5)
 
     def _worth_folding(self, items: Sequence[Item], bounds: Sequence[int], repeat: Repeat) -> Iterator[Repeat]:
         """The parts of a repeat that are clearer folded."""
@@ -270,7 +281,7 @@ class _Folder:
                 continue
             hides_enough = (part.copies - 1) * len(blocks[0]) >= _LEAST_HIDDEN
             # Two short runs of casts and reshapes, as on a query and a key, are easier to read than to decode.
-            has_a_layer = any(self._leaves[index].look.family in _LAYER_FAMILIES for index in blocks[0])
+            has_a_layer = any(self._leaves[index].appearance.family in _LAYER_FAMILIES for index in blocks[0])
             is_a_pattern = (is_chain and has_a_layer) or part.copies >= _LEAST_BRANCHES
             if _are_numbered(items[part.start : part.stop]) or (hides_enough and is_a_pattern):
                 yield part
@@ -312,7 +323,7 @@ class _Folder:
         stop = len(items)
         while stop:
             start, last = stop - 1, items[stop - 1]
-            if isinstance(last, int) and not self._leaves[last].look.is_layer:
+            if isinstance(last, int) and not self._leaves[last].appearance.is_layer:
                 while start and self._only_feeds(items[start - 1], last):
                     start -= 1
             if _LEAST_GLUE <= stop - start < len(items):
@@ -328,12 +339,12 @@ class _Folder:
         if isinstance(item, Box):
             return False
         leaf = self._leaves[item]
-        return not leaf.look.is_layer and not leaf.results and 0 <= self._last_reader[item] <= last
+        return not leaf.appearance.is_layer and not leaf.results and 0 <= self._last_reader[item] <= last
 
     def _purpose(self, index: int) -> str:
         """ "mask" for a leaf that an attention takes after its query, key and value."""
         reader = self._leaves[self._last_reader[index]]
-        return "mask" if reader.look.family == "attention" and Read(index) in reader.reads[3:] else ""
+        return "mask" if reader.appearance.family == "attention" and Read(index) in reader.reads[3:] else ""
 
     def _with_blocks(self, items: Sequence[Item], parent: Box) -> list[Item]:
         """Boxes what lies between the places that only one tensor crosses: an Inception module, a residual block."""
@@ -352,7 +363,7 @@ class _Folder:
     def _with_similar_runs(self, items: Sequence[Item], parent: Box) -> list[Item]:
         """Boxes each run of boxes that have the same operators in other sizes, as the layers of a dense block do."""
         result: list[Item] = []
-        for _, group in groupby(items, lambda item: [self._leaves[index].look.operator for index in span(item)]):
+        for _, group in groupby(items, lambda item: [self._leaves[index].appearance.operator for index in span(item)]):
             run = list(group)
             if _LEAST_SECTION <= len(run) < len(items) and isinstance(run[0], Box):
                 result.append(around("section", self._with_sections(run, parent), parent.scope))
@@ -361,7 +372,7 @@ class _Folder:
         return result
 
     def _with_sections(self, items: Sequence[Item], parent: Box) -> tuple[Item, ...]:
-        """Repeats and the opening inputs are landmarks, which stay in sight while what lies between them is boxed."""
+        """Divides a long list of items. Repeats and the opening inputs stay in sight, and the rest is boxed."""
         if len(items) <= MAX_CHILDREN:
             return tuple(items)
         inputs = list(takewhile(self._is_source, items[:_MAX_SECTIONS]))
@@ -375,13 +386,13 @@ class _Folder:
         return isinstance(item, int) and not self._leaves[item].reads
 
     def _sections(self, items: Sequence[Item], parent: Box) -> list[Box]:
-        """Sections of about equal length, cut at the best seams."""
+        """Sections of about equal length, cut where few edges cross."""
         length = max(len(items) // _MAX_SECTIONS, MAX_CHILDREN // 3)
         cuts = [0]
         while len(items) - cuts[-1] > length * 3 // 2:
             aim = cuts[-1] + length
             near = range(aim - length // 2, min(aim + length, len(items) - _LEAST_SECTION))
-            cuts.append(min(near, key=lambda cut: (self._seam(span(items[cut]).start), abs(cut - aim))))
+            cuts.append(min(near, key=lambda cut: (self._cut_cost(span(items[cut]).start), abs(cut - aim))))
         sections = []
         for start, stop in pairwise([*cuts, len(items)]):
             sections.append(around("section", self._with_sections(items[start:stop], parent), parent.scope))

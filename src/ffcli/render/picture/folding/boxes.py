@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from ffcli.analysis.scopes import relative
 from ffcli.ir.names import common_prefix
-from ffcli.render.picture.leaves import Leaf
+from ffcli.render.picture.leaves.leaf import Leaf
 from ffcli.text import counted
 
 #: Scopes and compositions below this level get no box of their own. It also bounds recursion over boxes.
@@ -92,7 +92,7 @@ def title(leaves: Sequence[Leaf], item: Item, outer: Sequence[str]) -> str:
 
 
 def _is_named(leaf: Leaf) -> bool:
-    return leaf.title != leaf.look.operator
+    return leaf.title != leaf.appearance.operator
 
 
 def _with_its_list(name: str, outer: Sequence[str]) -> str:
@@ -121,7 +121,7 @@ def _block_title(leaves: Sequence[Leaf], box: Box, outer: Sequence[str]) -> str:
 
 
 def _layer_names(leaves: Sequence[Leaf]) -> list[str]:
-    return [leaf.title for leaf in leaves if _is_named(leaf) and leaf.look.is_layer]
+    return [leaf.title for leaf in leaves if _is_named(leaf) and leaf.appearance.is_layer]
 
 
 def _end(box: Box, side: int) -> Item:
@@ -146,18 +146,24 @@ def name_range(first: str, last: str) -> str:
 
 def contents(leaves: Sequence[Leaf], box: Box) -> str:
     """How many operators a box has of the kinds that do the most of its work, and how many besides."""
-    looks = Counter(leaf.look for leaf in leaves[box.start : box.stop])
-    if all(look.family == "task" for look in looks):
+    appearances = Counter(leaf.appearance for leaf in leaves[box.start : box.stop])
+    if all(appearance.family == "task" for appearance in appearances):
         return counted(len(span(box)), "node")
     counts: Counter[str] = Counter()
     ranks: dict[str, int] = {}
-    for look, count in looks.items():
-        name = re.split("[ ,]", look.operator)[0]
+    for appearance, count in appearances.items():
+        name = re.split("[ ,]", appearance.operator)[0]
         counts[name] += count
-        if look.family in ("matrix", "attention", "parallel"):
+        if appearance.family in ("matrix", "attention", "parallel"):
             ranks[name] = 0
         else:
-            ranks[name] = 3 if look.operator.startswith(("reshape", "transpose")) else 1 if look.family == "norm" else 2
+            ranks[name] = (
+                3
+                if appearance.operator.startswith(("reshape", "transpose"))
+                else 1
+                if appearance.family == "norm"
+                else 2
+            )
     ranked = sorted(counts, key=lambda name: (ranks[name], -counts[name]))
     words = [f"{counts[name]:,} {name}" for name in ranked[:_NAMED_OPERATORS]]
     if others := sum(counts[name] for name in ranked[_NAMED_OPERATORS:]):

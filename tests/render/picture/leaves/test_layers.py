@@ -12,8 +12,8 @@ from onnx import numpy_helper
 import ffcli
 from ffcli import GraphBuilder
 from ffcli.render.picture.export import to_dot, to_png, to_svg
+from tests.render.picture.folding.test_edges import drawn_edges
 from tests.render.picture.samples import groups, texts, tiles
-from tests.render.picture.test_edges import drawn_edges
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from ffcli import Error
-from ffcli.render.picture.dot import struck_frames
 from ffcli.render.picture.export import to_png, to_svg
-from ffcli.render.picture.layout import Graphviz
+from ffcli.render.picture.graphviz.dot import frames_named_on_the_right
+from ffcli.render.picture.graphviz.layout import Graphviz
 from tests.render.picture.samples import AWKWARD_NAMES, awkward, texts
 
 
@@ -49,7 +49,7 @@ def test_a_limit_must_be_a_positive_time(seconds):
 
 
 @pytest.mark.parametrize(("x", "struck"), [(20, {"cluster_a"}), (280, set()), (400, set())])
-def test_a_name_moves_right_only_if_an_edge_crosses_it_on_the_left(x, struck):
+def test_a_name_moves_right_only_if_an_edge_crosses_it_on_the_left(x, on_the_right):
     frame = {"name": "cluster_a", "bb": "0,0,300,100", "lp": "72,90", "lwidth": "2"}
     edge = {"pos": f"e,{x},40 {x},200 {x},150 {x},100 {x},50"}
-    assert struck_frames(json.dumps({"objects": [frame], "edges": [edge]}).encode()) == struck
+    assert frames_named_on_the_right(json.dumps({"objects": [frame], "edges": [edge]}).encode()) == on_the_right

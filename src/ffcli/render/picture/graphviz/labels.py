@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ffcli.render.dot_text import markup, showable
-from ffcli.render.picture.boxes import Box, contents, name_range, span
-from ffcli.render.picture.leaves import Leaf
+from ffcli.render.picture.folding.boxes import Box, contents, name_range, span
+from ffcli.render.picture.leaves.leaf import Leaf
 from ffcli.render.picture.measures import Measure
 from ffcli.render.picture.palette import ALERT, EDGE, FAINT_INK, FAMILIES, INK, REPEAT, shade
 from ffcli.render.picture.view import Link, Part, View
@@ -74,11 +74,11 @@ class Labels:
         if isinstance(tile.item, Box):
             rows, attributes = list(self._box_rows(tile.item)), dict(_CLOSED)
             rows[:0] = [_cell(_text(tile.devices))] if tile.devices else []
-            fault = next((leaf.look.fault for leaf in self._stands_for[tile] if leaf.look.fault), "")
+            fault = next((leaf.appearance.fault for leaf in self._stands_for[tile] if leaf.appearance.fault), "")
         else:
-            look = self._leaves[tile.item].look
-            rows = [_cell(_text(line)) for line in look.lines if line != tile.title]
-            attributes, fault = {"fillcolor": FAMILIES[look.family].fill}, look.fault
+            appearance = self._leaves[tile.item].appearance
+            rows = [_cell(_text(line)) for line in appearance.lines if line != tile.title]
+            attributes, fault = {"fillcolor": FAMILIES[appearance.family].fill}, appearance.fault
         leaves = self._stands_for.get(tile, ())
         if not leaves:
             attributes = {"fillcolor": "white", "style": "rounded,dashed,filled"}
@@ -88,7 +88,7 @@ class Labels:
             words = ", ".join([f"reads {link.source.title} of the copy before", *link.remarks])
             rows.append(_cell(_text(words, _SMALL, REPEAT)))
         marks = [self._witness[leaf.nodes[0]] for leaf in leaves if leaf.nodes[0] in self._witness]
-        if marks or fault or tile.item == self.view.choice.focus:
+        if marks or fault or tile.item == self.view.unfolding.focus:
             attributes |= {"color": ALERT, "penwidth": "3"}
         lines = [*_output_lines(leaves), self._cost(tile), f"witness {', '.join(marks)}" if marks else "", remark]
         lines += textwrap.wrap(f"error: {fault}", _FAULT_WIDTH, max_lines=4) if fault else []
@@ -105,12 +105,16 @@ class Labels:
         if measures and not self._shading:
             parameters = measures.of("parameters")
             words = [parameters.spell(total)] if not parameters.assumed and (total := parameters.total(leaves)) else []
-            if any(note.startswith("quantized") for look in {leaf.look for leaf in leaves} for note in look.notes):
+            if any(
+                note.startswith("quantized")
+                for appearance in {leaf.appearance for leaf in leaves}
+                for note in appearance.notes
+            ):
                 words.append("quantized")
             if words:
                 yield _cell(_text(", ".join(words), _BODY, ink))
             yield _cell("", 'height="3"')
-            yield _family_bar(Counter(leaf.look.family for leaf in leaves))
+            yield _family_bar(Counter(leaf.appearance.family for leaf in leaves))
             yield _cell("", 'height="2"')
 
     def _cost(self, tile: Part) -> str:
@@ -166,7 +170,7 @@ class Labels:
             for share in (0, 0.5, 1):
                 yield _colour_key(shade(share), self._shading.amount(share * self._greatest))
         else:
-            present = {self._leaves[index].look.family for index in span(view.choice.root)}
+            present = {self._leaves[index].appearance.family for index in span(view.unfolding.root)}
             yield from (_colour_key(*swatch) for family, swatch in FAMILIES.items() if family in present)
         if any(part.copies > 1 for part in view.parts()):
             yield _sign_key("x N", "N alike, drawn once", REPEAT)
@@ -188,7 +192,7 @@ class Labels:
     def _size_keys(self) -> Iterator[str]:
         ports = [port for link in self.view.links if _lists_shapes(link) for port in link.ports.values()]
         for leaves in self._stands_for.values():
-            ports += [leaf.look.ports[port] for leaf in leaves for port in leaf.results]
+            ports += [leaf.appearance.ports[port] for leaf in leaves for port in leaf.results]
         sizes = dict(size for port in ports for size in port.sizes)
         for name in sorted(sizes, key=lambda name: (len(name), name)):
             yield from textwrap.wrap(f"{name} = {sizes[name]}", _FORMULA_WIDTH, subsequent_indent="      ")
@@ -230,7 +234,7 @@ def _output_lines(leaves: Sequence[Leaf]) -> list[str]:
         for port in leaf.results:
             name = leaf.tensors[port]
             words = "".join(letter for letter in name if not letter.isdigit())
-            alike.setdefault((words, ", ".join(leaf.look.ports[port].lines)), []).append(name)
+            alike.setdefault((words, ", ".join(leaf.appearance.ports[port].lines)), []).append(name)
     if len(alike) > _LISTED_OUTPUTS:
         return ["outputs " + listing((showable(name) for names in alike.values() for name in names), _LISTED_OUTPUTS)]
     lines = []

@@ -1,6 +1,6 @@
 """The web page: an outline as JSON, in one file with the scripts that draw it.
 
-`web/outline.js` reads the data. What there is one of for each leaf or node is kept in flat lists, which a browser
+`outline.js` reads the data. What there is one of for each leaf or node is kept in flat lists, which a browser
 parses many times as fast as a list of objects. Those lists are in the order of the scopes; the series-parallel
 nesting has its own order, and says which leaf is at each of its positions.
 """
@@ -23,12 +23,13 @@ from ffcli.errors import Notice
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import spell_shape
 from ffcli.render.dot_text import showable
-from ffcli.render.picture.boxes import Box, Item, contents, title
-from ffcli.render.picture.choice import MAX_ROWS, Choice, choices
-from ffcli.render.picture.leaves import Leaf, Look, task_axis
+from ffcli.render.picture.folding.boxes import Box, Item, contents, title
+from ffcli.render.picture.leaves.leaf import Appearance, Leaf
+from ffcli.render.picture.leaves.wording import task_axis
 from ffcli.render.picture.measures import Measures, Metric
 from ffcli.render.picture.outline import Outline
 from ffcli.render.picture.palette import FAMILIES, shade
+from ffcli.render.picture.unfolding import MAX_ROWS, Unfolding, unfoldings
 from ffcli.render.picture.view import added_barriers
 from ffcli.text import quote
 
@@ -39,18 +40,18 @@ _SHADES = 21
 MAX_VALUE = 300
 
 #: What the page says of a selected node: headings, each over rows of a name and a value.
-_Sheet: TypeAlias = dict[str, list[tuple[str, str]]]
+_Details: TypeAlias = dict[str, list[tuple[str, str]]]
 
 
-def page(outline: Outline, choice: Choice, color_by: Metric | None, heading: str) -> str:
-    """The whole file. It starts with the view of `choice`."""
-    present = {leaf.look.family for leaf in outline.leaves}
+def page(outline: Outline, unfolding: Unfolding, color_by: Metric | None, heading: str) -> str:
+    """The whole file. It starts with the view of `unfolding`."""
+    present = {leaf.appearance.family for leaf in outline.leaves}
     data = {
         "title": heading,
         "families": {family: swatch._asdict() for family, swatch in FAMILIES.items() if family in present},
         "shades": [shade(i / (_SHADES - 1)) for i in range(_SHADES)],
-        "start": {"colorBy": color_by, "leaf": choice.focus, "first": choice.root.start},
-        "nestings": {"scopes": _nesting(outline, choice), "sp": _series_parallel(outline)},
+        "start": {"colorBy": color_by, "leaf": unfolding.focus, "first": unfolding.root.start},
+        "nestings": {"scopes": _nesting(outline, unfolding), "sp": _series_parallel(outline)},
         **_leaves(outline.leaves),
         **_model(outline),
     }
@@ -66,7 +67,7 @@ def page(outline: Outline, choice: Choice, color_by: Metric | None, heading: str
 
 
 def _asset(path: str) -> str:
-    return (files(__package__) / "web" / path).read_text(encoding="utf-8")
+    return (files(__package__) / path).read_text(encoding="utf-8")
 
 
 def _library(name: str) -> str:
@@ -81,11 +82,13 @@ def _offsets(lists: Iterable[Sequence[object]]) -> list[int]:
 
 def _leaves(leaves: Sequence[Leaf]) -> dict[str, Any]:
     """A title or a tensor's name is 0 where it is the name of the leaf's node."""
-    looks = {look: number for number, look in enumerate(dict.fromkeys(leaf.look for leaf in leaves))}
+    appearances = {
+        appearance: number for number, appearance in enumerate(dict.fromkeys(leaf.appearance for leaf in leaves))
+    }
     reads = [read for leaf in leaves for read in leaf.reads]
     return {
-        "looks": [_look(look) for look in looks],
-        "look": [looks[leaf.look] for leaf in leaves],
+        "appearances": [_appearance(appearance) for appearance in appearances],
+        "appearance": [appearances[leaf.appearance] for leaf in leaves],
         "titles": [0 if leaf.title == leaf.nodes[0] else leaf.title for leaf in leaves],
         "firstRead": _offsets(leaf.reads for leaf in leaves),
         "readSource": [read.source for read in reads],
@@ -98,12 +101,18 @@ def _leaves(leaves: Sequence[Leaf]) -> dict[str, Any]:
     }
 
 
-def _look(look: Look) -> dict[str, Any]:
-    ports = [port._asdict() for port in look.ports]
-    return {"operator": look.operator, "family": look.family, "lines": look.lines, "ports": ports, "fault": look.fault}
+def _appearance(appearance: Appearance) -> dict[str, Any]:
+    ports = [port._asdict() for port in appearance.ports]
+    return {
+        "operator": appearance.operator,
+        "family": appearance.family,
+        "lines": appearance.lines,
+        "ports": ports,
+        "fault": appearance.fault,
+    }
 
 
-def _nesting(outline: Outline, choice: Choice) -> dict[str, Any]:
+def _nesting(outline: Outline, unfolding: Unfolding) -> dict[str, Any]:
     """Boxes nest as objects and leaves as their positions. `prefix` is how much of a title its boxes spell."""
     leaves = outline.leaves
     prefix = [0] * len(leaves)
@@ -116,7 +125,7 @@ def _nesting(outline: Outline, choice: Choice) -> dict[str, Any]:
         scope = item.scope if item.kind == "scope" else outer
         children = [entry(child, scope) for child in item.children]
         required = {"kind": item.kind, "title": name, "start": item.start, "stop": item.stop, "children": children}
-        return required | {key: value for key, value in _optional_keys(outline, item, choice).items() if value}
+        return required | {key: value for key, value in _optional_keys(outline, item, unfolding).items() if value}
 
     return {
         "root": entry(outline.root, ()),
@@ -127,14 +136,14 @@ def _nesting(outline: Outline, choice: Choice) -> dict[str, Any]:
     }
 
 
-def _optional_keys(outline: Outline, box: Box, choice: Choice) -> dict[str, Any]:
+def _optional_keys(outline: Outline, box: Box, unfolding: Unfolding) -> dict[str, Any]:
     return {
         "contents": box.kind != "repeat" and contents(outline.leaves, box),
         "path": ".".join(box.scope) if box.kind == "scope" else box.kind == "stage" and title(outline.leaves, box, ()),
         "remark": outline.devices_of(box),
-        "open": box in choice.opened,
-        "chosen": box is choice.root,
-        "shown": box in choice.copies and box.children.index(choice.copies[box]),
+        "open": box in unfolding.opened,
+        "chosen": box is unfolding.root,
+        "shown": box in unfolding.copies and box.children.index(unfolding.copies[box]),
     }
 
 
@@ -144,7 +153,7 @@ def _series_parallel(outline: Outline) -> dict[str, Any]:
         warnings.simplefilter("always", Notice)
         composed = outline.by_composition(result)
     # Compositions lie side by side, so fewer are open at first than a picture has room for.
-    views = choices(composed)
+    views = unfoldings(composed)
     nesting = _nesting(composed, views[len(views) // 2] if len(composed.leaves) > MAX_ROWS else views[-1])
     nesting["captions"] += [str(warning.message) for warning in caught]
     index = {leaf.nodes[0]: number for number, leaf in enumerate(outline.leaves)}
@@ -163,7 +172,7 @@ def _model(outline: Outline) -> dict[str, Any]:
     nodes = {node.name: node for node in graph.nodes}
     listed = [nodes[name] for leaf in outline.leaves for name in leaf.nodes]
     # Like nodes share one sheet, which keeps the page of a deep model small.
-    sheets: list[tuple[str, _Sheet]] = []
+    sheets: list[tuple[str, _Details]] = []
     numbers: dict[Hashable, int] = {}
     sheet_of = []
     for node in listed:
@@ -197,7 +206,7 @@ def _aliases(outline: Outline, graph: Graph, nodes: Sequence[Node]) -> Iterator[
             yield number, stored.name, "in transformers"
 
 
-def _sheet(graph: Graph, node: Node, counts: Counts, measures: Measures) -> _Sheet:
+def _sheet(graph: Graph, node: Node, counts: Counts, measures: Measures) -> _Details:
     def described(name: str) -> str:
         tensor = graph.tensors[name].type
         dtype = measures.remarks.dtypes.get(name) or tensor.dtype or "of unknown type"

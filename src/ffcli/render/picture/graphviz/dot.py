@@ -10,8 +10,8 @@ from itertools import pairwise, product
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ffcli.analysis.repeats import Read
-from ffcli.render.picture.boxes import Box, span
-from ffcli.render.picture.labels import Labels, edge_label, frame_label
+from ffcli.render.picture.folding.boxes import Box, span
+from ffcli.render.picture.graphviz.labels import Labels, edge_label, frame_label
 from ffcli.render.picture.palette import ALERT, EDGE, FAINT_INK, INK, PARALLEL, REPEAT, SERIES
 from ffcli.render.picture.view import Link, Ordering, Part, View
 from ffcli.text import listing
@@ -50,7 +50,7 @@ class Figure(NamedTuple):
 
 
 def figure_dot(figure: Figure, names_on_the_right: Container[str] = ()) -> str:
-    """The DOT text. `names_on_the_right` has names of clusters, as `struck_frames` gives them."""
+    """The DOT text. `names_on_the_right` has names of clusters, as `frames_named_on_the_right` gives them."""
     from graphviz import Digraph
 
     dot = Digraph("picture")
@@ -85,7 +85,7 @@ def _draw_tree(dot: Any, labels: Labels) -> None:
 
 def _outermost(view: View) -> tuple[Part, ...]:
     """The whole model needs no frame."""
-    return view.top.children if view.choice.root is view.outline.root else (view.top,)
+    return view.top.children if view.unfolding.root is view.outline.root else (view.top,)
 
 
 def _kind(part: Part) -> str:
@@ -112,6 +112,7 @@ class _Dataflow:
         self._labelled: set[Read] = set()
 
     def draw(self, dot: Any) -> None:
+        """Adds the whole view to a `graphviz.Digraph`."""
         if self._direction == "right":
             dot.graph_attr.update(rankdir="LR", nodesep="0.25", ranksep="0.12")
         for part in _outermost(self._view):
@@ -249,14 +250,14 @@ def width_of(layout: bytes) -> float:
     return float(json.loads(layout, strict=False)["bb"].split(",")[2])
 
 
-def struck_frames(layout: bytes) -> frozenset[str]:
+def frames_named_on_the_right(layout: bytes) -> frozenset[str]:
     """From a finished layout in JSON, the clusters whose name fewer edges would cross on the right than on the left.
 
     Graphviz does not route edges around the names of clusters.
     """
     graph = json.loads(layout, strict=False)
     chords = [chord for edge in graph.get("edges", ()) for chord in pairwise(_course(edge))]
-    struck = set()
+    on_the_right = set()
     for frame in graph.get("objects", ()):
         if "lwidth" not in frame or "lp" not in frame:
             continue
@@ -265,8 +266,8 @@ def struck_frames(layout: bytes) -> frozenset[str]:
         width, level = float(frame["lwidth"]) * 72 / 2 + _NAME_MARGIN, float(frame["lp"].split(",")[1])
         crossings = [x for y in (level - 6, level, level + 6) for x in _crossings(chords, y) if left < x < right]
         if sum(x > right - width for x in crossings) < sum(x < left + width for x in crossings):
-            struck.add(frame["name"])
-    return frozenset(struck)
+            on_the_right.add(frame["name"])
+    return frozenset(on_the_right)
 
 
 def _course(edge: dict[str, Any]) -> Iterator[complex]:

@@ -1,7 +1,13 @@
-"""Choosing what a picture shows: the box that is its subject, and the boxes that are open.
+"""Unfolding: choosing the box that is a picture's subject, and the boxes that are open in it.
 
-By default boxes are opened greedily, those with the most work first, while the picture stays within a budget of
-tiles, rows and columns. Boxes that are alike, by name or by their operators, open together or not at all.
+**The problem.** Folding gives a tree of boxes, and any choice of open ones is a true picture. The default choice should
+show where the model's work is, draw like things alike, and stay small enough to read.
+
+**The method** is greedy. Boxes are sorted into *kinds* by name and by their layers, so that a U-Net's down and up
+blocks are one kind, and a kind opens together or not at all. The *worth* of a kind is its share of the model's
+multiply-accumulates, parameters and layers. The worthiest closed kind is opened next, unless an estimate of the
+drawing would then have too many tiles, rows, columns or edges. Each opening gives a view. The last is the default,
+and the earlier ones are there to fall back on if Graphviz lays it out too wide.
 """
 
 from __future__ import annotations
@@ -15,8 +21,8 @@ from typing import NamedTuple, TypeVar
 
 from ffcli.analysis.scopes import stem
 from ffcli.errors import Error, unknown
-from ffcli.render.picture.boxes import MAX_NESTING, Box, Item, around, is_a, path_to, span
-from ffcli.render.picture.leaves import Leaf, Look
+from ffcli.render.picture.folding.boxes import MAX_NESTING, Box, Item, around, is_a, path_to, span
+from ffcli.render.picture.leaves.leaf import Appearance, Leaf
 from ffcli.render.picture.outline import Outline
 
 MAX_TILES = 54
@@ -41,8 +47,8 @@ _MIRRORED = re.compile(r"^(down|up|(en|de)c(oder)?)(_|$)")
 _T = TypeVar("_T")
 
 
-class Choice(NamedTuple):
-    """What to show of an outline."""
+class Unfolding(NamedTuple):
+    """What to show of an outline: one box, which boxes in it are open, and which copy of each repeat."""
 
     root: Box
     #: For look-up only. A repeat is not in it: it is as open as the copy that it shows.
@@ -59,43 +65,43 @@ class Choice(NamedTuple):
         return item
 
 
-def choose(outline: Outline, *, depth: int | None = None, focus: str | None = None, expand: bool = False) -> Choice:
+def unfold(outline: Outline, *, depth: int | None = None, focus: str | None = None, expand: bool = False) -> Unfolding:
     """The view that the options of the same names ask for."""
-    return choices(outline, depth=depth, focus=focus, expand=expand)[-1]
+    return unfoldings(outline, depth=depth, focus=focus, expand=expand)[-1]
 
 
-def choices(
+def unfoldings(
     outline: Outline, *, depth: int | None = None, focus: str | None = None, expand: bool = False
-) -> list[Choice]:
+) -> list[Unfolding]:
     """Ever fuller views, up to the one that the options ask for. With `depth` or `expand` there is only that one."""
     if depth is not None and (expand or depth < 0):
         cause = "--expand shows every level, so it cannot go with --depth"
         raise Error(cause if expand else f"the depth must be 0 or more, found {depth}")
     root, leaf = (outline.root, None) if focus is None else _focused(outline, focus)
-    wanted = _landmarks(outline, root) if leaf is None else [leaf]
+    wanted = _marked_leaves(outline, root) if leaf is None else [leaf]
     paths = [list(path_to(root, range(index, index + 1))) for index in wanted]
     copies: dict[Box, Item] = {}
     for path in paths:
         copies.update((box, inner) for box, inner in pairwise(path) if isinstance(box, Box) and box.kind == "repeat")
-    choice = Choice(root, frozenset(), copies, leaf)
+    unfolding = Unfolding(root, frozenset(), copies, leaf)
     if depth is None and not expand:
         forced = {box for path in paths for box in path if isinstance(box, Box)}
-        return [choice._replace(opened=opened) for opened in _Budget(outline, choice, forced).steps()]
-    return [choice._replace(opened=frozenset(_to_depth(choice, choice.shown(root), depth)))]
+        return [unfolding._replace(opened=opened) for opened in _Opener(outline, unfolding, forced).steps()]
+    return [unfolding._replace(opened=frozenset(_to_depth(unfolding, unfolding.shown(root), depth)))]
 
 
-def _landmarks(outline: Outline, root: Box) -> list[int]:
+def _marked_leaves(outline: Outline, root: Box) -> list[int]:
     """The leaves that must be in sight: a witness, and nodes whose shapes could not be inferred."""
     witness = set(map(str, outline.decomposition.witness or ())) if outline.decomposition else set()
     leaves = outline.leaves
-    return [index for index in span(root) if leaves[index].nodes[0] in witness or leaves[index].look.fault][:8]
+    return [index for index in span(root) if leaves[index].nodes[0] in witness or leaves[index].appearance.fault][:8]
 
 
-def _to_depth(choice: Choice, item: Item, depth: int | None) -> Iterator[Box]:
+def _to_depth(unfolding: Unfolding, item: Item, depth: int | None) -> Iterator[Box]:
     if isinstance(item, Box) and depth != -1:
         yield item
         for child in item.children:
-            yield from _to_depth(choice, choice.shown(child), None if depth is None else depth - 1)
+            yield from _to_depth(unfolding, unfolding.shown(child), None if depth is None else depth - 1)
 
 
 class _Size(NamedTuple):
@@ -111,13 +117,13 @@ class _Candidate(NamedTuple):
     worth: float
 
 
-class _Budget:
+class _Opener:
     """Opens boxes one kind at a time, in order of their worth, while the picture stays within its limits."""
 
-    def __init__(self, outline: Outline, choice: Choice, forced: set[Box]) -> None:
-        self._outline, self._choice, self._forced = outline, choice, forced
-        self._top = choice.shown(choice.root)
-        self._edges = {(edge.source, edge.target) for edge in outline.edges_of(choice.root) if not edge.loop}
+    def __init__(self, outline: Outline, unfolding: Unfolding, forced: set[Box]) -> None:
+        self._outline, self._unfolding, self._forced = outline, unfolding, forced
+        self._top = unfolding.shown(unfolding.root)
+        self._edges = {(edge.source, edge.target) for edge in outline.edges_of(unfolding.root) if not edge.loop}
         self._open_kinds: set[Hashable] = set()
         self._shown_elsewhere: set[Box] = set()
         self._kinds: dict[Box, Hashable] = {}
@@ -146,7 +152,7 @@ class _Budget:
                     continue
             yield self._open_boxes(self._top)
         if len(span(self._top)) <= MAX_ROWS:
-            yield frozenset(_to_depth(self._choice, self._top, None))
+            yield frozenset(_to_depth(self._unfolding, self._top, None))
 
     def _open_boxes(self, top: Box) -> frozenset[Box]:
         return frozenset([top, *(box for _, box, _ in self._visible(top, 0) if self._is_open(box))])
@@ -179,17 +185,17 @@ class _Budget:
         return is_glue and self._outline.share_of_work(item) < _LEAST_SHARE_OF_GLUE
 
     def _has_a_layer(self, box: Box) -> bool:
-        return any(self._outline.leaves[index].look.is_layer for index in span(box))
+        return any(self._outline.leaves[index].appearance.is_layer for index in span(box))
 
     def _count_links(self) -> int:
         """The number of pairs of tiles that an edge joins."""
-        starts = list(self._tile_starts(self._choice.root, 0))
+        starts = list(self._tile_starts(self._unfolding.root, 0))
         pairs = {(bisect(starts, source), bisect(starts, target)) for source, target in self._edges}
         return sum(source != target for source, target in pairs)
 
     def _tile_starts(self, item: Item, shift: int) -> Iterator[int]:
         """The first leaf of each tile in an item, as edges count leaves: in the first copy of each repeat."""
-        shown = self._choice.shown(item)
+        shown = self._unfolding.shown(item)
         shift += span(shown).start - span(item).start
         if isinstance(shown, Box) and self._is_open(shown):
             for child in shown.children:
@@ -205,26 +211,26 @@ class _Budget:
 
         They stay closed, so that a decoder layer is drawn once in full and not in part in every stage.
         """
-        shown = self._choice.shown
+        shown = self._unfolding.shown
         stages = [item for item in top.children if is_a(shown(item), "stage")]
         if len(stages) < 2:
             return set()
         main = max(stages, key=self._outline.share_of_work)
         layers_of: dict[Item, dict[Box, Hashable]] = {}
         for stage in stages:
-            _, *inner = _to_depth(self._choice, shown(stage), None)
-            layers_of[stage] = {box: tuple(look.lines for look in self._layers_in(box)) for box in inner}
+            _, *inner = _to_depth(self._unfolding, shown(stage), None)
+            layers_of[stage] = {box: tuple(appearance.lines for appearance in self._layers_in(box)) for box in inner}
         in_main = set(layers_of.pop(main).values())
         return {box for boxes in layers_of.values() for box, layers in boxes.items() if layers and layers in in_main}
 
-    def _layers_in(self, box: Box) -> list[Look]:
-        looks = (leaf.look for leaf in self._outline.leaves[box.start : box.stop])
-        return [look for look in looks if look.family in ("matrix", "attention", "norm")]
+    def _layers_in(self, box: Box) -> list[Appearance]:
+        appearances = (leaf.appearance for leaf in self._outline.leaves[box.start : box.stop])
+        return [appearance for appearance in appearances if appearance.family in ("matrix", "attention", "norm")]
 
     def _visible(self, frame: Box, level: int) -> Iterator[tuple[Item, Box, int]]:
         """The boxes in sight, each after the item that it is drawn for, and with its level."""
         for item in frame.children:
-            if isinstance(box := self._choice.shown(item), Box):
+            if isinstance(box := self._unfolding.shown(item), Box):
                 yield item, box, level
                 if self._is_open(box):
                     yield from self._visible(box, level + 1)
@@ -239,17 +245,17 @@ class _Budget:
                 name = _MIRRORED.sub("", words), is_numbered
             elif box.kind in ("stage", "block", "section"):
                 name = box.kind, box.scope
-            looks = self._layers_in(box)
-            if len(looks) <= 2:
-                looks = [leaf.look for leaf in self._outline.leaves[box.start : box.stop]]
-            operators = [look.operator for look in looks]
+            appearances = self._layers_in(box)
+            if len(appearances) <= 2:
+                appearances = [leaf.appearance for leaf in self._outline.leaves[box.start : box.stop]]
+            operators = [appearance.operator for appearance in appearances]
             alike = self._kind_of_operators.setdefault((box.kind, *operators), name)
             self._kinds[box] = name if box.kind == "scope" and is_numbered else alike
         return self._kinds[box]
 
     def _size(self, item: Item) -> _Size:
         """An estimate of an item's drawing, with each child as low as its readers let it be."""
-        box = self._choice.shown(item)
+        box = self._unfolding.shown(item)
         if not isinstance(box, Box) or not self._is_open(box):
             return _Size()
         sizes = [self._size(child) for child in box.children]

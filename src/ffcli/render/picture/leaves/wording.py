@@ -1,108 +1,29 @@
-"""The leaves of a picture: what each layer of a model, or each node of a plain DAG, says and reads."""
+"""Turning a graph's layers into leaves: the words on each tile, and the shapes on its edges.
+
+Layers that compute the same thing get the very same `Appearance` object. Repeats are found by comparing those, so a
+difference that is not written on the tile, such as a constant's value, must still give another object.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from ffcli.analysis.repeats import Read
-from ffcli.errors import Error
 from ffcli.ir.dim import Dim, product
 from ffcli.ir.graph import Node, TaskAxis
 from ffcli.ir.names import Names
 from ffcli.ir.tensor import Role, Tensor, TensorType
-from ffcli.render.picture.layers import Layer, Layers, is_quantized, is_quantizer
-from ffcli.sp import Dag
+from ffcli.render.picture.leaves.layers import Layer, Layers, is_quantized, is_quantizer
+from ffcli.render.picture.leaves.leaf import Appearance, Leaf, PortLabel, Stroke
 
 #: In a longer pipeline, stages that are alike fold as blocks do.
 MAX_STAGES_APART = 8
 #: A longer formula, or a longer symbol, gets a short name and a line in the picture's key.
 MAX_FORMULA, MAX_SYMBOL = 18, 24
 
-#: The line of an edge: for a tensor on one device, for one in slices or copies, or for partial sums.
-Stroke: TypeAlias = Literal["whole", "pieces", "sums"]
 
-
-class Port(NamedTuple):
-    """One output, as its edges are labelled."""
-
-    lines: tuple[str, ...] = ()
-    stroke: Stroke = "whole"
-    #: The short names in `lines`, each with the size that it stands for.
-    sizes: tuple[tuple[str, str], ...] = ()
-
-
-@dataclass(frozen=True, eq=False)
-class Look:
-    """What a leaf shows below its title. Two leaves share one only if they compute the same thing."""
-
-    operator: str
-    family: str
-    notes: tuple[str, ...] = ()
-    ports: tuple[Port, ...] = (Port(),)
-    #: Whether it has weights, a product or a norm, as against merely moving or combining tensors.
-    is_layer: bool = True
-    #: Why its shapes could not be inferred, if they could not.
-    fault: str = ""
-
-    @property
-    def is_input(self) -> bool:
-        """Whether it is one of the model's inputs, or a group of them."""
-        return self.family == "source" and self.operator.endswith(("input", " inputs"))
-
-    @property
-    def lines(self) -> tuple[str, ...]:
-        """The operator, unless the notes spell it out, and the notes."""
-        if self.notes and self.notes[-1].startswith(f"{self.operator} "):
-            return self.notes
-        return self.operator, *self.notes
-
-
-class Leaf(NamedTuple):
-    """The least thing that is drawn: a node, with the nodes that are drawn inside it."""
-
-    title: str
-    look: Look
-    reads: tuple[Read, ...]
-    #: The names of the graph's nodes that it stands for, the one that it is named after first.
-    nodes: tuple[str, ...]
-    #: The name of the tensor at each port.
-    tensors: tuple[str, ...] = ()
-    scope: tuple[str, ...] = ()
-    #: The ports that are outputs of the model.
-    results: tuple[int, ...] = ()
-    #: None unless the graph has a pipeline.
-    stage: int | None = None
-    #: For a step of a computation that many blocks share, such as a mask's: that computation's number and its name.
-    side: tuple[int, str] | None = None
-
-
-def reordered(leaves: Sequence[Leaf], order: Sequence[int]) -> list[Leaf]:
-    """The leaves in another order. An index that comes twice makes a copy, which nothing reads."""
-    place = {old: new for new, old in reversed(list(enumerate(order)))}
-    moved = []
-    for old in order:
-        reads = tuple([Read(place[source], port) for source, port in leaves[old].reads])
-        moved.append(leaves[old]._replace(reads=reads))
-    return moved
-
-
-def dag_leaves(dag: Dag, apart: Container[str] = ()) -> list[Leaf]:
-    """A leaf for each node, in topological order. A node in `apart` is like no other."""
-    costs = dag.cost_of()
-    if len(set(map(str, dag.nodes))) < len(dag.nodes):
-        raise Error('two nodes would be drawn with one name, as the ids 1 and "1" are', hint="rename one of them")
-    looks: dict[Hashable, Look] = {}
-    leaves = []
-    for node, before in zip(dag.order, dag.digraph.pred, strict=True):
-        name = str(node)
-        look = looks.setdefault((costs[node], name in apart and name), Look(f"cost {costs[node]:g}", "task"))
-        leaves.append(Leaf(name, look, tuple(map(Read, before)), (name,), (name,)))
-    return leaves
-
-
-class Remarks(NamedTuple):
+class PlanFacts(NamedTuple):
     """What a mesh or a plan adds to a graph's own facts, by the tensor's name."""
 
     #: The collectives that make a tensor, such as "all-reduce over tensor, 64.0 MiB".
@@ -111,16 +32,16 @@ class Remarks(NamedTuple):
     dtypes: Mapping[str, str]
 
 
-def graph_leaves(layers: Layers, remarks: Remarks, *, every_mapping: bool, apart: Container[str] = ()) -> list[Leaf]:
+def graph_leaves(layers: Layers, remarks: PlanFacts, *, every_mapping: bool, apart: Container[str] = ()) -> list[Leaf]:
     """A leaf for each layer, in topological order. One whose head is in `apart` is like no other."""
     graph = layers.graph
     results, staged = frozenset(graph.outputs), any(node.stage for node in graph.nodes)
-    looks = _Looks(layers, remarks, every_mapping)
+    appearances = _Appearances(layers, remarks, every_mapping)
     made_at: dict[str, Read] = {}
     claimed: set[str] = set()
     leaves: list[Leaf] = []
     for layer, (title, scope) in zip(layers.layers, layers.places(), strict=True):
-        look = looks.of(layer, is_unique=layer.head.name in apart or layer.head.error is not None)
+        appearance = appearances.of(layer, is_unique=layer.head.name in apart or layer.head.error is not None)
         nodes = [layer.head, *layer.tail, *layer.peers]
         for node in nodes:  # it grows by the hidden nodes behind it that no earlier leaf has
             for name in node.inputs:
@@ -132,8 +53,8 @@ def graph_leaves(layers: Layers, remarks: Remarks, *, every_mapping: bool, apart
             made_at[name] = Read(len(leaves), port)
         leaves.append(
             Leaf(
-                title or look.operator,
-                look,
+                title or appearance.operator,
+                appearance,
                 reads=tuple([made_at[name] for name in layer.sources]),
                 nodes=tuple([node.name for node in nodes]),
                 tensors=tensors,
@@ -149,13 +70,13 @@ def _outputs(layer: Layer) -> Sequence[Tensor]:
     return (*layer.last.outputs, *(peer.outputs[0] for peer in layer.peers)) if layer.peers else layer.last.outputs
 
 
-class _Looks:
-    """Words a layer's look, once for all the layers that compute the same."""
+class _Appearances:
+    """Words a layer's appearance, once for all the layers that compute the same."""
 
-    def __init__(self, layers: Layers, remarks: Remarks, every_mapping: bool) -> None:
+    def __init__(self, layers: Layers, remarks: PlanFacts, every_mapping: bool) -> None:
         self._layers, self._graph, self._remarks, self._every_mapping = layers, layers.graph, remarks, every_mapping
         self._stages_differ = len({node.stage for node in self._graph.nodes}) <= MAX_STAGES_APART
-        self._looks: dict[Hashable, Look] = {}
+        self._appearances: dict[Hashable, Appearance] = {}
         self._size_names: dict[str, str] = {}
         #: A number for each hidden tensor, equal for two that are computed alike.
         self._kinds: dict[str, int] = {}
@@ -167,14 +88,15 @@ class _Looks:
                     key = (computation, port) if tensor.type.value is None else tensor.type
                     self._kinds[tensor.name] = numbers.setdefault(key, len(numbers) + 1)
 
-    def of(self, layer: Layer, *, is_unique: bool) -> Look:
+    def of(self, layer: Layer, *, is_unique: bool) -> Appearance:
+        """The appearance of a layer, which like layers share unless it `is_unique`."""
         key: list[Hashable] = [self._computation(layer.head), is_unique and layer.head.name]
         if layer.tail or layer.peers:
             by_type = is_quantized(layer.head)
             key += [self._computation(node, by_type=by_type) for node in (*layer.tail, *layer.peers)]
-        if (look := self._looks.get(tuple(key))) is None:
-            look = self._looks[tuple(key)] = self._look(layer)
-        return look
+        if (appearance := self._appearances.get(tuple(key))) is None:
+            appearance = self._appearances[tuple(key)] = self._appearance(layer)
+        return appearance
 
     def _computation(self, node: Node, *, by_type: bool = False) -> Hashable:
         """Equal for two nodes only if they, and all that is hidden in them, do the same.
@@ -190,7 +112,7 @@ class _Looks:
         stage = self._stages_differ and node.stage
         return node.op.name, op, stage, node.mapping, node.outputs[0].type[:3], *operands
 
-    def _look(self, layer: Layer) -> Look:
+    def _appearance(self, layer: Layer) -> Appearance:
         head = layer.head
         operator, family = self._layers.operator(head)
         weights = list(self._weight_notes(layer))
@@ -213,7 +135,7 @@ class _Looks:
         fault = (head.error or "").partition("\n")[0]
         is_layer = bool(weights) or family in ("matrix", "attention", "norm", "parallel") or head.op.name == "input"
         is_layer |= "rotary" in operator.lower()
-        return Look(operator, family, tuple(filter(None, notes)), tuple(ports), is_layer or bool(fault), fault)
+        return Appearance(operator, family, tuple(filter(None, notes)), tuple(ports), is_layer or bool(fault), fault)
 
     def _dtype(self, name: str) -> str | None:
         return self._remarks.dtypes.get(name) or self._graph.tensors[name].type.dtype
@@ -262,10 +184,10 @@ class _Looks:
         narrow = sorted({code for code in codes if code and not code.endswith(("32", "64", "float16"))})
         return f"quantized: {', '.join(narrow)}" if narrow else ""
 
-    def _port(self, tensor: TensorType, dtype: str | None = None) -> Port:
+    def _port(self, tensor: TensorType, dtype: str | None = None) -> PortLabel:
         """`[batch/2, 512]` for two slices along the batch, with a second line for partial sums and copies."""
         if tensor.shape is None:
-            return Port(("unknown shape" if tensor.lacks_shape else str(tensor.dtype),))
+            return PortLabel(("unknown shape" if tensor.lacks_shape else str(tensor.dtype),))
         pieces = tensor.degrees
         sizes, named = [], {}
         for size, slices in zip(tensor.shape, pieces.shard, strict=True):
@@ -278,7 +200,7 @@ class _Looks:
         if counts := [f"{count} {noun}" for count, noun in replicas if count > 1]:
             lines.append(", ".join(counts))
         stroke: Stroke = "sums" if pieces.sum > 1 else "pieces" if pieces.pieces > 1 else "whole"
-        return Port(tuple(lines), stroke, tuple(named.items()))
+        return PortLabel(tuple(lines), stroke, tuple(named.items()))
 
     def _size_name(self, size: Dim) -> str:
         text = str(size)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import ffcli
 from ffcli import GraphBuilder
 from ffcli.formats.graph_file import read_graph
-from ffcli.render.picture.boxes import span
-from ffcli.render.picture.folding import MAX_CHILDREN
+from ffcli.render.picture.folding.boxes import span
+from ffcli.render.picture.folding.nesting import MAX_CHILDREN
 from ffcli.render.picture.outline import outline_of
 from ffcli.sp import Dag
 from tests.render.picture.samples import boxes, repeats, residual, stack
@@ -38,7 +38,13 @@ def test_repeats_nest():
 def test_an_unnamed_block_starts_where_the_graph_is_narrow():
     outline = outline_of(stack({}, {}, {}))
     block = next(box for box in boxes(outline.root) if box.kind == "block")
-    assert [outline.leaves[i].look.operator for i in span(block)] == ["layer_norm", "linear", "relu", "linear", "add"]
+    assert [outline.leaves[i].appearance.operator for i in span(block)] == [
+        "layer_norm",
+        "linear",
+        "relu",
+        "linear",
+        "add",
+    ]
 
 
 def test_the_order_of_a_file_does_not_matter():

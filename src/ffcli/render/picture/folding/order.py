@@ -1,7 +1,10 @@
 """The order of a picture's leaves. It is always topological, so boxes over ranges of it never form a cycle.
 
-`canonical` depends on structure alone, so that like blocks read alike whatever a file's order. `by_scope` then
-brings each scope's leaves together, as far as the edges let it.
+A repeat is found as a periodic stretch of this order, and a scope's box is a stretch of it. So the order has two jobs:
+
+- `canonical_order` depends on structure alone, so that like blocks are listed alike whatever a file's order. It is a
+  depth-first post-order from the outputs, with what many blocks share (a mask, rotary tables) moved to the front.
+- `order_by_scope` then brings each scope's leaves together, as far as the edges let it.
 """
 
 from __future__ import annotations
@@ -11,97 +14,16 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
 from ffcli.ir.names import common_prefix
-from ffcli.render.picture.boxes import MAX_NESTING
-from ffcli.render.picture.leaves import Leaf, Look, reordered
+from ffcli.render.picture.folding.scopes import moved_out
+from ffcli.render.picture.leaves.leaf import Appearance, Leaf, SharedComputation, reordered
 
 #: Like leaves that read one tensor belong to different blocks if they are this many edges apart.
 _BLOCK_DEPTH = 4
 #: A shared computation with fewer leaves gets no box.
-_LEAST_SIDE = 3
+_LEAST_SHARED = 3
 
 
-def adopted(leaves: Sequence[Leaf]) -> list[Leaf]:
-    """Moves into a scope each leaf beside it that lies on a path out of that scope and back.
-
-    An optimizer leaves the nodes that it makes with no scope, and each would cut the scopes around it in two.
-    """
-    leaves = _without_common_first_steps(leaves)
-    scopes = _with_one_in_each_block(leaves)
-    for depth in range(min(max(map(len, scopes), default=0), MAX_NESTING)):
-        # For each leaf that has no scope at this depth, the scopes that reach it, and that it reaches, through such.
-        loose = [index for index, scope in enumerate(scopes) if len(scope) == depth]
-        after: dict[int, set[tuple[str, ...]]] = {index: set() for index in loose}
-        before: dict[int, set[tuple[str, ...]]] = {index: set() for index in loose}
-        for index in loose:
-            for source, _ in leaves[index].reads:
-                after[index] |= after.get(source, {scopes[source][: depth + 1]})
-        for index in reversed(range(len(leaves))) if loose else ():
-            for source, _ in leaves[index].reads:
-                if source in before:
-                    before[source] |= before.get(index, {scopes[index][: depth + 1]})
-        for index in loose:
-            around = [scope for scope in after[index] & before[index] if scope and scope[:-1] == scopes[index]]
-            scopes[index] = min(around, default=scopes[index])
-    return [leaf._replace(scope=scope) for leaf, scope in zip(leaves, scopes, strict=True)]
-
-
-def _without_common_first_steps(leaves: Sequence[Leaf]) -> list[Leaf]:
-    """Moves out of a numbered block a first step with no weights that its sibling blocks read too.
-
-    Where parallel blocks all start with the same activation of the same tensor, an exporter keeps only the first
-    block's. Left there, it would show that block as feeding the others.
-    """
-    result, readers = list(leaves), _readers(leaves)
-    for index, leaf in enumerate(leaves):
-        if len(readers[index]) < 2 or leaf.look.notes or not leaf.reads:
-            continue
-        scopes = [leaves[reader].scope for reader in readers[index]]
-        block = leaf.scope[: len(common_prefix([leaf.scope, *scopes])) + 1]
-        is_first = all(result[source].scope[: len(block)] != block for source, _ in leaf.reads)
-        blocks = {scope[: len(block)] for scope in scopes}
-        if block and block[-1].isdigit() and is_first and block in blocks and len(blocks) > 1:
-            result[index] = _moved_out(leaf, block)
-    return result
-
-
-def _readers(leaves: Sequence[Leaf]) -> list[list[int]]:
-    readers: list[list[int]] = [[] for _ in leaves]
-    for index, leaf in enumerate(leaves):
-        for source, _ in leaf.reads:
-            readers[source].append(index)
-    return readers
-
-
-def _with_one_in_each_block(leaves: Sequence[Leaf]) -> list[tuple[str, ...]]:
-    """The leaves' scopes, after like leaves that each feed one numbered block of a list have joined those blocks.
-
-    onnxruntime's fused Attention nodes have no scope, and the first lies before `layer.0` rather than inside it.
-    """
-    scopes, readers = [leaf.scope for leaf in leaves], _readers(leaves)
-    alike: dict[tuple[Look, tuple[str, ...]], list[int]] = {}
-    for index, leaf in enumerate(leaves):
-        if leaf.look.family == "attention" and readers[index]:
-            alike.setdefault((leaf.look, leaf.scope), []).append(index)
-    for (_, outer), indices in alike.items():
-        blocks = []
-        for index in indices:
-            blocks.append(_numbered_block(common_prefix([leaves[reader].scope for reader in readers[index]]), outer))
-        if all(blocks) and 1 < len(indices) == len(set(blocks)) and len({block[:-1] for block in blocks}) == 1:
-            for index, block in zip(indices, blocks, strict=True):
-                scopes[index] = block
-    return scopes
-
-
-def _numbered_block(scope: tuple[str, ...], outer: tuple[str, ...]) -> tuple[str, ...]:
-    """A scope up to its first number below `outer`, such as `encoder.layer.3`; or nothing."""
-    if scope[: len(outer)] == outer:
-        for depth in range(len(outer), len(scope)):
-            if scope[depth].isdigit():
-                return scope[: depth + 1]
-    return ()
-
-
-def canonical(leaves: Sequence[Leaf]) -> list[Leaf]:
+def canonical_order(leaves: Sequence[Leaf]) -> list[Leaf]:
     """Each leaf as late as it can come, but for those that many blocks share, which come first.
 
     An exporter computes a mask where the first layer needs it, which would make that layer unlike the rest.
@@ -115,7 +37,7 @@ def canonical(leaves: Sequence[Leaf]) -> list[Leaf]:
     sinks = [index for index in range(len(leaves)) if index not in read]
     deepest = sorted(sinks, key=overall.__getitem__)[-1:]
     order = _depth_first(leaves, depth, [*sorted(shared, key=overall.__getitem__), *deepest, *sinks])
-    return reordered(_with_sides(_hoisted(leaves, shared), shared), order)
+    return reordered(_with_shared_computations(_with_shared_moved_out(leaves, shared), shared), order)
 
 
 def _depths(leaves: Sequence[Leaf], ignored: Container[int]) -> list[int]:
@@ -132,14 +54,14 @@ def _shared(leaves: Sequence[Leaf], depth: Sequence[int]) -> dict[int, list[int]
     Readers that are far apart from the inputs are in different blocks. So may those be that are far apart only
     from the outputs, as with an encoder's result; but a query and a value are too, and that happens in each block.
     """
-    uses: dict[tuple[int, Look, int], list[int]] = {}
+    uses: dict[tuple[int, Appearance, int], list[int]] = {}
     height = [0] * len(leaves)
     for index in reversed(range(len(leaves))):
         for position, (source, _) in enumerate(leaves[index].reads):
-            uses.setdefault((source, leaves[index].look, position), []).append(index)
+            uses.setdefault((source, leaves[index].appearance, position), []).append(index)
             height[source] = max(height[source], height[index] + 1)
     forks = {use: readers for use, readers in uses.items() if len(readers) > 1}
-    kinds = {use: (leaves[use[0]].look, *use[1:], _spread(readers, height)) for use, readers in forks.items()}
+    kinds = {use: (leaves[use[0]].appearance, *use[1:], _spread(readers, height)) for use, readers in forks.items()}
     times = Counter(kinds.values())
     shared: dict[int, list[int]] = {}
     for use, readers in reversed(forks.items()):
@@ -168,7 +90,7 @@ def _depth_first(leaves: Sequence[Leaf], depth: Sequence[int], roots: Sequence[i
     return order
 
 
-def _hoisted(leaves: Sequence[Leaf], shared: dict[int, list[int]]) -> list[Leaf]:
+def _with_shared_moved_out(leaves: Sequence[Leaf], shared: dict[int, list[int]]) -> list[Leaf]:
     """Move a shared leaf out of the scope of one of its readers, and with it the leaves that only feed it."""
     result = list(leaves)
     moving: dict[int, tuple[str, ...]] = {}
@@ -183,50 +105,47 @@ def _hoisted(leaves: Sequence[Leaf], shared: dict[int, list[int]]) -> list[Leaf]
             if len(branches) > 1 and leaf.scope[: len(common) + 1] in branches:
                 outer = leaf.scope[: len(common) + 1]
         if outer and leaf.scope[: len(outer)] == outer:
-            result[index] = _moved_out(leaf, outer)
+            result[index] = moved_out(leaf, outer)
             moving.update((source, outer) for source, _ in leaf.reads)
         else:
             staying.update(source for source, _ in leaf.reads)
     return result
 
 
-def _moved_out(leaf: Leaf, block: tuple[str, ...]) -> Leaf:
-    """A leaf outside a block, and outside its list of blocks, which would else need a frame around the repeat's."""
-    is_titled_by_scope = leaf.title == ".".join(leaf.scope) and not leaf.look.is_layer
-    scope = block[:-2] if block[-1].isdigit() else block[:-1]
-    return leaf._replace(scope=scope, title=leaf.look.operator if is_titled_by_scope else leaf.title)
-
-
-def _with_sides(leaves: list[Leaf], shared: dict[int, list[int]]) -> list[Leaf]:
+def _with_shared_computations(leaves: list[Leaf], shared: dict[int, list[int]]) -> list[Leaf]:
     """Marks the computations that blocks share and that no layer precedes: masks, and tables of rotary angles."""
     is_light: list[bool] = []
     for leaf in leaves:
-        is_a_layer = leaf.look.family in ("matrix", "attention", "norm", "parallel", "task") or bool(leaf.look.fault)
+        is_a_layer = leaf.appearance.family in ("matrix", "attention", "norm", "parallel", "task") or bool(
+            leaf.appearance.fault
+        )
         is_light.append(not is_a_layer and not leaf.results and all(is_light[source] for source, _ in leaf.reads))
     # Each shared leaf with all behind it but the inputs. Those that have a leaf in common are joined.
-    sides: dict[int, set[int]] = {}
+    computation_of: dict[int, set[int]] = {}
     for end in filter(is_light.__getitem__, shared):
-        side, pending = set(), [end]
+        steps, pending = set(), [end]
         while pending:
             index = pending.pop()
-            if index not in side and not leaves[index].look.is_input:
-                side |= sides.get(index, {index})
+            if index not in steps and not leaves[index].appearance.is_input:
+                steps |= computation_of.get(index, {index})
                 pending += [source for source, _ in leaves[index].reads]
-        sides.update(dict.fromkeys(side, side))
-    for side in {min(side): side for side in sides.values() if len(side) >= _LEAST_SIDE}.values():
-        operators = {leaves[index].look.operator for index in side}
-        read_by = {leaves[reader].look.family for index in side for reader in shared.get(index, ())}
-        read = [leaves[source].title for index in side for source, _ in leaves[index].reads]
+        computation_of.update(dict.fromkeys(steps, steps))
+    for steps in {min(steps): steps for steps in computation_of.values() if len(steps) >= _LEAST_SHARED}.values():
+        operators = {leaves[index].appearance.operator for index in steps}
+        read_by = {leaves[reader].appearance.family for index in steps for reader in shared.get(index, ())}
+        read = [leaves[source].title for index in steps for source, _ in leaves[index].reads]
         names = ["rotary tables"] if {"cos", "sin"} <= operators else []
         if (not names and "attention" in read_by) or any("mask" in name for name in read):
             names.append("mask")
-        scope = common_prefix([leaves[index].scope for index in side])
-        for index in side:
-            leaves[index] = leaves[index]._replace(scope=scope, side=(min(side), ", ".join(names)))
+        scope = common_prefix([leaves[index].scope for index in steps])
+        for index in steps:
+            leaves[index] = leaves[index]._replace(
+                scope=scope, shared_computation=SharedComputation(min(steps), ", ".join(names))
+            )
     return leaves
 
 
-def by_scope(leaves: Sequence[Leaf], paths: Sequence[tuple[str, ...]]) -> list[int]:
+def order_by_scope(leaves: Sequence[Leaf], paths: Sequence[tuple[str, ...]]) -> list[int]:
     """A topological order in which the leaves of each scope lie side by side, given each leaf's path of scopes.
 
     That cannot be where a path leaves a scope and comes back, as with a module that is called twice. Such a scope

@@ -1,0 +1,1 @@
+"""Nesting leaves in boxes, with each repeat drawn once. `nesting.py` states the problem."""

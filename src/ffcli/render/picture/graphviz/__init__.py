@@ -1,0 +1,1 @@
+"""A view as DOT text, and running Graphviz on that."""

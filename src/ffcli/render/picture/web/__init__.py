@@ -1,0 +1,1 @@
+"""The page for exploring a model: `page.py` writes its data, and the scripts beside it draw that."""
