@@ -13,6 +13,8 @@ import ffcli
 from ffcli import GraphBuilder
 from ffcli.render.picture.export import to_dot, to_svg
 from ffcli.render.picture.folding.boxes import Box, path_to
+from ffcli.render.picture.graphviz.dot import Figure, figure_dot
+from ffcli.render.picture.graphviz.labels import Labels
 from ffcli.render.picture.outline import outline_of
 from ffcli.render.picture.unfolding import unfold
 from ffcli.render.picture.view import View
@@ -70,15 +72,17 @@ def drawn_edges(dot):
     return arrows
 
 
-@given(programs(), st.sampled_from([0, 1, 2, 32]))
-def test_every_dependence_is_drawn_and_none_is_invented(rows, depth):
+@given(programs(), st.sampled_from([None, 0, 1, 2, 32]), st.booleans())
+def test_every_dependence_is_drawn_and_none_is_invented(rows, depth, imported):
     graph = built(rows)
-    outline = outline_of(graph)
+    outline = outline_of(graph, imported=imported)
     view = View(outline, unfold(outline, depth=depth))
     position = {name: index for index, leaf in enumerate(outline.leaves) for name in leaf.nodes}
     dependences = set()
     for producer, consumer in graph.edges():
         ours, theirs = position[producer.name], position[consumer.name]
+        if ours == theirs:  # an activation that joined its layer
+            continue
         assert ours < theirs
         *_, around = path_to(outline.root, range(ours, theirs + 1))
         if isinstance(around, Box) and around.kind == "repeat":
@@ -86,7 +90,7 @@ def test_every_dependence_is_drawn_and_none_is_invented(rows, depth):
             assert (theirs - around.start) // size - (ours - around.start) // size == 1, "only to the very next copy"
         elif view.tiles[ours] is not view.tiles[theirs]:
             dependences.add((view.tiles[ours].id, view.tiles[theirs].id))
-    arrows = drawn_edges(to_dot(graph, depth=depth))
+    arrows = drawn_edges(figure_dot(Figure(Labels(view, None), "")))
     assert set(arrows.edges) == dependences
     assert nx.is_directed_acyclic_graph(arrows)
 

@@ -48,7 +48,7 @@ def test_a_limit_must_be_a_positive_time(seconds):
         Graphviz(seconds)
 
 
-@pytest.mark.parametrize(("x", "struck"), [(20, {"cluster_a"}), (280, set()), (400, set())])
+@pytest.mark.parametrize(("x", "on_the_right"), [(20, {"cluster_a"}), (280, set()), (400, set())])
 def test_a_name_moves_right_only_if_an_edge_crosses_it_on_the_left(x, on_the_right):
     frame = {"name": "cluster_a", "bb": "0,0,300,100", "lp": "72,90", "lwidth": "2"}
     edge = {"pos": f"e,{x},40 {x},200 {x},150 {x},100 {x},50"}
