@@ -10,9 +10,9 @@ def test_a_part_goes_down_a_pipe(cli):
 
 
 def test_diff_goes_from_the_first_model_to_the_second_and_exits_1_if_they_differ(cli):
-    shorter = cli("export-json", "gpt2", "--set", "n_layer=11").out
-    result = cli("diff", "gpt2", "-", stdin=shorter)
+    shorter = cli("export-json", "llama", "--set", "num_hidden_layers=31").out
+    result = cli("diff", "llama", "-", stdin=shorter)
     found = json.loads(result.out)
-    assert (result.code, result.err, found["added"], found["changed"]) == (1, "", [], ["ln_f"])
-    assert all(name.startswith("h.11.") for name in found["removed"])
-    assert cli("diff", "-", "gpt2", "--set", "n_layer=11", stdin=shorter).json["removed"] == []
+    assert (result.code, result.err, found["added"], found["changed"]) == (1, "", [], ["norm"])
+    assert all(name.startswith("layers.31.") for name in found["removed"])
+    assert cli("diff", "-", "llama", "--set", "num_hidden_layers=31", stdin=shorter).json["removed"] == []

@@ -9,7 +9,7 @@ def cells(*formulas):
 
 
 def test_a_column_is_divided_by_the_symbols_that_most_rows_have():
-    assert cells("2000*b*s", "3*b*s*s + 4000*b*s", "5*s", 0) == (["b", "s"], ["2.00k", "4.00k + 3*s", "5/b", ""])
+    assert cells("2000*b*s", "3*b*s*s + 4000*b*s", "5*s", 0) == (["b", "s"], ["2.00k", "4.00k + 3*s", "5*s in all", ""])
 
 
 def test_rounding_in_a_size_is_smoothed_and_marked():

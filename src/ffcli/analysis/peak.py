@@ -7,7 +7,7 @@ so the peak is the maximum of a few formulas.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ffcli.errors import Error
@@ -32,13 +32,18 @@ def is_alias(node: Node) -> bool:
     return node.op.view or node.op.family == "parallel"
 
 
-def peak_moments(graph: Graph, sizes: Mapping[str, Dim]) -> list[Moment]:
-    """The moments that can be the peak, the likeliest first. `sizes` has the bytes of each tensor that takes any."""
+def peak_moments(graph: Graph, sizes: Mapping[str, Dim], inside: Mapping[str, Sequence[Dim]]) -> list[Moment]:
+    """The moments that can be the peak, the likeliest first.
+
+    `sizes` has the bytes of each tensor that takes any. `inside` has the peaks of the branches of each If.
+    """
     last_use = _last_uses(graph)
     freed: dict[int, Dim] = {}
     first_at: dict[Dim, Node] = {}
     live: Dim = 0
     for index, node in enumerate(graph.nodes):
+        for branch_peak in inside.get(node.name, ()):
+            first_at.setdefault(live + branch_peak, node)
         for tensor in node.outputs:
             if size := sizes.get(tensor.name):
                 live += size

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ffcli.analysis.branches import macs_range
+from ffcli.analysis.branches import branches_of, is_if, macs_range
 from ffcli.analysis.measures import node_macs, tensor_bytes
 from ffcli.analysis.peak import Moment, is_alias, peak_moments
 from ffcli.analysis.stored import owners, size_arithmetic
 from ffcli.errors import Error
-from ffcli.ir.dim import Dim, exact_quotient, minimum
+from ffcli.ir.dim import Dim, exact_quotient, maximum, minimum, symbols
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import Tensor
 from ffcli.ops.experts import Experts
@@ -85,6 +85,8 @@ class Summary:
     gaps: tuple[Gap, ...]
     #: The bytes of each activation that has memory of its own, where they are known.
     activations: Mapping[str, Dim]
+    #: For each If, the bytes that may be the peak of one of its branches.
+    branch_peaks: Mapping[str, Sequence[Dim]]
 
     @cached_property
     def total(self) -> Counts:
@@ -92,7 +94,7 @@ class Summary:
 
     @cached_property
     def peak(self) -> Peak:
-        return Peak(peak_moments(self.graph, self.activations), self.total.activation_bytes.complete)
+        return Peak(peak_moments(self.graph, self.activations, self.branch_peaks), self.total.activation_bytes.complete)
 
     @cached_property
     def macs_range(self) -> tuple[Dim, Dim] | None:
@@ -111,16 +113,20 @@ def summarize(graph: Graph) -> Summary:
     gaps: list[Gap] = []
     explained: set[str] = set()
     activations: dict[str, Dim] = {}
+    branch_peaks: dict[str, list[Dim]] = {}
     for node in graph.nodes:
         if not isinstance(node.op, Weight):
             macs = _attempt(node, "macs", gaps, node_macs, graph, node)
             made = Amount() if node.name in dataless else _activations(node, gaps, explained, activations)
+            if is_if(node.op) and made.complete:
+                made = _attempt(node, "activation_bytes", gaps, _branch_bytes, graph, node, made.known, branch_peaks)
             shares[node.name].append(Counts(macs=macs, activation_bytes=made))
         elif not (node.op.statistic or _used_as_statistic(graph, node)):
             user = owner[node.name]
             active = _attempt(user, "active_parameters", gaps, _active_parameters, graph, node.op, user)
             shares[user.name].append(_weight(node, node.op, gaps)._replace(active_parameters=active))
-    return Summary(graph, {name: add_up(parts) for name, parts in shares.items()}, tuple(gaps), activations)
+    counts = {name: add_up(parts) for name, parts in shares.items()}
+    return Summary(graph, counts, tuple(gaps), activations, branch_peaks)
 
 
 def add_up(parts: Iterable[Counts]) -> Counts:
@@ -204,6 +210,18 @@ def _activations(node: Node, gaps: list[Gap], explained: set[str], activations: 
     if follows or not made.complete:
         explained.update(tensor.name for tensor in node.outputs if None in (tensor.type.shape, tensor.type.dtype))
     return made
+
+
+def _branch_bytes(graph: Graph, node: Node, outputs: Dim, peaks: dict[str, list[Dim]]) -> Dim:
+    """The activations of the larger branch of an If, whose own `outputs` are among them. Records the peaks too."""
+    totals = [outputs]
+    for branch in map(summarize, branches_of(graph, node).values()):
+        total = branch.total.activation_bytes
+        if not total.complete or not symbols([total.known]).issubset(graph.symbols):
+            raise Error("the size of a tensor in one of its branches is not known")
+        totals.append(total.known)
+        peaks.setdefault(node.name, []).extend(moment.bytes for moment in branch.peak.moments)
+    return maximum(*totals) if len(totals) > 1 else outputs
 
 
 def _used_as_statistic(graph: Graph, weight: Node) -> bool:

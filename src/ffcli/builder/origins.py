@@ -16,8 +16,9 @@ from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import Op
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import OMITTED, Tensor, TensorType, with_size
+from ffcli.ir.values import fold
 from ffcli.ops.constant import Constant
-from ffcli.ops.source import Input, Weight
+from ffcli.ops.source import Input, ShapeOf, Weight
 from ffcli.text import listing, quote
 
 #: How many of a size's latest changes are listed.
@@ -26,6 +27,8 @@ MAX_CHANGES = 4
 MAX_FOLLOWED = 2_000
 
 _PROBE = "?probe"
+#: How many operands of a node, and elements of an operand, are tried.
+_MAX_PROBED = 16
 
 
 class _Axis(NamedTuple):
@@ -85,7 +88,13 @@ class _Tracer:
         for _ in range(MAX_FOLLOWED):
             node, tensor = self.producers[name]
             size, types = tensor.shape[axis], self.types(node.operands)
-            if not (sources := _sources(node, types, tensor, axis)):
+            sources = _sources(node, types, tensor, axis)
+            if not sources and (measured := self._measured(node, tensor, axis)):
+                name, axis = measured
+                if (read := self.producers[name][1].shape[axis]) != size:
+                    changes.append(f"{_label(node)} made {size} from {read}, which is axis {axis} of {quote(name)}")
+                continue
+            if not (sources := sources or _by_position(node, types, tensor, axis)):
                 origin = _origin(node, tensor, axis)
                 break
             before = [_size(types, place) for place in sources]
@@ -100,6 +109,45 @@ class _Tracer:
         if not changes:
             return [f"{heading}: {origin}"]
         return [f"{heading}:", *(f"  {line}" for line in (*changes, origin))]
+
+    def _measured(self, node: Node, output: Tensor, axis: int) -> tuple[str, int] | None:
+        """The tensor and the axis that an exporter read a size from, to compute the target of a reshape or the like."""
+        from_end = axis - len(output.shape)
+        for name in filter(None, node.inputs[len(node.operands) :]):
+            target = self.producers[name][1].type.value or ()
+            if len(target) >= -from_end and target[from_end] == output.shape[axis]:
+                return self._read_from(name, len(target) + from_end)
+        return None
+
+    def _read_from(self, name: str, index: int) -> tuple[str, int] | None:
+        """Follow one element of a tensor of sizes back to the `shape` node that it was computed from."""
+        pending, seen = [(name, index)], set()
+        while pending and len(seen) < MAX_FOLLOWED:
+            if (element := pending.pop()) in seen:
+                continue
+            seen.add(element)
+            node, tensor = self.producers[element[0]]
+            types = self.types(node.operands)
+            if isinstance(node.op, ShapeOf):
+                return node.operands[0], range(len(types[0].dims))[node.op.start : node.op.end][element[1]]
+            inner = _element_sources(node, types, tensor, element[1])
+            pending += [(node.operands[operand], place) for operand, place in reversed(inner)]
+        return None
+
+
+def _element_sources(node: Node, types: Sequence[TensorType], output: Tensor, index: int) -> list[tuple[int, int]]:
+    """The operands' elements that one element of a small result follows from, by the same probing as for axes."""
+    results = [tensor.type._replace(value=None) for tensor in node.outputs]
+    found = []
+    for operand, tensor in enumerate(types[:_MAX_PROBED]):
+        value = tensor.value or ()
+        for place in range(min(len(value), _MAX_PROBED)):
+            probed = list(types)
+            probed[operand] = tensor._replace(value=(*value[:place], symbol(_PROBE), *value[place + 1 :]))
+            result = fold(node.op, probed, results)[node.outputs.index(output)].value
+            if result and _PROBE in str(result[index]):
+                found.append((operand, place))
+    return found
 
 
 def _label(node: Node) -> str:
@@ -124,7 +172,7 @@ def _sources(node: Node, types: Sequence[TensorType], output: Tensor, axis: int)
             continue
         if shape is not None and len(shape) == len(output.shape) and _PROBE in symbols([shape[axis]]):
             found.append(place)
-    return found or _by_position(node, types, output, axis)
+    return found
 
 
 def _by_position(node: Node, types: Sequence[TensorType], output: Tensor, axis: int) -> list[_Axis]:
@@ -144,7 +192,7 @@ def _by_position(node: Node, types: Sequence[TensorType], output: Tensor, axis: 
 
 
 def _axes(types: Sequence[TensorType]) -> Iterator[_Axis]:
-    for operand, tensor in enumerate(types[:16]):
+    for operand, tensor in enumerate(types[:_MAX_PROBED]):
         for axis in range(len(tensor.shape or ())):
             yield _Axis(operand, axis)
 

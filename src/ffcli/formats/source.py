@@ -110,6 +110,10 @@ class Source:
         with within(self.label), keeping_going() if self.keep_going else nullcontext():
             check_input_shapes(self.input_shapes, self)
             graph = bind(self.read(self.settings, self.input_shapes), self.dims, self.values)
+            if self.values:
+                from ffcli.rewrite.rebuilding import inline_decided
+
+                graph = inline_decided(graph)
         self.faults[:] = [node.error for node in graph.nodes if node.error] if self.keep_going else []
         return graph
 

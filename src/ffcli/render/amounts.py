@@ -41,16 +41,25 @@ def rounded(amount: Amount, unit: Unit, names: Abbreviations) -> str:
 def _cell(amount: Amount, polynomial: _Polynomial, per: Sequence[str], unit: Unit, names: Abbreviations | None) -> str:
     if not polynomial:
         return "" if amount.complete else "unknown"
-    text, exact = "", not any(map(_is_scaling, (atom for atoms, _ in terms(amount.known) for atom in atoms)))
-    for factors in sorted(polynomial, key=lambda factors: _rank(polynomial, factors), reverse=True):
-        term = (" - " if polynomial[factors] < 0 else " + ") + _term(
-            abs(polynomial[factors]), factors, per, unit, names
-        )
-        if text and len(text + term) > _CELL_WIDTH + len(" + "):
+    ranked = sorted(polynomial, key=lambda factors: _rank(polynomial, factors), reverse=True)
+    # Dividing by factors that the amount does not have would only obscure it.
+    undivided = not set(per).issubset(ranked[0])
+    text = ""
+    for factors in ranked:
+        coefficient = polynomial[factors]
+        term = _term(abs(coefficient), factors, () if undivided else per, unit, names)
+        if not text:
+            text = f"-{term}" if coefficient < 0 else term
+        elif len(f"{text} + {term}") <= _CELL_WIDTH:
+            text += f" - {term}" if coefficient < 0 else f" + {term}"
+        else:
             text += " + ..."
             break
-        text += term
-    return ">= " * (not amount.complete) + "~" * (not exact) + ("-" * text.startswith(" - ") + text[len(" + ") :])
+    if any(_is_scaling(atom) for atoms, _ in terms(amount.known) for atom in atoms):
+        text = f"~{text}"
+    if undivided:
+        text += " in all"
+    return text if amount.complete else f">= {text}"
 
 
 def _term(
@@ -60,7 +69,8 @@ def _term(
     powers = Counter(map(shorten, factors))
     powers.subtract(map(shorten, per))
     above = "".join(f"*{name}" + f"^{power}" * (power > 1) for name, power in powers.items() if power > 0)
-    return unit(coefficient) + above + "".join(f"/{name}" for name, power in powers.items() if power < 0)
+    below = "".join(f"/{name}" for name, power in powers.items() if power < 0)
+    return f"{unit(coefficient)}{above}{below}".removeprefix("1*")
 
 
 def _rank(polynomial: _Polynomial, factors: tuple[str, ...]) -> Decimal:

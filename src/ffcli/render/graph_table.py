@@ -51,7 +51,9 @@ class GraphTable:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         graph = self.graph
-        dtypes = Counter(tensor.type.dtype for tensor in graph.tensors.values() if tensor.type.dtype)
+        types = [tensor.type for tensor in graph.tensors.values() if tensor.type.dtype]
+        # An export may have more tensors of sizes than of data.
+        dtypes = Counter(t.dtype for t in types if t.value is None) or Counter(t.dtype for t in types)
         usual = dtypes.most_common(1)[0][0] if dtypes else None
         yield from (paragraph(graph.name, "bold"), Facts(list(_facts(graph, usual))))
         lines, names = list(self._lines()), Abbreviations(graph.symbols)
@@ -99,7 +101,9 @@ def _legend(graph: Graph, shown: Iterable[Node]) -> Iterator[str]:
     used = symbols(size for node in shown for tensor in node.outputs for size in tensor.type.shape or ())
     for name, node in fresh_symbols(graph).items():
         if name in used:
-            yield f"{name} depends on the data; node {quote(node.name)} ({node.op.title}) makes it."
+            follows_unknown = any(graph.tensors[operand].type.lacks_shape for operand in node.inputs if operand)
+            cause = "follows from an unknown shape" if follows_unknown else "depends on the data"
+            yield f"{name} {cause}; node {quote(node.name)} ({node.op.title}) makes it."
     if any(tensor.declared for tensor in graph.tensors.values()):
         yield "A declared shape is the file's own claim, which no rule could check."
     if any(tensor.type.parallel for tensor in graph.tensors.values()):

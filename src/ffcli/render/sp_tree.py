@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import filterfalse, islice
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions
 from rich.segment import Segment
 from rich.style import Style
@@ -17,12 +18,14 @@ from ffcli.analysis.stored import stored_nodes
 from ffcli.analysis.structure import has_work, sources, to_dag
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import spell_shape
-from ffcli.render.terminal import Columns
+from ffcli.render.terminal import Columns, wrapped
 from ffcli.sp.tree import pruned
 from ffcli.text import counted, listing, printable
 
 #: A subtree below this depth is printed later as a part of its own, so indentation does not grow with the graph.
 MAX_DEPTH = 10
+#: The fewest columns that a leaf gets, however deep it is.
+_LEAST_ROOM = 20
 
 _DIM, _BOLD, _NOTE = Style(dim=True), Style(bold=True), Style(color="yellow")
 _KINDS = {"series": Style(color="blue", bold=True), "parallel": Style(color="green", bold=True)}
@@ -55,7 +58,7 @@ class SpTree:
         for number, part in enumerate(parts, 1):  # drawing a part appends those below it
             if number > 1:
                 yield Segment(f"part {number}: ", _BOLD)
-            yield from self._part(part, parts)
+            yield from self._part(part, parts, options.max_width)
             yield Segment.line()
         for paragraph in self._explanation():
             for line in textwrap.wrap(printable(paragraph), min(options.max_width, 120), break_on_hyphens=False):
@@ -64,13 +67,13 @@ class SpTree:
         rows = [_compared("critical path", self._result.critical_path), _compared("work", self._result.work)]
         yield Columns(["measure", "graph", "tree", "ratio"], rows, right=["graph", "tree", "ratio"])
 
-    def _part(self, root: sp.Tree[sp.Node], parts: list[sp.Tree[sp.Node]]) -> Iterator[Segment]:
+    def _part(self, root: sp.Tree[sp.Node], parts: list[sp.Tree[sp.Node]], width: int) -> Iterator[Segment]:
         stack = [(root, 0, "", "")]
         while stack:
             tree, depth, guide, below = stack.pop()
             yield Segment(guide, _DIM)
             if not isinstance(tree, sp.Composition):
-                yield from self._leaf(tree)
+                yield from self._leaf(tree, below, width)
             elif depth == MAX_DEPTH:
                 parts.append(tree)
                 yield Segment(f"see part {len(parts)}", _BOLD)
@@ -81,11 +84,19 @@ class SpTree:
                 stack += [(child, depth + 1, below + "├─ ", below + "│  ") for child in reversed(others)]
             yield Segment.line()
 
-    def _leaf(self, name: sp.Node) -> Iterator[Segment]:
-        yield Segment(printable(str(name)))
-        for texts, style in ((self._details, _DIM), (self._notes, _NOTE)):
-            if name in texts:
-                yield Segment("  " + printable(texts[name]), style)
+    def _leaf(self, name: sp.Node, guide: str, width: int) -> Iterator[Segment]:
+        """A node's name, details and note. What does not fit goes on further lines, which start with `guide`."""
+        texts = [(str(name), None), (self._details.get(name), _DIM), (self._notes.get(name), _NOTE)]
+        room, used = max(width - len(guide), _LEAST_ROOM), 0
+        for text, style in texts:
+            for part in wrapped(printable(text), room - 2) if text else ():
+                if used and used + 2 + cell_len(part) > room:
+                    yield from (Segment.line(), Segment(guide, _DIM))
+                    used, part = 0, f"  {part}"
+                elif used:
+                    part = f"  {part}"
+                yield Segment(part, style)
+                used += cell_len(part)
 
     def _explanation(self) -> Iterator[str]:
         result = self._result

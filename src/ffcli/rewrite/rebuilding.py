@@ -16,13 +16,22 @@ from ffcli.builder.stated import Stated
 from ffcli.errors import within
 from ffcli.ir.dim import Dim, Expr, substitute, symbols
 from ffcli.ir.graph import Graph, Node
+from ffcli.ops.constant import Constant
 from ffcli.ops.foreign import Onnx
+from ffcli.ops.source import Weight
 
 
 def inline_decided(graph: Graph) -> Graph:
     """The graph with the branch that is taken in the place of each If whose condition is known."""
     decided = any(is_if(node.op) and taken_branch(graph.tensors[node.inputs[0]]) for node in graph.nodes)
-    return rebuilt(graph, {}) if decided else graph
+    if not decided:
+        return graph
+    inlined = rebuilt(graph, {})
+    # The weights of a branch that is not taken go with it.
+    orphans = {name for name, readers in inlined.consumers.items() if not readers and graph.consumers.get(name)}
+    orphans -= set(graph.outputs)
+    nodes = [n for n in inlined.nodes if not (isinstance(n.op, Weight | Constant) and n.outputs[0].name in orphans)]
+    return replace(inlined, nodes=tuple(nodes))
 
 
 def rebuilt(graph: Graph, found: Mapping[str, Dim]) -> Graph:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -14,7 +14,7 @@ from ffcli.rewrite.merging import merge_duplicates
 from ffcli.rewrite.rebuilding import inline_decided
 from ffcli.rewrite.rule import Rule, lines_of
 from ffcli.rewrite.rules import cleanup, folding, fusion
-from ffcli.rewrite.rules.recognition import GELU, LAYER_NORM, RMS_NORM
+from ffcli.rewrite.rules.recognition import LAYER_NORM, RMS_NORM
 from ffcli.rewrite.subgraphs import fold_in_subgraphs
 
 
@@ -28,8 +28,10 @@ def _on_last_axes(rules: Sequence[Rule]) -> list[Rule]:
     return narrowed
 
 
+#: The first opset with RMSNormalization.
+_RMS_NORM_OPSET = 23
 #: In this order a layer norm is found before the RMS norm that is part of it.
-_FUSED_SINCE = [(17, _on_last_axes(LAYER_NORM)), (20, GELU), (23, _on_last_axes(RMS_NORM))]
+_NORMS = _on_last_axes([*LAYER_NORM, *RMS_NORM])
 
 
 def simplify(graph: Graph, *, for_training: bool = False) -> Graph:
@@ -69,12 +71,14 @@ def _fold_and_merge(draft: Draft) -> None:
         engine.run()
 
 
-def _fusing(graph: Graph) -> Iterator[Rule]:
-    """The rules that find the norms and the GELU which the model's own opset has one node for."""
+def _fusing(graph: Graph) -> Sequence[Rule]:
+    """The rules that make one node of a written-out norm, where the model's opset has both kinds.
+
+    Libraries write their own RMS norms, so exporters miss them. Nothing else is fused, since a fused kernel rounds
+    differently, and a model that takes the phase of a spectrum turns that into another waveform.
+    """
     opset = graph.metadata.get("opset")
-    for first, rules in _FUSED_SINCE:
-        if isinstance(opset, int) and opset >= first:
-            yield from rules
+    return _NORMS if isinstance(opset, int) and opset >= _RMS_NORM_OPSET else []
 
 
 def clean(draft: Draft) -> None:

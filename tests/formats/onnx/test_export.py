@@ -309,14 +309,13 @@ def test_a_size_keeps_the_name_that_its_file_has_for_it():
     assert [size.dim_param for size in written.output[0].type.tensor_type.shape.dim] == ["batch size", "x_1", "x_2"]
 
 
-@pytest.mark.parametrize(("opset", "axis", "count"), [(17, -1, 1), (16, -1, 8), (17, 1, 8)])
-def test_simplify_fuses_a_norm_only_where_the_opset_has_a_node_for_it(opset, axis, count):
-    mean = f"ReduceMean <axes = [{axis}]>"
-    text = f"""(float[3,2,5] x) => (y) {{
-        m = {mean} (x)  c = Sub (x, m)  s = Mul (c, c)  v = {mean} (s)  e = Add (v, eps)  r = Sqrt (e)
-        n = Div (c, r)  y = Mul (n, w)
-    }}"""
-    proto = oracle.model(text, opset, eps=np.float32(0.01), w=(5,))
+@pytest.mark.parametrize(("opset", "axis", "count"), [(23, -1, 1), (22, -1, 8), (23, 1, 8)])
+def test_simplify_fuses_a_norm_only_on_the_last_axes_and_from_opset_23(opset, axis, count):
+    text = """(float[3,2,5] x) => (y) {
+        m = ReduceMean (x, axes)  c = Sub (x, m)  s = Mul (c, c)  v = ReduceMean (s, axes)  e = Add (v, eps)
+        r = Sqrt (e)  n = Div (c, r)  y = Mul (n, w)
+    }"""
+    proto = oracle.model(text, opset, eps=np.float32(0.01), w=(5,), axes=[axis])
     written = to_onnx(simplify(ffcli.load(proto)))
     assert (written.opset_import[0].version, len(kinds(written))) == (opset, count)
     same_outputs(proto, written, x=X)

@@ -20,6 +20,8 @@ def test_the_exporters_metadata_comes_first():
     [
         ("/encoder/layer.0/attention/Relu", ("encoder", "layer", "0", "attention")),
         ("/down.3/down.3.2/Relu", ("down", "3", "2")),
+        ("/encoder/MatMul/MatmulTransposeFusion/", ("encoder",)),
+        ("/VisionTransformer/Relu", ("VisionTransformer",)),
         ("Relu_7", ()),
     ],
 )

@@ -17,7 +17,8 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import BinaryIO
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from google.protobuf.json_format import ParseDict, ParseError  # type: ignore[import-untyped]
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 from ffcli.errors import Error, within
 from ffcli.formats.files import Name
@@ -29,6 +30,7 @@ from ffcli.formats.onnx.writing.nodes import NodeWriter
 from ffcli.formats.onnx.writing.operators import write_operator
 from ffcli.formats.weights import with_weights
 from ffcli.ir.dtype import BITS
+from ffcli.ir.frozen import FrozenMap, thaw
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.tensor import integer_shape
 from ffcli.ops.foreign import Onnx
@@ -116,7 +118,7 @@ class Exported:
         self.model = _described(graph, emitter.opsets)
         proto = self.model.graph
         proto.node.extend(nodes)
-        proto.input.extend(map(_input_info, inputs))
+        proto.input.extend(_input_info(graph, node) for node in inputs)
         spellings = _spellings(inputs)
         proto.output.extend(_info(graph, name, spellings) for name in graph.outputs)
         inner = (name for node in nodes for name in node.output if name in graph.tensors and name not in graph.outputs)
@@ -209,7 +211,7 @@ def _described(graph: Graph, opsets: dict[str, int]) -> ModelProto:
         for key, value in graph.metadata.get("properties", {}).items():
             model.metadata_props.add(key=key, value=value)
     except (TypeError, ValueError, AttributeError):
-        raise Error('its "metadata" is not what an ONNX file can hold', hint="leave that key out") from None
+        raise _unusable_metadata() from None
     return model
 
 
@@ -226,17 +228,34 @@ def _spellings(inputs: Sequence[Node]) -> dict[str, str]:
 
 
 def _info(graph: Graph, name: str, spellings: Mapping[str, str]) -> ValueInfoProto:
-    info = ValueInfoProto(name=name, type=type_proto(graph.tensors[name].type))
+    info = ValueInfoProto(name=name, type=_type_of(graph, name))
     for size in info.type.tensor_type.shape.dim if spellings else ():
         if size.dim_param in spellings:
             size.dim_param = spellings[size.dim_param]
     return info
 
 
-def _input_info(node: Node) -> ValueInfoProto:
+def _type_of(graph: Graph, name: str) -> TypeProto:
+    """A tensor's inferred type, or where that has no shape, the type that the model's own file declared."""
+    inferred = graph.tensors[name].type
+    proto: TypeProto = type_proto(inferred)
+    declared = graph.metadata.get("types")
+    if inferred.shape is None and isinstance(declared, FrozenMap) and name in declared:
+        proto.Clear()
+        try:
+            ParseDict(thaw(declared[name]), proto)
+        except (ParseError, TypeError):
+            raise _unusable_metadata() from None
+    return proto
+
+
+def _unusable_metadata() -> Error:
+    return Error('its "metadata" is not what an ONNX file can hold', hint="leave that key out")
+
+
+def _input_info(graph: Graph, node: Node) -> ValueInfoProto:
     """With each size under the name that the model's own file had for it."""
-    tensor = node.outputs[0]
-    info = ValueInfoProto(name=tensor.name, type=type_proto(tensor.type))
+    info = _info(graph, node.outputs[0].name, {})
     for size, name in zip(info.type.tensor_type.shape.dim, vars(node.op)["size_names"] or (), strict=False):
         if name and size.dim_param:
             size.dim_param = name

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
 from onnx import ModelProto
 
 from ffcli.builder.assembler import Assembler
@@ -54,7 +55,7 @@ def _import(model: ModelProto, data: Bytes, input_shapes: Mapping[str, Shape], s
     else:
         _warn_of_lost_rank(graph)
     declared.warn_of_contradictions(graph)
-    return replace(graph, metadata=_metadata(model))
+    return replace(graph, metadata=_metadata(model, graph))
 
 
 class _Import:
@@ -140,7 +141,7 @@ class _Import:
             self.earlier[key] = added
 
 
-def _metadata(model: ModelProto) -> FrozenMap:
+def _metadata(model: ModelProto, graph: Graph) -> FrozenMap:
     """What the file says of itself, which `export-onnx` writes again."""
     opsets = {entry.domain: entry.version for entry in model.opset_import}
     fields: dict[str, Any] = {
@@ -149,8 +150,19 @@ def _metadata(model: ModelProto) -> FrozenMap:
         "domain": _text(model.domain),
         "model_version": model.model_version,
         "properties": {_text(entry.key): _text(entry.value) for entry in model.metadata_props},
+        "types": _types_beyond_ours(model, graph),
     }
     return FrozenMap({key: value for key, value in fields.items() if value})
+
+
+def _types_beyond_ours(model: ModelProto, graph: Graph) -> dict[str, Any]:
+    """The declared types of the inputs and outputs that the graph has no whole type for, such as a map or a tensor
+    whose rank depends on data. A valid file must state them."""
+    types = {}
+    for value in (*model.graph.input, *model.graph.output):
+        if value.name in graph.tensors and graph.tensors[value.name].type.shape is None and value.HasField("type"):
+            types[value.name] = MessageToDict(value.type)
+    return types
 
 
 def _text(field: str | bytes) -> str:

@@ -19,12 +19,13 @@ Scope = tuple[str, ...]
 
 #: What may stand between a product and the addition of its bias, in a quantized model too.
 _BEFORE_BIAS = ("Cast", "Mul", "Reshape", "QuantizeLinear", "DequantizeLinear")
+_PASS_SUFFIX = re.compile(r"(/+\w+(Fusion|Transformer))+/(_token_\d+)?$")
 _PASS_ON_WEIGHTS = ("Identity", "Cast", "Transpose", "DequantizeLinear")
 
 
 def node_scopes(nodes: Sequence[FileNode], weights: Mapping[str, str]) -> list[Scope]:
     """A scope for each node. `weights` gives the best name that is known for each weight."""
-    found = [_recorded(node.modules) if node.modules else _from_path(node.name.rpartition("/")[0]) for node in nodes]
+    found = [_recorded(node.modules) if node.modules else _from_path(_folder(node.name)) for node in nodes]
     if sum(map(bool, found)) * 4 >= len(found) or not any(map(weight_scope, weights.values())):
         return found
     return _Anchors(nodes, weights).scopes(found)
@@ -41,6 +42,12 @@ def _recorded(modules: str) -> Scope:
     """PyTorch lists the full name of each module that the node is in, and then the node's own."""
     names = re.findall(r"'([^']*)'", modules)[:-1]
     return tuple(filter(None, names[-1].split("."))) if names else ()
+
+
+def _folder(name: str) -> str:
+    """A node's name up to its last part. onnxruntime's optimizer adds the name of a pass to the nodes that it fuses."""
+    folder = name.rpartition("/")[0]
+    return _PASS_SUFFIX.sub("", name).rpartition("/")[0] if "Fusion" in name or "Transformer/" in name else folder
 
 
 @lru_cache(maxsize=1 << 12)

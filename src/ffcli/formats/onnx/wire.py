@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 import onnx
@@ -33,6 +34,9 @@ _TOWARDS_TENSORS = {
     "node": {onnx.NodeProto.ATTRIBUTE_FIELD_NUMBER: "attribute"},
     "attribute": {onnx.AttributeProto.T_FIELD_NUMBER: "tensor", onnx.AttributeProto.G_FIELD_NUMBER: "graph"},
 }
+#: How many fields of each kind of message are looked through. A list of numbers in an attribute, such as a tree
+#: ensemble's, is a field for each number, and stepping through those in Python would take longer than parsing them.
+_MOST_FIELDS = {"model": 1 << 16, "graph": 1 << 21, "function": 1 << 20, "node": 1 << 16, "attribute": 16}
 #: The key of the external-data entry that says where in the file a skipped tensor is.
 _SKIPPED = "ffcli.skipped"
 
@@ -90,7 +94,7 @@ def _without_weights(data: Bytes, kind: str, message: memoryview, start: int, de
         return _reference(data, message, start)
     kept = bytearray()
     end = start
-    for field in fields(message):
+    for field in islice(fields(message), _MOST_FIELDS[kind]):
         end += len(field.whole)
         inner = _TOWARDS_TENSORS[kind].get(field.number)
         if inner and len(field.payload) > _SMALL_MESSAGE and depth < _MAX_DEPTH:
@@ -98,7 +102,7 @@ def _without_weights(data: Bytes, kind: str, message: memoryview, start: int, de
             kept += header(field.number, len(payload)) + payload
         else:
             kept += field.whole
-    return bytes(kept)
+    return bytes(kept + message[end - start :])
 
 
 def _reference(data: Bytes, message: memoryview, start: int) -> bytes:

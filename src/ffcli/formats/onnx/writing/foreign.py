@@ -29,7 +29,15 @@ def write_foreign(w: NodeWriter, node: Node, op: Onnx) -> None:
     fields = {"name": node.name, "domain": op.domain, "type": op.type, "opset": op.opset, "attributes": op.attributes}
     stale = any(_has_changed(each, w.emitter.opset) for each in _with_nested(fields))
     proto = _proto(w.emitter, fields, inputs[:own], outputs, dict(zip(op.captures, inputs[own:], strict=True)), stale)
+    if op.kind == "SequenceMap":
+        _declare_items(proto.attribute[0].g, w.graph.operand_types(node), [tensor.type for tensor in node.outputs])
     w.emitter.nodes += _converted(w, node, op, proto) if stale else [proto]
+
+
+def _declare_items(body: GraphProto, operands: Sequence[TensorType], results: Sequence[TensorType]) -> None:
+    """Runtimes expand a SequenceMap into a Loop before any inference, and so need the types of its body's ends."""
+    for info, tensor in (*zip(body.input, operands, strict=False), *zip(body.output, results, strict=False)):
+        info.type.CopyFrom(type_proto(TensorType(None, (tensor.contents or tensor).dtype)))
 
 
 def _with_nested(fields: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -114,7 +114,7 @@ def _unfused(b: Builder, opset: int, op: Op, *operands: Value) -> Replacement:
 @_lowers("noop", "dropout")
 def _for_inference(b: Builder, opset: int, op: Any, x: Value) -> Replacement:
     """Dropout stays only where an ONNX file asked for it in training mode."""
-    if op.name == "dropout" and op.rate and b.draft.graph.metadata and opset >= 12:
+    if op.name == "dropout" and op.rate and "opset" in b.draft.graph.metadata and opset >= 12:
         return None
     return x
 

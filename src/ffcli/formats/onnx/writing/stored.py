@@ -13,7 +13,7 @@ from ffcli.ir.dtype import BITS, numpy_dtype
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.shards import LEFT_OUT, LocalShards, Region
 from ffcli.ir.tensor import integer_shape, spell_shape
-from ffcli.ir.values import is_known, is_symbolic, to_array
+from ffcli.ir.values import MAX_ELEMENTS, is_known, is_symbolic, to_array
 from ffcli.lazy import Array
 from ffcli.ops.constant import Constant
 from ffcli.ops.source import Input, Weight
@@ -38,6 +38,22 @@ class Stored:
         for node in graph.nodes:
             if self._is_known(node):
                 self.names.update(tensor.name for tensor in node.outputs)
+        self._forgo_second_copies()
+
+    def _forgo_second_copies(self) -> None:
+        """Leave to the runtime what would store a large tensor twice, as the transpose of a tied embedding would."""
+        running = [node for node in self.graph.nodes if node.outputs[0].name not in self.names]
+        in_file = {name for node in running if node.op.name != "shape" for name in node.operands}
+        for node in self.graph.nodes:
+            if node.outputs[0].name not in self.names or _is_folded(node):
+                continue
+            operands, size = list(filter(None, node.operands)), self._elements(node.outputs[0].name)
+            copies = any(name in in_file and MAX_ELEMENTS < self._elements(name) <= size for name in operands)
+            if copies or not self.names.issuperset(operands):
+                self.names.difference_update(tensor.name for tensor in node.outputs)
+
+    def _elements(self, name: str) -> int:
+        return math.prod(integer_shape(self.graph.tensors[name].type.shape) or ())
 
     def _is_known(self, node: Node) -> bool:
         op = node.op
