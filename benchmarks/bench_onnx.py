@@ -54,23 +54,23 @@ def _against_onnxruntime(paths: list[Path]) -> Iterator[Row]:
         data, model = path.read_bytes(), onnx.load(path, load_external_data=False)
         try:
             theirs += _cold(
-                lambda model=model: SymbolicShapeInference.infer_shapes(model, auto_merge=True), clear_cache
+                lambda model=model: SymbolicShapeInference.infer_shapes(model, auto_merge=True), clear_cache, 1
             )
         except Exception:  # it fails on some models, which are left out on both sides
             continue
         finished += 1
-        inferring += _cold(lambda model=model: import_model(model), _forget_formulas)
-        whole += _cold(lambda data=data: to_json(read_onnx(data)), _forget_formulas)
+        inferring += _cold(lambda model=model: import_model(model), _forget_formulas, 1)
+        whole += _cold(lambda data=data: to_json(read_onnx(data)), _forget_formulas, 1)
     over = f"over the {finished} models that it finishes"
     yield Row(f"ONNX inference / onnxruntime's, {over}", inferring, theirs, "s", at_most=1 / 5)
     yield Row(f"ONNX reading, inference and writing / onnxruntime's inference, {over}", whole, theirs, "s", at_most=1)
 
 
-def _cold(function: Callable[[], object], forget: Callable[[], None]) -> float:
+def _cold(function: Callable[[], object], forget: Callable[[], None], repeats: int = 3) -> float:
     """The collector is off for both sides, as it all but is in the command."""
     gc.disable()
     try:
-        return call(lambda: (forget(), function()), repeats=3)
+        return call(lambda: (forget(), function()), repeats=repeats)
     finally:
         gc.enable()
 

@@ -1,3 +1,4 @@
+import ffcli
 from ffcli.analysis.branches import branches_of, macs_range
 from ffcli.builder.binding import bind
 from tests.formats.onnx import oracle
@@ -32,3 +33,16 @@ def test_undecided_branches_are_counted_as_a_range():
     assert list(map(str, macs_range(choice()))) == ["16*n", "48*n"]
     assert macs_range(bind(choice(), {"n": 2}, {"first": True})) == (64, 96)
     assert macs_range(bind(choice(), {"n": 2}, {"first": False})) == (32, 32)
+
+
+def test_the_activations_and_the_peak_include_the_larger_branch():
+    report = ffcli.summary(bind(choice(), {"n": 1}))
+    # Each tensor has 16 bytes. The long branch makes a and then b, while h is still live.
+    assert (report.activation_bytes, report.peak_activation_bytes, report.peak_activation_node) == (48, 48, "If")
+
+
+def test_a_value_that_decides_an_if_leaves_a_plain_graph_without_the_other_branchs_weights():
+    graph = ffcli.load(oracle.model(CHOICE, w=(4, 4), v=(4, 4)), values={"first": True, "second": False})
+    assert [node.op.name for node in graph.nodes if node.inputs] == ["matmul", "matmul", "neg"]
+    report = ffcli.summary(graph)
+    assert (report.parameters, report.macs) == (16, "32*n")

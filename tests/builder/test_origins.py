@@ -71,3 +71,20 @@ def test_each_fresh_symbol_names_the_node_that_made_it(cli):
     text = "(float[n] x) => () { [find] i = NonZero(x)  [turn] t = Transpose(i)  [distinct] u = Unique(x) }"
     result = cli("infer-shapes", "-", stdin=model(text).SerializeToString())
     assert result.json["fresh_symbols"] == {"u0": "find", "u1": "distinct"}
+
+
+def test_a_size_is_traced_through_an_exporters_shape_arithmetic(cli):
+    text = """(float[1,2,6,6] x, float[5] row) => () {
+        [pool] small = MaxPool <kernel_shape = [1, 2], strides = [1, 2]> (x)
+        sizes = Shape (small)  width = Gather (sizes, last)  twice = Mul (width, two)
+        target = Concat <axis = 0> (rest, twice)
+        [merge] flat = Reshape (small, target)
+        y = Add (flat, row)
+    }"""
+    error = cli("infer-shapes", "-", stdin=model(text, last=[3], two=[2], rest=[-1]).SerializeToString()).err
+    assert error.splitlines()[3:7] == [
+        '  6 is axis 1 of "flat":',
+        '    node "merge" (reshape) made 6 from 3, which is axis 3 of "small"',
+        '    node "pool" (max_pool) made 3 from 6',
+        '    the input "x" has 6 along axis 3',
+    ]

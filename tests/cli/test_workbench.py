@@ -1,6 +1,8 @@
-"""The commands `extract` and `diff`."""
+"""The commands `extract` and `diff`, and the width of tables."""
 
 import json
+
+import pytest
 
 
 def test_a_part_goes_down_a_pipe(cli):
@@ -16,3 +18,11 @@ def test_diff_goes_from_the_first_model_to_the_second_and_exits_1_if_they_differ
     assert (result.code, result.err, found["added"], found["changed"]) == (1, "", [], ["norm"])
     assert all(name.startswith("layers.31.") for name in found["removed"])
     assert cli("diff", "-", "llama", "--set", "num_hidden_layers=31", stdin=shorter).json["removed"] == []
+
+
+@pytest.mark.parametrize("command", ["infer-shapes", "summary", "sp-decompose"])
+def test_a_table_fits_a_narrow_window(cli, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "60")
+    table = cli(command, "llama", "--set", "num_hidden_layers=1", "--format", "table").out
+    assert max(map(len, table.splitlines())) <= 60
+    assert "input_layernorm" in table

@@ -16,7 +16,6 @@ from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import Op
 from ffcli.ir.sizes import Sizes
 from ffcli.ir.tensor import OMITTED, Tensor, TensorType, with_size
-from ffcli.ir.values import fold
 from ffcli.ops.constant import Constant
 from ffcli.ops.source import Input, ShapeOf, Weight
 from ffcli.text import listing, quote
@@ -137,15 +136,18 @@ class _Tracer:
 
 def _element_sources(node: Node, types: Sequence[TensorType], output: Tensor, index: int) -> list[tuple[int, int]]:
     """The operands' elements that one element of a small result follows from, by the same probing as for axes."""
-    results = [tensor.type._replace(value=None) for tensor in node.outputs]
+    which = node.outputs.index(output)
     found = []
     for operand, tensor in enumerate(types[:_MAX_PROBED]):
         value = tensor.value or ()
         for place in range(min(len(value), _MAX_PROBED)):
             probed = list(types)
             probed[operand] = tensor._replace(value=(*value[:place], symbol(_PROBE), *value[place + 1 :]))
-            result = fold(node.op, probed, results)[node.outputs.index(output)].value
-            if result and _PROBE in str(result[index]):
+            try:
+                result = infer(node.op, probed, (), Sizes()).outputs[which].value or ()
+            except Error:
+                continue
+            if index < len(result) and _PROBE in str(result[index]):
                 found.append((operand, place))
     return found
 

@@ -119,12 +119,12 @@ def _spell(change: Change, names: Abbreviations) -> str:
     what, old, new = change
     if what == "output":
         return "other results are outputs" if old == new else "now an output" if new else "no longer an output"
+    if what == "inputs" and old == new:
+        return f"reads {listing(filter(None, new), 4)} as before, but from another node"
     if what == "inputs":  # those that have kept their names and places are no news
         same = [a for a, b in zip(old, new, strict=False) if a == b]
-        old, new = (
-            listing([x or "-" for x in side if x not in same or old == new], 4) or "none" for side in (old, new)
-        )
-        return f"reads {old} -> {new}"
+        before, after = ([name or "-" for name in side if name not in same] for side in (old, new))
+        return f"reads {listing(before, 4) or 'none'} -> {listing(after, 4) or 'none'}"
     texts = ["none" if x is None else x if isinstance(x, str) else json.dumps(x).replace('"', "") for x in (old, new)]
     texts = [text if len(text) <= _MAX_VALUE else f"{text[:_MAX_VALUE]}..." for text in map(names.text, texts)]
     return " -> ".join(texts) if what == "shape" else f"{what} {' -> '.join(texts)}"

@@ -127,8 +127,10 @@ class Builder:
 
     def __init__(self, draft: Draft, node: Node) -> None:
         self.draft = draft
-        #: The node that the match ends in. New nodes are named after it.
+        #: The node that the match ends in.
         self.node = node
+        #: What the names of new nodes start with.
+        self.stem = node.name
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         if name not in OPERATORS:
@@ -165,7 +167,7 @@ class Builder:
         moves_old_tensor = (
             op.family == "parallel" and inputs and self.draft.producer(inputs[0]).name not in self.draft.made
         )
-        name = self.draft.names.unused(f"{inputs[0] if moves_old_tensor else self.node.name}.{op.name}")
+        name = self.draft.names.unused(f"{inputs[0] if moves_old_tensor else self.stem}.{op.name}")
         node = self.draft.add(name, op, inputs, scope=self.node.scope, stage=self.node.stage)
         return tuple(Value(self, tensor.name) for tensor in node.outputs)
 

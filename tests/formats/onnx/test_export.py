@@ -1,6 +1,7 @@
 """Whole graphs as ONNX: what the file keeps, how sizes are computed in it, and what the command refuses."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,7 +12,8 @@ from onnx import numpy_helper
 
 import ffcli
 from ffcli.builder.builtin import built_in_models
-from ffcli.errors import Error
+from ffcli.errors import Error, Notice
+from ffcli.formats.graph_file import read_graph
 from ffcli.formats.onnx import export
 from ffcli.formats.onnx.export import to_onnx
 from ffcli.formats.onnx.reader import read_onnx
@@ -350,3 +352,55 @@ def test_a_narrow_model_stays_narrow(dtype):
         assert ffcli.load(written).tensors["linear.bias"].dtype == dtype
     if dtype == "float16":  # onnxruntime has next to no bfloat16 on a CPU
         check_export(model, *TWO_SIZES)
+
+
+def rewritten(proto, opset=None):
+    """The model simplified, sent down a pipe and exported, once it has passed the checker."""
+    loaded = ffcli.load(proto)
+    piped = replace(read_graph(json.loads(ffcli.to_json(simplify(loaded)))), values=loaded.values)
+    written = to_onnx(piped, opset=opset)
+    onnx.checker.check_model(written, full_check=True)
+    return written
+
+
+def test_a_tied_embedding_is_stored_once():
+    text = "(int64[n] ids) => (y) { h = Gather (table, ids)  t = Transpose (table)  y = MatMul (h, t) }"
+    proto = oracle.model(text, table=(50, 30))
+    written = rewritten(proto)
+    assert [tensor.name for tensor in written.graph.initializer] == ["table"]
+    same_outputs(proto, written, ids=np.arange(3))
+
+
+def test_an_output_whose_rank_is_not_inferred_keeps_its_declared_type():
+    proto = oracle.model("(int64[n] sizes) => (float[a,b] y) { y = ConstantOfShape (sizes) }")
+    with pytest.warns(Notice, match="some shapes are unknown"):
+        assert rewritten(proto).graph.output[0].type == proto.graph.output[0].type
+
+
+def test_a_classifier_still_gives_its_maps():
+    text = """<ir_version: 8, opset_import: ["" : 15, "ai.onnx.ml" : 1]>
+    classifier (float[n,2] x) => (seq(map(int64, float)) y) {
+        y = ai.onnx.ml.ZipMap <classlabels_int64s = [4, 7]> (x)
+    }"""
+    written = rewritten(onnx.parser.parse_model(text))
+    assert run(written, {"x": np.array([[1, 2]], np.float32)}) == [[{4: 1.0, 7: 2.0}]]
+
+
+def test_a_function_mapped_over_a_sequence_runs():
+    text = """(seq(float[n]) items) => (seq(float[n]) y) {
+        y = SequenceMap (items) <body = each (float[n] item) => (float[n] negated) { negated = Neg (item) }>
+    }"""
+    (found,) = run(rewritten(oracle.model(text)), {"items": [np.ones(2, np.float32), np.ones(1, np.float32)]})
+    assert [item.tolist() for item in found] == [[-1, -1], [-1]]
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("wrap", [1, 2, 3, 1, 2]), ("reflect", [1, 2, 3, 2, 1])])
+def test_a_pad_crops_before_it_wraps_or_mirrors(mode, expected):
+    proto = oracle.model(f'(float[4] x) => (y) {{ y = Pad <mode = "{mode}"> (x, pads) }}', pads=[-1, 2])
+    assert run(rewritten(proto), {"x": np.arange(4, dtype=np.float32)})[0].tolist() == expected
+
+
+def test_a_comparison_that_an_opset_lacks_is_written_with_two():
+    proto = oracle.model("(float[3] x, float[1] limit) => (y) { y = LessOrEqual (x, limit) }")
+    inputs = {"x": np.array([1, 2, np.nan], np.float32), "limit": np.ones(1, np.float32)}
+    assert run(rewritten(proto, 11), inputs)[0].tolist() == [True, False, False]

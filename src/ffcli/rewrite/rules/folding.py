@@ -80,7 +80,9 @@ def _scaled_weight(layer: _Layer, scale: Value) -> Value:
 def _rebuilt(b: Builder, layer: _Layer, scale: Value | None, shift: Value | None, **changes: Any) -> Value:
     """The layer times `scale` plus `shift`, as one node."""
     node = layer.result.node
+    b.stem = f"{node.name}.folded_weight"
     weight = _scaled_weight(layer, scale).cast(layer.weight.dtype) if scale else layer.weight
+    b.stem = f"{node.name}.folded_bias"
     bias = layer.bias and widened(layer.bias)
     bias = bias * scale if bias and scale else bias
     bias = bias + shift if bias and shift else bias or shift
@@ -89,6 +91,7 @@ def _rebuilt(b: Builder, layer: _Layer, scale: Value | None, shift: Value | None
     operands = [layer.x, weight]
     if bias:
         operands.append(bias.broadcast(layer.channels).cast(layer.weight.dtype))
+    b.stem = node.name
     return b.apply(node.op.model_copy(update=changes), [*operands, *map(b.value, node.operands[3:])])[0]
 
 
@@ -101,6 +104,7 @@ def _batch_norm(b: Builder, h: Value, weights: Sequence[Value]) -> Replacement:
     *affine, mean, variance = (weight.cast(wide) for weight in weights)
     deviation = b.sqrt(variance + op.eps)
     scale = affine[0] / deviation if affine else b.reciprocal(deviation)
+    b.stem = f"{h.node.name}.folded_bias"
     shift = affine[1] - mean * scale if affine else -(mean * scale)
     return _rebuilt(b, layer, scale, shift, activation=op.activation)
 

@@ -169,6 +169,13 @@ def _mod(b: Builder, opset: int, op: Op, x: Value, divisor: Value) -> Replacemen
     return b.where(b.less(b.sign(rest) * b.sign(divisor), 0), rest + divisor, rest)
 
 
+@_lowers("less_equal", "greater_equal")
+def _or_equal(b: Builder, opset: int, op: Op, left: Value, right: Value) -> Replacement:
+    if opset >= 12:
+        return None
+    return b.logical_or(b.call(op.name.removesuffix("_equal"), left, right), b.equal(left, right))
+
+
 @_lowers("logical_not", "logical_and", "logical_or")
 def _on_truth_values(b: Builder, opset: int, op: Op, *operands: Value) -> Replacement:
     return None if operands[0].dtype == "bool" else b.apply(op, [x.cast("bool") for x in operands])
@@ -398,12 +405,12 @@ def _slice_scatter(b: Builder, opset: int, op: Any, x: Value, updates: Value) ->
 
 @_lowers("pad")
 def _pad(b: Builder, opset: int, op: Any, x: Value) -> Replacement:
-    """What is mirrored or wrapped around comes from the whole input, before any of it is cut off."""
+    """Cropping comes before wrapping or mirroring. Two nodes make that order plain to every runtime."""
     if op.mode == "constant" or min(integer_shape((*op.before, *op.after)) or [0]) >= 0:
         return None
     added = {side: tuple(max(width, 0) for width in vars(op)[side]) for side in ("before", "after")}
     removed = {side: [min(width, 0) for width in vars(op)[side]] for side in ("before", "after")}
-    return b.pad(_with(b, op, [x], **added), **removed)
+    return _with(b, op, [b.pad(x, **removed)], **added)
 
 
 @_lowers("resize")
