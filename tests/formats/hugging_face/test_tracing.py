@@ -1,6 +1,7 @@
 """Configurations with no built-in, against transformers' own models."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from ffcli.builder.binding import bind
 from ffcli.errors import Notice
 from ffcli.formats.hugging_face import tracing
 from ffcli.formats.hugging_face.tracing import trace_config
+from ffcli.ir.arrays import Values
 
 TINY = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 32}
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -40,13 +42,10 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
 
 @pytest.mark.slow
 def test_a_trace_gives_the_models_logits_and_is_then_cached(transformers, monkeypatch):
-    from dataclasses import replace
-
     import torch
 
     from ffcli.formats.hugging_face import export
     from ffcli.formats.pytorch.modules import array_of
-    from ffcli.ir.arrays import Values
     from tests.formats.pytorch.oracle import assert_same_outputs
 
     graph = trace_config(OLMO | {"num_hidden_layers": 9}, {"num_hidden_layers": "2"})
@@ -87,6 +86,23 @@ def test_a_vision_language_model_is_traced_on_text_and_says_what_is_left_out(tra
         graph = trace_config(config, {})
     model = transformers.LlavaForConditionalGeneration(transformers.AutoConfig.for_model(**config))
     assert summarize(graph).total.parameters.value == model.num_parameters()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::ffcli.errors.Notice")
+def test_a_trace_of_mamba_2_holds_for_one_chunk_and_for_many(transformers):
+    from ffcli.formats.pytorch.modules import array_of
+    from tests.formats.pytorch.oracle import assert_same_outputs
+
+    torch = pytest.importorskip("torch")
+    sizes = {"hidden_size": 8, "num_heads": 2, "head_dim": 8, "state_size": 4, "n_groups": 1, "chunk_size": 16}
+    config = {"model_type": "mamba2", "num_hidden_layers": 1, "vocab_size": 32, **sizes}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).eval()
+    graph = trace_config(config, {})
+    values = Values.of({name: array_of(weight) for name, weight in model.named_parameters()})
+    graph = replace(graph, values=graph.values | values)
+    for length in (5, 70):
+        assert_same_outputs(graph, lambda ids: model(ids).logits, (torch.randint(32, (2, length)),))
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from ffcli.errors import Error
 from ffcli.text import listing
 
 #: The sizes that are traced with. They are unlike each other and any width, so none is mistaken for another.
-EXAMPLE_SIZES = {"batch": 3, "seq": 13}
+_EXAMPLE_SIZES = {"batch": 3, "seq": 13}
 #: What a model is given where its configuration fixes no size: an image's side in pixels, and a second of speech.
 _SIDE = 224
 _SAMPLES, _FRAMES, _BINS = 16_000, 100, 80
@@ -52,9 +52,19 @@ def choices_of_inputs(model: Any) -> list[list[str]]:
     return choices
 
 
+def example_sizes(model: Any) -> dict[str, int]:
+    """The batch and the length to trace with.
+
+    Mamba-2's layers cut the sequence into chunks. PyTorch would take one chunk for a constant, and the trace would
+    hold only for short sequences, so these get three.
+    """
+    chunks = [getattr(part, "chunk_size", 0) for part in model.modules() if hasattr(part, "ssm_state_size")]
+    return _EXAMPLE_SIZES | {"seq": _EXAMPLE_SIZES["seq"] + 2 * max(chunks, default=0)}
+
+
 def examples_for(model: Any, names: Sequence[str], fixed: Mapping[str, int]) -> Examples:
     """Tensors for the named inputs, and the flags that ask for one plain forward pass. `fixed` sizes get no symbol."""
-    sizes = EXAMPLE_SIZES | dict(fixed)
+    sizes = example_sizes(model) | dict(fixed)
     examples = Examples({}, {})
     for name in names:
         if name in (*_TEXT, "attention_mask"):

@@ -18,7 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from transformers import masking_utils
 
 from ffcli.errors import Error
-from ffcli.formats.hugging_face.example_inputs import EXAMPLE_SIZES, choices_of_inputs, examples_for
+from ffcli.formats.hugging_face.example_inputs import choices_of_inputs, example_sizes, examples_for
 from ffcli.formats.hugging_face.meta_model import buffer_values, meta_model
 from ffcli.formats.pytorch.modules import Export, export, quietly
 from ffcli.formats.pytorch.program import parse_program
@@ -101,9 +101,8 @@ def _export(model: Any, fixed: Mapping[str, int]) -> tuple[Export, dict[str, int
             arguments, axes = examples_for(model, names, fixed)
             with quietly():  # a size that the code fixes is reported later, also when the trace comes from the cache
                 exported = export(model, arguments, axes)
-            sizes: dict[str, int] = {}
-            for named in axes.values():
-                sizes |= {name: EXAMPLE_SIZES[name] for name in (named or {}).values()}
+            symbols = set().union(*(named.values() for named in axes.values() if named))
+            sizes = {name: size for name, size in example_sizes(model).items() if name in symbols}
             return exported, sizes | dict(fixed)
         except Error as error:
             failures.append(error)
