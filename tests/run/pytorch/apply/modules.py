@@ -28,6 +28,7 @@ CONFIGS = {
     "moe": ("qwen3_moe", LLAMA | EXPERTS),
     "gemma2": ("gemma2", LLAMA | {"head_dim": 4, "sliding_window": 3, "attn_logit_softcapping": 2.0}),
     "phi3": ("phi3", LLAMA),
+    "llama4": ("llama4_text", LLAMA | {"head_dim": 4, "num_local_experts": 4, "intermediate_size_mlp": 32}),
     "gpt_oss": (
         "gpt_oss",
         LLAMA | {"head_dim": 4, "sliding_window": 3, "num_local_experts": 4, "num_experts_per_tok": 2},

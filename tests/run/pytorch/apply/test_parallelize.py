@@ -59,6 +59,7 @@ PLANS = {
 OTHER_FAMILIES = {
     "gemma2": RING | {"tensor": 2, "sequence_parallel": True, "microbatch": 4},
     "phi3": {"tensor": 2, "pipeline": 2, "microbatch": 4},
+    "llama4": FSDP_TP | {"sequence_parallel": True, "expert": 4},
     "gpt_oss": FSDP_TP | {"expert": 2},
     "deepseek": RING | {"tensor": 2, "sequence_parallel": True, "expert": 2, "microbatch": 4},
 }
@@ -145,6 +146,22 @@ def trains_adapters(made):
     train_beside(ffcli.apply_plan(adapted(), made), adapted(), "llama", range(2))
 
 
+def trains_adapters_on_meta_weights(made, folder):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules="all-linear", modules_to_save=["lm_head"])
+    parallel = ffcli.apply_plan(peft.get_peft_model(meta("llama"), config), made)
+    parallel.load_pretrained(folder / "pretrained")
+    (inputs, target), optimizer = batch("llama", 1), sgd(parallel)
+    untuned = loss_fn(build("llama")(**inputs), target).detach()
+    assert_close(parallel.train_step(inputs, loss_fn, target), untuned, "the first loss")
+    optimizer.step()
+    parallel.save_pretrained(folder / "adapters")
+    tuned = peft.PeftModel.from_pretrained(build("llama"), folder / "adapters")
+    assert all(p.any() for name, p in tuned.named_parameters() if "lora_" in name)
+    assert_close(parallel.train_step(inputs, loss_fn, target), loss_fn(tuned(**inputs), target).detach(), "the loss")
+
+
 def keeps_master_weights(made):
     parallel = ffcli.apply_plan(build("llama").bfloat16(), made)
     before = [whole(p).detach().clone() for p in parallel.parameters()]
@@ -201,6 +218,13 @@ def test_a_pipeline_accumulates_gradients_evaluates_and_takes_frozen_layers():
 def test_lora_adapters_train():
     pytest.importorskip("peft")
     on_four_processes(trains_adapters, plan("llama", tensor=2, pipeline=2, sequence_parallel=True, microbatch=4))
+
+
+@pytest.mark.slow
+def test_lora_adapters_on_meta_weights_are_initialized_and_saved_for_peft(tmp_path):
+    pytest.importorskip("peft")
+    build("llama").save_pretrained(tmp_path / "pretrained")
+    on_four_processes(trains_adapters_on_meta_weights, plan("llama", {"lora": 2}, **STAGES), tmp_path)
 
 
 @pytest.mark.slow

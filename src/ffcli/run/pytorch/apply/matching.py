@@ -31,7 +31,7 @@ def match_parameters(step: Step, module: nn.Module) -> dict[nn.Parameter, Parame
     """The use of each parameter that the plan has. Others, such as LoRA's adapters, are left out."""
     plan = step.model.graph
     named = dict(module.named_parameters(remove_duplicate=False))
-    tensors = {_without_peft(name): x for name, x in (dict(module.named_buffers()) | named).items()}
+    tensors = {without_peft(name): x for name, x in (dict(module.named_buffers()) | named).items()}
     weights = {node.outputs[0].name: node.op for node in plan.nodes if isinstance(node.op, Weight)}
     locations = checkpoint_names(plan, tensors)
     unknown = [name for name, op in weights.items() if name not in locations and op.trainable]
@@ -54,7 +54,7 @@ def match_parameters(step: Step, module: nn.Module) -> dict[nn.Parameter, Parame
     return uses
 
 
-def _without_peft(name: str) -> str:
+def without_peft(name: str) -> str:
     """A parameter's name from before peft wrapped its module, which a plan from a configuration has."""
     return name.removeprefix("base_model.model.").replace(".base_layer.", ".").replace(".original_module.", ".")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from ffcli.errors import Error
 from ffcli.run.pytorch import checkpoints
+from ffcli.run.pytorch.apply.matching import without_peft
 from ffcli.run.pytorch.apply.runner import ModuleRunner
 from ffcli.run.pytorch.groups import local
 from ffcli.run.pytorch.training import Inputs, LossFunction, ParallelModule, as_arguments
@@ -102,7 +104,7 @@ class AppliedModule(ParallelModule):
 
     def _stored_name(self, name: str, stored: Mapping[str, Any]) -> str | None:
         """A checkpoint may be of the base model where the module has a head, or the other way round."""
-        name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        name = re.sub(r"\.modules_to_save\.\w+", "", without_peft(name))  # peft's trained copy starts as the original
         prefix = getattr(self, "base_model_prefix", "") + "."
         return next((key for key in (name, name.removeprefix(prefix), prefix + name) if key in stored), None)
 

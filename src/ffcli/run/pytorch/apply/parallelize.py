@@ -62,6 +62,7 @@ def apply_plan(module: nn.Module, plan: Graph) -> Any:
     choices = step.choices
     _refuse_what_cannot_be_applied(module, step)
     uses = match_parameters(step, module)
+    _initialize_meta_adapters(module)
 
     degrees = {kind.name: degree for kind, degree in zip(PARALLELISMS, choices.degrees, strict=True) if degree > 1}
     devices = math.prod(degrees.values())
@@ -162,6 +163,19 @@ def _apply_precision(module: nn.Module, runner: ModuleRunner) -> None:
     norms = [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
     if norms:
         runner.modes.append(SyncBatchNorm(runner.submeshes.get("data")))
+
+
+def _initialize_meta_adapters(module: nn.Module) -> None:
+    """peft puts LoRA's adapters on their layer's device, but no pretrained checkpoint will give them values."""
+    for name, config in getattr(module, "peft_config", {}).items():
+        method = getattr(config, "init_lora_weights", None)
+        if method not in (True, "gaussian"):
+            continue  # the others start from the layer's weight, so a checkpoint must have them
+        for layer in module.modules():
+            if name in getattr(layer, "lora_A", ()) and layer.lora_A[name].weight.is_meta:
+                layer.lora_A[name].to_empty(device="cpu")
+                layer.lora_B[name].to_empty(device="cpu")
+                layer.reset_lora_parameters(name, method)
 
 
 def _recompute_meta_buffers(module: nn.Module) -> None:
