@@ -13,6 +13,7 @@ DIAMOND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", built_in_models())
 def test_a_built_in_is_drawn_in_at_most_60_nodes(cli, model):
     result = cli("export-svg", model)
@@ -20,6 +21,7 @@ def test_a_built_in_is_drawn_in_at_most_60_nodes(cli, model):
     assert 2 <= len(groups(result.out, "node")) <= 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert_base_ts", "minilm_xenova"])
 def test_an_export_of_bert_is_drawn_in_at_most_120_nodes(cli, reference_data, name):
     assert 15 < len(groups(cli("export-svg", reference_data / "onnx" / "models" / f"{name}.onnx").out, "node")) <= 120
@@ -72,6 +74,7 @@ def test_a_refusal_leaves_the_file_as_it_was(cli, tmp_path, arguments, code, wor
     assert words in result.err
 
 
+@pytest.mark.slow
 def test_the_bytes_do_not_depend_on_the_hash_seed():
     script = "import ffcli, ffcli.render.picture.export as e; g = ffcli.load('gpt2'); print(e.to_dot(g), e.to_html(g))"
     runs = (
