@@ -68,3 +68,12 @@ def test_every_change_that_is_named_fits_when_it_is_made():
         plan(machine, pins, lora=16),
     ):
         assert outcome.plan.plan["fits"]
+
+
+def test_advice_names_no_count_that_cannot_launch_and_no_change_that_is_not_needed():
+    settings = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_hidden_layers": 2}
+    model = ffcli.load("llama", settings=settings, dims={"batch": 8, "seq": 16384})
+    with pytest.raises(ffcli.Error) as raised:
+        ffcli.parallelize(model, "l4:1", headroom=12 << 30)
+    changes = [line.strip().split("  ")[0] for line in raised.value.hint.splitlines()[1:]]
+    assert changes == ["4 devices", "--loss chunked"]  # three would fit, but only with heads that 3 does not divide

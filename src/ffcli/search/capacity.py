@@ -21,6 +21,7 @@ from ffcli.ir.graph import Graph
 from ffcli.search.adaptation import prepared
 from ffcli.search.candidates import Candidate
 from ffcli.search.search import Search
+from ffcli.search.trainers import refusal
 from ffcli.step.choices import Choices, Pins
 from ffcli.step.mesh import PARALLELISMS
 from ffcli.step.model import Model
@@ -29,6 +30,7 @@ from ffcli.step.workload import Workload
 from ffcli.units import spell_seconds
 
 _LORA_RANK = 16
+_CHUNKED = {"loss": "chunked"}
 
 
 class Capacity:
@@ -50,8 +52,12 @@ class Capacity:
         return Search(self._models[key], Hardware(machine, STACKS[workload.stack], self._headroom))
 
     def fitting(self, machine: Machine, workload: Workload, pins: Pins) -> Candidate | None:
-        """The best strategy that fits, if one does."""
-        return self.search(machine, workload, pins).fitting(pins)
+        """The best strategy that fits, if one does. One that no trainer could launch is no answer, unless pinned."""
+        search = self.search(machine, workload, pins)
+        found = search.fitting(pins)
+        if found and found.refusal and search.needs_launchable and not refusal(search.model, Choices(**pins.given)):
+            return None
+        return found
 
     def fewest_devices(
         self,
@@ -122,7 +128,12 @@ def smallest_changes(graph: Graph, machine: Machine, workload: Workload, pins: P
     at_most = min(max(16 * machine.devices, 1024), MAX_DEVICES)
     if larger := capacity.fewest_devices(machine, workload, pins, more_than=machine.devices, at_most=at_most):
         found.append((f"{larger[0].devices:,} devices", larger[1]))
-    for ladder in _workload_changes(capacity.search(machine, workload, pins).model):
+    model = capacity.search(machine, workload, pins).model
+    may_chunk = bool(model.logits) and workload.loss != "chunked"
+    if may_chunk and (chunked := capacity.fitting(machine, workload.changed(_CHUNKED), pins)):
+        found.append(("--loss chunked", chunked))
+        may_chunk = False  # it is enough alone, so it says nothing of the other changes
+    for ladder in _workload_changes(model, may_chunk=may_chunk):
         for change in ladder:
             with suppress(Error):  # such as LoRA on a model with no layer to adapt
                 if candidate := capacity.fitting(machine, workload.changed(change), pins):
@@ -132,14 +143,13 @@ def smallest_changes(graph: Graph, machine: Machine, workload: Workload, pins: P
     return [f"{change:{width}}  {spell_seconds(best.seconds)} a step: {best.choices}" for change, best in found]
 
 
-def _workload_changes(model: Model) -> Iterator[list[dict[str, Any]]]:
+def _workload_changes(model: Model, *, may_chunk: bool) -> Iterator[list[dict[str, Any]]]:
     """For each kind of change, its forms from the mildest on. The first that fits is the one to name."""
     workload = model.workload
-    chunked: list[dict[str, Any]] = [{"loss": "chunked"}] if model.logits and workload.loss != "chunked" else []
-    yield chunked
+    losses = [{}, _CHUNKED] if may_chunk else [{}]
 
     def with_and_without_chunks(*changes: dict[str, Any]) -> list[dict[str, Any]]:
-        return [change | loss for change in changes for loss in ({}, *chunked)]
+        return [change | loss for change in changes for loss in losses]
 
     if workload.precision == "fp32":
         yield with_and_without_chunks({"precision": "mixed"})
