@@ -39,7 +39,8 @@ def test_the_two_references_agree_whole_and_on_pieces(name, data):
     graphs = [data.draw(strategies.layers(name)).graph()]
     graphs += data.draw(strategies.laid_out(name)) if name in strategies.COMPUTING else []
     with mock.patch.object(whole, "compute", in_both), mock.patch.object(pieces, "compute", in_both):
-        assert all(verify(graph).ok for graph in graphs)
+        # Each library draws dropout's masks from its own generator, so only the identity can be compared.
+        assert all(verify(graph, dropout=False).ok for graph in graphs)
 
 
 def run(layer, shape, module, **attrs):

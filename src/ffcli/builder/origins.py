@@ -120,7 +120,8 @@ class _Tracer:
 
     def _read_from(self, name: str, index: int) -> tuple[str, int] | None:
         """Follow one element of a tensor of sizes back to the `shape` node that it was computed from."""
-        pending, seen = [(name, index)], set()
+        pending = [(name, index)]
+        seen: set[tuple[str, int]] = set()
         while pending and len(seen) < MAX_FOLLOWED:
             if (element := pending.pop()) in seen:
                 continue

@@ -59,5 +59,3 @@ def _workload(
 
     with within("--headroom"):
         return WorkloadOptions(given, to_headroom(headroom))
-
-

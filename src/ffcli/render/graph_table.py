@@ -55,7 +55,8 @@ class GraphTable:
         # An export may have more tensors of sizes than of data.
         dtypes = Counter(t.dtype for t in types if t.value is None) or Counter(t.dtype for t in types)
         usual = dtypes.most_common(1)[0][0] if dtypes else None
-        yield from (paragraph(graph.name, "bold"), Facts(list(_facts(graph, usual))))
+        yield paragraph(graph.name, "bold")
+        yield Facts(list(_facts(graph, usual)))
         lines, names = list(self._lines()), Abbreviations(graph.symbols)
         table = Columns(_HEADERS, _Rows(self, usual, str).of(lines), right=("stage",), styles=_STYLES)
         if graph.symbols and not table.fits(options.max_width):

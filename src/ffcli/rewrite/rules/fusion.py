@@ -79,7 +79,8 @@ def _run_of(b: Builder, x: Value, node: Node) -> _Run | None:
 def _concats(b: Builder, operands: Sequence[Value], axis: int) -> Replacement:
     if any(x.type.shape is None for x in operands):
         return None
-    along, parts = axis_index(axis, operands[0].rank), []
+    along = axis_index(axis, operands[0].rank)
+    parts: list[Value] = []
     for x in operands:
         if x.op == "concat" and x.uses == 1 and axis_index(vars(x.node.op)["axis"], x.rank) == along:
             parts += map(b.value, x.node.operands)
