@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 #: The pages whose examples need the extras `torch` and `transformers`.
-NEEDING_TORCH = {"machines.md", "pytorch.md", "reading-pytorch.md", "training.md", "trainers.md", "walk-train.md"}
+NEEDING_TORCH = {"machines.md", "pytorch.md", "reading-pytorch.md", "walk-train.md"}
 
 
 def steps(page):

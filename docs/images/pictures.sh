@@ -5,6 +5,7 @@ cd "$(dirname "$0")"
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
 
+ffcli export-svg ../../examples/qwen3 --depth 1 -o qwen3.svg
 ffcli export-svg llama --depth 1 -o llama.svg
 ffcli export-svg gpt2 --depth 1 --title "" --no-legend --direction right -o gpt2-right.svg
 ffcli export-svg inception_v3 --focus inception_a.0 --sp-decomposition --color-by macs -o inception-sp.svg
