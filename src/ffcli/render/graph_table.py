@@ -64,7 +64,7 @@ class GraphTable:
         if graph.nodes:
             yield Group("", table, names)
         if legend := list(_legend(graph, graph.nodes if self.nodes is None else self.nodes)):
-            yield from ("", *(paragraph(text, "dim") for text in legend))
+            yield Group("", *(paragraph(text, "dim") for text in legend))
 
     def _lines(self) -> Iterator[Line]:
         def likeness(node: Node) -> Hashable:
