@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -169,9 +170,22 @@ class AppliedTransformersModule(AppliedModule):
         """Gather the weights, and have the first process write them as transformers does."""
         state = self.full_state_dict()
         if state:
-            super().save_pretrained(save_directory, state_dict=state, **options)
+            with self._listing(state.keys() - self.state_dict().keys()):
+                super().save_pretrained(save_directory, state_dict=state, **options)
         if self._process.world_size > 1:
             dist.barrier()
+
+    @contextmanager
+    def _listing(self, absent: Iterable[str]) -> Iterator[None]:
+        """peft saves only what a submodule's own `state_dict` names, so for a while it names other stages' tensors."""
+        places = [(self.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in absent]
+        for owner, attribute in places:
+            owner._parameters[attribute] = nn.Parameter(getattr(owner, attribute), requires_grad=False)
+        try:
+            yield
+        finally:
+            for owner, attribute in places:
+                owner._parameters.pop(attribute, None)
 
 
 def _check_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> None:

@@ -166,7 +166,8 @@ class ShardingMode(TorchFunctionMode):  # type: ignore[misc]
         scatter = self.sequence_parallel and term.ndim == 3 and term.shape[1] % self.degree(TENSOR) == 0
         total = DTensor.from_local(term, self.submeshes[TENSOR], [Partial()], grad_placements=[Replicate()])
         shard = _waited(total.redistribute(placements=[Shard(1) if scatter else Replicate()]).to_local())
-        return self.from_local(shard, Slicing(context, 1 if scatter else None))
+        # A copy, since autograd forbids writing to the view that `to_local` gives, and the module's code may do so.
+        return self.from_local(shard.clone(), Slicing(context, 1 if scatter else None))
 
     def resliced(self, x: Tensor, want: Slicing) -> Tensor:
         """The same tensor, redistributed to the wanted slicing."""
