@@ -1,5 +1,6 @@
 """ONNX's own operator tests, with their small inputs made constant."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -19,7 +20,7 @@ def as_array(value):
 
 
 def verdict(case):
-    proto, (inputs, outputs) = case.model, case.data_sets[0]
+    proto, (inputs, outputs) = copy.deepcopy(case.model), case.data_sets[0]  # other tests are given the same cases
     for value, array in zip(list(proto.graph.input), map(as_array, inputs), strict=False):
         if isinstance(array, np.ndarray) and array.size <= SMALL and value.type.HasField("tensor_type"):
             proto.graph.initializer.append(numpy_helper.from_array(array, value.name))
