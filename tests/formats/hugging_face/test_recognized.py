@@ -78,3 +78,10 @@ def test_a_class_with_no_built_in_is_traced_and_keeps_the_weights_that_it_does_n
         crossing = read_config(config | {"add_cross_attention": True}, {})
     plain = read_config(config, {})
     assert ffcli.summary(crossing).parameters - ffcli.summary(plain).parameters == 4 * 17 * 16 + 2 * 16
+
+
+def test_a_traced_model_with_no_stored_value_is_drawn_by_its_modules_names():
+    graph = read_config({"model_type": "convnext", "depths": [2, 2], "hidden_sizes": [8, 16], "num_stages": 2}, {})
+    for drawn in (graph, ffcli.load(ffcli.to_json(graph).encode())):
+        dot = ffcli.to_dot(drawn)
+        assert ">pwconv1<" in dot and ">linear_1<" not in dot

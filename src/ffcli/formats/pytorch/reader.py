@@ -41,6 +41,7 @@ from ffcli.formats.pytorch.stored import stored_op, tied_placeholders
 from ffcli.formats.pytorch.symbols import Symbols
 from ffcli.ir.dim import Expr
 from ffcli.ir.dtype import is_float
+from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import Graph, Node
 from ffcli.ir.names import Names
 from ffcli.ir.op import Op, make_op
@@ -77,7 +78,7 @@ def read_program(
     reader = _Reader(program, tensors, symbol_names or {}, strict)
     graph = reader.graph(name)
     reader.warn()
-    return replace(graph, values=values_of(dict(tensors)))
+    return replace(graph, values=values_of(dict(tensors)), metadata=FrozenMap({"exporter": "torch.export"}))
 
 
 @dataclass
