@@ -124,6 +124,16 @@ def test_mfu_counts_only_the_gradients_that_are_computed(trainable):
     assert record["throughput"]["mfu"] == pytest.approx(flops / record["step_seconds"] / record["machine"]["flops"])
 
 
+def test_mfu_leaves_out_the_keys_beyond_a_window():
+    def counted_flops(window):
+        settings = {"num_hidden_layers": 1, "sliding_window": window}
+        record = plan(ffcli.load("llama", settings=settings, dims={"batch": 1, "seq": 4096}), "a100:1").plan
+        return record["throughput"]["mfu"] * record["step_seconds"] * record["machine"]["flops"]
+
+    # Two products for each query, key and feature, and two more for each in the backward pass.
+    assert counted_flops(8192) - counted_flops(1024) == pytest.approx(2 * 6 * 4096 * (4096 - 1024) * 4096, rel=0.02)
+
+
 def test_a_node_with_no_rule_runs_as_copies_on_the_whole_batch(cli):
     declared = {"name": "noise", "shape": [8, 16], "dtype": "float32", "declared": True}
     nodes = [

@@ -11,11 +11,11 @@ from ffcli.costs.schedule import Peak
 from ffcli.costs.step import price_step
 from ffcli.errors import Error
 from ffcli.ir.dtype import is_integer
-from ffcli.ops.attention import Attending
+from ffcli.ops.attention import Attending, Attention
 from ffcli.ops.source import Input
 from ffcli.search.candidates import Candidate
 from ffcli.search.trainers import refusal
-from ffcli.step.model import Model
+from ffcli.step.model import Model, NodeKind
 from ffcli.step.step import Step
 
 
@@ -71,12 +71,19 @@ def _node_at(peak: Peak, step: Step) -> str | None:
     return step.pipeline.partition.counterparts(number)[peak.node]
 
 
+def _useful_macs(kind: NodeKind) -> float:
+    """By convention a query is counted with every key, causal or not. Under a sliding window, that is the window's."""
+    if isinstance(kind.op, Attention) and kind.op.causal and kind.op.window:
+        return kind.macs * min(1.0, kind.op.window / kind.operands[1].shape[-2])
+    return kind.macs
+
+
 def _throughput(model: Model, seconds: float, hardware: Hardware) -> dict[str, float | None]:
     """MFU counts the products of the forward and the backward pass, and no recomputation."""
     if not seconds:
         raise Error("a step takes no time on this machine: the model moves no data, and kernel_latency is 0")
     machine = hardware.machine
-    flops = 2 * sum(kind.macs * (1 + kind.backward_products) for kind in model.kinds)
+    flops = 2 * sum(_useful_macs(kind) * (1 + kind.backward_products) for kind in model.kinds)
     tokens = None
     if any(isinstance(kind.op, Attending) for kind in model.distinct_kinds):
         for node in model.graph.nodes:
