@@ -158,3 +158,12 @@ def test_an_operator_may_have_a_name_that_is_not_unicode(tmp_path):
 def test_a_formula_that_is_a_number_takes_the_type_of_its_constant(tmp_path, dtype, written):
     (path := tmp_path / "input").write_text(json.dumps(graph(node("y", "constant", value=["n - n"], dtype=dtype))))
     assert written in ffcli.to_json(ffcli.load(path))
+
+
+def test_saving_and_rewriting_add_no_constraints_on_sizes_that_depend_on_data():
+    target = node("target", "input", shape=[1], dtype="int64")
+    document = graph(target, node("y", "onnx", "x", "target", type="Expand", opset=20), shape=["n"])
+    first = ffcli.load(json.dumps(document).encode())
+    assert [constraint.symbols for constraint in first.constraints] == [{"n", "u0"}]
+    assert ffcli.load(ffcli.to_json(first).encode()).constraints == first.constraints
+    assert ffcli.simplify(first).constraints == first.constraints

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from itertools import islice
 
 from ffcli.builder.inference import Inference, check_arity, infer
 from ffcli.builder.lookups import LOOKUPS, rows_needed
@@ -13,7 +14,7 @@ from ffcli.builder.origins import trace
 from ffcli.builder.stated import Stated, reconcile
 from ffcli.errors import Error, LeaveOut, unknown
 from ffcli.ir.constraints import Condition
-from ffcli.ir.dim import at_most
+from ffcli.ir.dim import at_most, symbols
 from ffcli.ir.frozen import FrozenMap
 from ffcli.ir.graph import MAX_DEVICES, MAX_NODES, Graph, Mesh, Node, mesh_size
 from ffcli.ir.initializer import Initializer
@@ -99,12 +100,14 @@ class Assembler:
             self._check_name(name, self.nodes, "node")
             if spelt and spelt != op.name and inputs and (first := self.tensors.get(inputs[0])):
                 need_rank_of_alias(spelt, first.type.shape)
-            made = len(self.sizes.fresh_symbols)
+            made, assumed = len(self.sizes.fresh_symbols), len(self.sizes.constraints)
             op, inference = self._infer(op, inputs)
             if op.name in LOOKUPS:
                 self._require_rows(op, inputs)
             fresh = self.sizes.fresh_symbols[made:]
             tensors = self._outputs(name, inference.outputs, outputs, fresh)
+            if fresh:
+                self._forget_replaced(fresh, inference.outputs, tensors, assumed)
         except Error as error:
             self._explain(error, name, op, inputs, imported_as)
             return self._add_faulty(error, Node(name, op, tuple(inputs), (), scope, (), stage), outputs)
@@ -235,6 +238,21 @@ class Assembler:
             self._check_name(claim.name, tensors if claim.name in tensors else self.tensors, "tensor")
             tensors[claim.name] = reconcile(claim, inferred, fresh)
         return tuple(tensors.values())
+
+    def _forget_replaced(
+        self, fresh: Sequence[str], inferred: Sequence[TensorType], tensors: Sequence[Tensor], assumed: int
+    ) -> None:
+        """Drop what a rule demanded of its fresh symbols, where stated sizes have taken their place.
+
+        The first `assumed` constraints are from before the rule ran.
+        """
+        before = symbols(size for output in inferred for size in output.shape or ())
+        after = symbols(size for tensor in tensors for size in tensor.type.shape or ())
+        replaced = before.intersection(fresh) - after
+        constraints = self.sizes.constraints
+        for constraint in list(islice(reversed(constraints), len(constraints) - assumed)):
+            if constraint.symbols & replaced:
+                del constraints[constraint]
 
     def _add_weight(self, stem: str, spec: WeightSpec, weight: TensorType, scope: tuple[str, ...], stage: int) -> str:
         op = Weight(
