@@ -67,6 +67,20 @@ def test_a_weight_made_by_constant_of_shape_has_that_value(tmp_path):
     np.testing.assert_array_equal(read_weights(written(tmp_path / "m.onnx", model))["w"], np.full(W.shape, 0.5))
 
 
+@pytest.mark.parametrize("shape", [np.float16(W.shape), np.array(3), np.array([-1, 3])])
+def test_a_constant_of_shape_needs_sizes(tmp_path, shape):
+    model = product([numpy_helper.from_array(shape, "s")], [helper.make_node("ConstantOfShape", ["s"], ["w"])])
+    with pytest.raises(Error, match="not a list of sizes"):
+        read_weights(written(tmp_path / "m.onnx", model))["w"]
+
+
+def test_a_sparse_tensor_needs_a_list_of_indices(tmp_path):
+    elements, index = numpy_helper.from_array(np.float32([1]), "w"), numpy_helper.from_array(np.array(0))
+    model = product(sparse_initializer=[helper.make_sparse_tensor(elements, index, W.shape)])
+    with pytest.raises(Error, match="do not suit its shape"):
+        read_weights(written(tmp_path / "m.onnx", model))["w"]
+
+
 @pytest.mark.parametrize("location", ["../w.bin", "sub/../../w.bin", "..\\w.bin", "ABSOLUTE", "C:/w.bin", ""])
 def test_external_data_may_not_lie_outside_the_folder(tmp_path, location):
     W.tofile(tmp_path / "w.bin")

@@ -46,7 +46,7 @@ def _readers(data: Bytes, path: Path | None) -> Readers:
                     absent.setdefault(location, []).append(name)
     for node in nodes.everything:
         if node.op.kind == "ConstantOfShape" and node.inputs and node.inputs[0] in readers:
-            readers[node.outputs[0]] = partial(_fill, node.op, readers[node.inputs[0]])
+            readers[node.outputs[0]] = partial(_fill, node.outputs[0], node.op, readers[node.inputs[0]])
     if absent:
         count = counted(sum(map(len, absent.values())), "tensor")
         where = f"not beside {path.name}" if path else "not found for a model on standard input"
@@ -104,13 +104,16 @@ def _densify(sparse: SparseTensorProto, data: Bytes) -> Array:
             dense.flat[indices] = elements
         else:
             dense[tuple(indices.T)] = elements
-    except (IndexError, ValueError):
+    except (IndexError, TypeError, ValueError):
         raise corrupt(f"the indices of sparse tensor {quote(name)} do not suit its shape") from None
     return dense
 
 
-def _fill(op: Onnx, read_shape: Callable[[], Array]) -> Array:
+def _fill(name: str, op: Onnx, read_shape: Callable[[], Array]) -> Array:
     """Some files make their weights with ConstantOfShape."""
     tensor: Any = op.attributes["value"]["tensor"] if "value" in op.attributes else {"value": (0,), "dtype": "float32"}
     element = np.array(tensor["value"][0], float if is_float(tensor["dtype"]) else None)
-    return np.broadcast_to(element.astype(numpy_dtype(tensor["dtype"])), tuple(read_shape()))
+    try:
+        return np.broadcast_to(element.astype(numpy_dtype(tensor["dtype"])), tuple(read_shape()))
+    except (TypeError, ValueError):
+        raise corrupt(f"the shape of ConstantOfShape {quote(name)} is not a list of sizes") from None
