@@ -87,7 +87,11 @@ def check_constraint(path):
 
 
 def _evaluated(comparison, sizes):
-    return eval(ast.unparse(comparison), {"__builtins__": {"min": min, "max": max}}, dict(sizes))
+    for part in ast.walk(comparison):
+        if isinstance(part, ast.Constant):
+            part.value = int(part.value)  # `1e20` is an integer to ffcli, and Python's floats would round sums with it
+    code = compile(ast.Expression(comparison), "constraint", "eval")
+    return eval(code, {"__builtins__": {"min": min, "max": max}}, dict(sizes))
 
 
 def _binds(graph, sizes):
