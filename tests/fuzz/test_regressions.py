@@ -160,10 +160,11 @@ def test_a_formula_that_is_a_number_takes_the_type_of_its_constant(tmp_path, dty
     assert written in ffcli.to_json(ffcli.load(path))
 
 
-def test_saving_and_rewriting_add_no_constraints_on_sizes_that_depend_on_data():
+@pytest.mark.parametrize(("size", "constrained"), [("n", [{"n", "u0"}]), (3, [])])
+def test_saving_and_rewriting_add_no_constraints_on_sizes_that_depend_on_data(size, constrained):
     target = node("target", "input", shape=[1], dtype="int64")
-    document = graph(target, node("y", "onnx", "x", "target", type="Expand", opset=20), shape=["n"])
+    document = graph(target, node("y", "onnx", "x", "target", type="Expand", opset=20), shape=[size])
     first = ffcli.load(json.dumps(document).encode())
-    assert [constraint.symbols for constraint in first.constraints] == [{"n", "u0"}]
+    assert [constraint.symbols for constraint in first.constraints] == constrained
     assert ffcli.load(ffcli.to_json(first).encode()).constraints == first.constraints
     assert ffcli.simplify(first).constraints == first.constraints

@@ -107,7 +107,7 @@ class Assembler:
             fresh = self.sizes.fresh_symbols[made:]
             tensors = self._outputs(name, inference.outputs, outputs, fresh)
             if fresh:
-                self._forget_replaced(fresh, inference.outputs, tensors, assumed)
+                self._forget_unused(fresh, tensors, assumed)
         except Error as error:
             self._explain(error, name, op, inputs, imported_as)
             return self._add_faulty(error, Node(name, op, tuple(inputs), (), scope, (), stage), outputs)
@@ -239,19 +239,19 @@ class Assembler:
             tensors[claim.name] = reconcile(claim, inferred, fresh)
         return tuple(tensors.values())
 
-    def _forget_replaced(
-        self, fresh: Sequence[str], inferred: Sequence[TensorType], tensors: Sequence[Tensor], assumed: int
-    ) -> None:
-        """Drop what a rule demanded of its fresh symbols, where stated sizes have taken their place.
+    def _forget_unused(self, fresh: Sequence[str], tensors: Sequence[Tensor], assumed: int) -> None:
+        """Drop what a rule demanded of fresh symbols that no output has, as when a stated size took their place.
 
         The first `assumed` constraints are from before the rule ran.
         """
-        before = symbols(size for output in inferred for size in output.shape or ())
-        after = symbols(size for tensor in tensors for size in tensor.type.shape or ())
-        replaced = before.intersection(fresh) - after
+        unused = set(fresh)
+        for output in (tensor.type for tensor in tensors):
+            if output.contents:  # a sequence may have them in its length or in any item
+                return
+            unused -= symbols(output.shape or ()) | symbols(output.value or ())
         constraints = self.sizes.constraints
         for constraint in list(islice(reversed(constraints), len(constraints) - assumed)):
-            if constraint.symbols & replaced:
+            if constraint.symbols & unused:
                 del constraints[constraint]
 
     def _add_weight(self, stem: str, spec: WeightSpec, weight: TensorType, scope: tuple[str, ...], stage: int) -> str:
