@@ -67,10 +67,14 @@ def test_a_weight_made_by_constant_of_shape_has_that_value(tmp_path):
     np.testing.assert_array_equal(read_weights(written(tmp_path / "m.onnx", model))["w"], np.full(W.shape, 0.5))
 
 
-@pytest.mark.parametrize("shape", [np.float16(W.shape), np.array(3), np.array([-1, 3])])
-def test_a_constant_of_shape_needs_sizes(tmp_path, shape):
-    model = product([numpy_helper.from_array(shape, "s")], [helper.make_node("ConstantOfShape", ["s"], ["w"])])
-    with pytest.raises(Error, match="not a list of sizes"):
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [(np.float16(W.shape), {}), (np.array(3), {}), (np.array([-1, 3]), {}), (np.array(W.shape), {"value": [1, 2]})],
+)
+def test_a_constant_of_shape_needs_sizes_and_a_number(tmp_path, shape, attributes):
+    fill = helper.make_node("ConstantOfShape", ["s"], ["w"], **attributes)
+    model = product([numpy_helper.from_array(shape, "s")], [fill])
+    with pytest.raises(Error, match="needs a list of sizes, and a tensor of one number"):
         read_weights(written(tmp_path / "m.onnx", model))["w"]
 
 

@@ -111,9 +111,10 @@ def _densify(sparse: SparseTensorProto, data: Bytes) -> Array:
 
 def _fill(name: str, op: Onnx, read_shape: Callable[[], Array]) -> Array:
     """Some files make their weights with ConstantOfShape."""
-    tensor: Any = op.attributes["value"]["tensor"] if "value" in op.attributes else {"value": (0,), "dtype": "float32"}
-    element = np.array(tensor["value"][0], float if is_float(tensor["dtype"]) else None)
+    filler: Any = op.attributes.get("value") or {"tensor": {"value": (0,), "dtype": "float32"}}
     try:
+        tensor = filler["tensor"]
+        element = np.array(tensor["value"][0], float if is_float(tensor["dtype"]) else None)
         return np.broadcast_to(element.astype(numpy_dtype(tensor["dtype"])), tuple(read_shape()))
-    except (TypeError, ValueError):
-        raise corrupt(f"the shape of ConstantOfShape {quote(name)} is not a list of sizes") from None
+    except (LookupError, TypeError, ValueError):
+        raise corrupt(f"ConstantOfShape {quote(name)} needs a list of sizes, and a tensor of one number") from None
