@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from ffcli.builder.binding import bind
@@ -109,7 +109,8 @@ class Sizing:
         return self._bound[key]
 
     def _search(self, wishes: Sequence[Condition], floors: Mapping[str, int]) -> dict[str, int] | None:
-        constraints = [c for c in dict.fromkeys(wishes) if c.symbols and c.symbols <= set(self.names)]
+        names = set(self.names)
+        constraints = [c for c in dict.fromkeys(wishes) if c.symbols and c.symbols <= names]
         try:
             constraints, formulas = _eliminated(constraints)
         except Error:  # a division by zero
@@ -179,24 +180,34 @@ def _mask_lengths(graph: Graph, names: Sequence[str]) -> Iterator[Constraint]:
 def _eliminated(constraints: Sequence[Condition]) -> tuple[list[Condition], dict[str, Dim]]:
     """The constraints without the symbols that an equation gives outright, and the formula for each of those."""
     formulas: dict[str, Dim] = {}
-    pending = list(constraints)
-    for index in range(len(pending)):
-        equation = pending[index].substitute(formulas)
-        if isinstance(equation, Constraint) and equation.relation == "==" and (values := _definition(equation)):
-            formulas = {name: substitute(formula, values) for name, formula in formulas.items()} | values
-    return [constraint.substitute(formulas) for constraint in pending] if formulas else pending, formulas
+    # For each symbol, those whose formulas have it.
+    users: defaultdict[str, set[str]] = defaultdict(set)
+    for constraint in constraints:
+        if not (definitions := _definitions(constraint.substitute(formulas))):
+            continue
+        # Taking the least used symbol keeps a long chain of equations from rewriting every formula at each link.
+        name = min(definitions, key=lambda name: len(users[name]))
+        formulas[name] = symbol(name)
+        for user in {name, *users.pop(name)}:
+            formulas[user] = substitute(formulas[user], {name: definitions[name]})
+            for part in symbols([formulas[user]]):
+                users[part].add(user)
+    return [constraint.substitute(formulas) if formulas else constraint for constraint in constraints], formulas
 
 
-def _definition(equation: Constraint) -> dict[str, Dim]:
-    """The symbol that an equation gives a formula which cannot be negative, as `total == past + seq` does."""
-    gap = equation.left - equation.right
+def _definitions(condition: Condition) -> dict[str, Dim]:
+    """Each symbol that an equation gives a formula which cannot be negative, as `total == past + seq` does."""
+    if not isinstance(condition, Constraint) or condition.relation != "==":
+        return {}
+    found: dict[str, Dim] = {}
+    gap = condition.left - condition.right
     for monomial, coefficient in terms(gap):
         if len(monomial) == 1 and monomial[0].kind == "symbol":
             name = monomial[0].text
             formula = exact_quotient(coefficient * symbol(name) - gap, coefficient)
             if formula is not None and name not in symbols([formula]) and at_most(0, formula):
-                return {name: formula}
-    return {}
+                found[name] = formula
+    return found
 
 
 def _groups(names: Sequence[str], constraints: Sequence[Condition]) -> Iterator[dict[str, list[Condition]]]:

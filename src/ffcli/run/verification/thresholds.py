@@ -69,7 +69,7 @@ def size_thresholds(graph: Graph) -> list[Threshold]:
                     found.setdefault((size, abs(count)), threshold)
         for node in needed(graph, graph.outputs):
             counts = [abs(x) for x in _in_subgraphs(graph, node) if isinstance(x, int) and 1 < abs(x) < _UNLIMITED]
-            for size, count in itertools.product(map(symbol, graph.symbols), counts):
+            for size, count in itertools.product(map(symbol, graph.symbols), counts) if counts else ():
                 found.setdefault((size, count), Threshold(size, count, node.name, certain=False, switches=True))
     return list(found.values())
 
