@@ -38,7 +38,7 @@ def _tensors(program: Program, sizes: dict[str, int]) -> tuple[dict[str, Any], d
     stages: dict[str, set[int]] = {name: set() for name in model.info}
     read: dict[str, dict[Layout, None]] = {name: {} for name in model.info}
     for node_id, (node, layouts) in enumerate(zip(model.nodes, program.sharding.nodes, strict=True)):
-        stage = step.pipeline.stage_of[step.pipeline.partition.segment_of[node_id]] if step else 0
+        stage = step.pipeline.stage_of_node(node_id) if step else 0
         for name in (*node.operands, *(tensor.name for tensor in node.outputs)):
             stages[name].add(stage)
         for name, layout in zip(node.operands, layouts.inputs, strict=True):

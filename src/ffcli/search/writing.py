@@ -25,7 +25,7 @@ def parallel_graph(step: Step) -> Graph:
 class _Writer:
     def __init__(self, step: Step) -> None:
         self.step, self.model, self.sharding, self.mesh = step, step.model, step.sharding, step.mesh
-        self.partition = step.pipeline.partition
+        self.partition, self._stage = step.pipeline.partition, step.pipeline.stage_of_node
         self.assembler = Assembler(self.mesh.axes)
         self.assembler.names.reserve([*self.model.graph.tensors, *(node.name for node in self.model.graph.nodes)])
         #: The name and the layout of each tensor of the model, as it is made or stored.
@@ -46,9 +46,6 @@ class _Writer:
                 self._add_source(node)
         built = self.assembler.finish(model.graph.name, model.graph.outputs)
         return replace(model.graph, nodes=built.nodes, mesh=built.mesh, constraints=built.constraints)
-
-    def _stage(self, node_id: int) -> int:
-        return self.step.pipeline.stage_of[self.partition.segment_of[node_id]]
 
     def _add_source(self, node: Node) -> None:
         """A source is in the first stage that reads it. A weight is at once put as it is stored."""

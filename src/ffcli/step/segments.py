@@ -176,6 +176,10 @@ class Pipeline:
         self.stage_of = stage_of
         self.stage_count = max(stage_of) + 1
 
+    def stage_of_node(self, node_id: int) -> int:
+        """The stage that runs one of the model's nodes."""
+        return self.stage_of[self.partition.segment_of[node_id]]
+
     @cached_property
     def transfers(self) -> list[Transfer]:
         """In a chain a tensor is handed on from stage to stage. A branch's goes straight to its readers."""

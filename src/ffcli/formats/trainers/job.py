@@ -53,9 +53,7 @@ class Job:
             self.heads, self.length = model.info[query].shape[-3:-1]
             self.key_heads = model.info[key].shape[-3]
 
-        def stage_of(node_id: int) -> int:
-            return step.pipeline.stage_of[step.pipeline.partition.segment_of[node_id]]
-
+        stage_of = step.pipeline.stage_of_node
         #: How many layers each stage has, and whether any layer is in two.
         self.layers = [0] * self.choices.pipeline * self.choices.interleave
         self.cuts_layers = False

@@ -86,7 +86,7 @@ def _readers(step: Step) -> dict[str, list[tuple[int, int | None]]]:
             weights = {w: flipped != flips for x in node.operands for w, flipped in made_of.get(x, {}).items()}
             made_of.update((tensor.name, weights) for tensor in node.outputs)
             continue
-        stage = pipeline.stage_of[pipeline.partition.segment_of[node_id]]
+        stage = pipeline.stage_of_node(node_id)
         for name, layout in zip(node.operands, step.sharding.nodes[node_id].inputs, strict=True):
             dim = next((layout.roles[axis] for axis in step.mesh.of(TENSOR) if axis in layout.roles), None)
             for weight, flipped in made_of.get(name, {}).items():
