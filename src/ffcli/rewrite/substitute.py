@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ffcli.errors import Error, unknown
 from ffcli.ir.graph import Graph
+from ffcli.ops.source import Weight
 from ffcli.rewrite.catalogue import Catalogue
 from ffcli.rewrite.draft import Draft
 from ffcli.rewrite.engine import Engine, Site
@@ -28,6 +30,13 @@ class Outcome(NamedTuple):
 def substitute(graph: Graph, rules: str | Sequence[str], at: str | None = None) -> Graph:
     """Apply built-in rules, by name or by group: until none applies, or at the one match that holds the node `at`."""
     return apply_rules(graph, Catalogue().select([rules] if isinstance(rules, str) else rules), at).graph
+
+
+def with_lost_weights(rewritten: Graph, original: Graph) -> Graph:
+    """Put back the weights that rewrites swept away as dead code. They are parameters still, and take memory."""
+    weights = (node for node in original.nodes if isinstance(node.op, Weight))
+    lost = [node for node in weights if node.outputs[0].name not in rewritten.tensors]
+    return replace(rewritten, nodes=(*rewritten.nodes, *lost))
 
 
 def find_sites(graph: Graph, rules: Sequence[Rule], at: str | None = None) -> list[Site]:

@@ -17,11 +17,10 @@ from ffcli.ir.graph import Graph, Node
 from ffcli.ir.op import Op, make_op
 from ffcli.ops.attention import Attention
 from ffcli.ops.norm import BatchNorm
-from ffcli.ops.source import Weight
 from ffcli.parallel.routes import PADDED, is_padded_weight
 from ffcli.rewrite.catalogue import Catalogue
 from ffcli.rewrite.decompose import decompose_ops
-from ffcli.rewrite.substitute import apply_rules, substitute
+from ffcli.rewrite.substitute import apply_rules, substitute, with_lost_weights
 from ffcli.step.model import Model
 from ffcli.step.reading import strip
 from ffcli.step.roles import UNPADDED, before_unpadding, head_of, stays_whole
@@ -57,14 +56,7 @@ def prepared(model: Graph, *, splits_batch: bool) -> Graph:
     # A batch norm needs the whole batch. Its parts do not, and splitting them gives synchronized batch norm.
     if splits_batch and any(isinstance(node.op, BatchNorm) and node.op.statistics == "batch" for node in graph.nodes):
         graph = decompose_ops(graph, only=["batch_norm"])
-    return replace(graph, nodes=(*graph.nodes, *_lost_weights(model, graph)), axis_names=model.axis_names)
-
-
-def _lost_weights(model: Graph, rewritten: Graph) -> Iterator[Node]:
-    """The weights that rewrites swept away as dead code. They are the model's parameters still, and take memory."""
-    for node in model.nodes:
-        if isinstance(node.op, Weight) and node.outputs[0].name not in rewritten.tensors:
-            yield node
+    return replace(with_lost_weights(graph, model), axis_names=model.axis_names)
 
 
 def _is_in_layers(graph: Graph) -> bool:
@@ -97,8 +89,7 @@ def rewritten(graph: Graph, *, has_tensor_axis: bool) -> Iterator[Rewritten]:
             continue  # it would undo what `prepared` did
         outcome = apply_rules(graph, catalogue.select([name]))
         if outcome.applied:
-            nodes = (*outcome.graph.nodes, *_lost_weights(graph, outcome.graph))
-            yield Rewritten(name, replace(outcome.graph, nodes=nodes, axis_names=graph.axis_names))
+            yield Rewritten(name, replace(with_lost_weights(outcome.graph, graph), axis_names=graph.axis_names))
 
 
 class Adaptation(NamedTuple):

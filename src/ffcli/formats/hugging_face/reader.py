@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,7 +11,6 @@ from ffcli.formats.hugging_face.built_in import NoBuiltIn, build_from_config, is
 from ffcli.formats.json_text import parse_json
 from ffcli.ir.dim import Dim
 from ffcli.ir.graph import Graph
-from ffcli.ops.source import Weight
 
 
 def read_config(
@@ -52,11 +50,7 @@ def _json_or_null(value: object) -> object:
 def _traced(document: Mapping[str, Any], settings: Mapping[str, Any], dims: Mapping[str, Dim]) -> Graph:
     """The trace, with its norms, rotary embeddings, attention and experts each one operator, as in a built-in."""
     from ffcli.formats.hugging_face.tracing import trace_config
-    from ffcli.rewrite.substitute import substitute
+    from ffcli.rewrite.substitute import substitute, with_lost_weights
 
     traced = trace_config(document, settings, dims)
-    graph = substitute(traced, "recognize")
-    # A rewrite drops the weights that nothing reads, but they are parameters all the same.
-    weights = [node for node in traced.nodes if isinstance(node.op, Weight)]
-    dropped = [node for node in weights if node.outputs[0].name not in graph.tensors]
-    return replace(graph, nodes=(*graph.nodes, *dropped))
+    return with_lost_weights(substitute(traced, "recognize"), traced)
