@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from ffcli.errors import CannotRun, Error
@@ -19,7 +20,14 @@ from ffcli.ops.source import Input
 from ffcli.run.budget import check_budget, effort, elements
 from ffcli.run.inputs.drawing import Draw
 from ffcli.run.inputs.sizing import USUAL_FLOOR, Sizing
-from ffcli.run.verification.thresholds import Threshold, highest_branch, magnitudes, position_symbols, size_thresholds
+from ffcli.run.verification.thresholds import (
+    Magnitude,
+    Threshold,
+    highest_branch,
+    magnitudes,
+    position_symbols,
+    size_thresholds,
+)
 from ffcli.text import listing, quote
 
 #: The effort that any one run may take beside the first, which is a few seconds' worth.
@@ -60,6 +68,7 @@ class Trials:
 
     def __init__(self, graphs: Sequence[Graph]) -> None:
         self._graphs, self.sizing = graphs, Sizing(graphs)
+        self._free = frozenset(self.sizing.names)
         self.first = Trial(self.sizing.smallest())
         self.notes: list[str] = []
         self._chosen = [self.first]
@@ -101,12 +110,16 @@ class Trials:
 
         A unit behind a ReLU, or an expert, may be active for few inputs, and a sum may seldom lie between two bounds.
         """
-        ours, theirs = map(magnitudes, self._graphs)
-        bounds = _highest(each.size for each in ours ^ theirs if not each.of_integers)
+        bounds = _highest(each.size for each in self._unshared_magnitudes if not each.of_integers)
         scales = itertools.cycle([1.0, 1 / 8, *(bound / 4 for bound in bounds)])
         count = min(_MOST_DRAWS, int(ALLOWANCE / 4 / effort(self.sizing.bind(self.first.dims))))
         for scale in itertools.islice(scales, count):
             yield self._next(self.first.dims, Draw(scale=scale))
+
+    @cached_property
+    def _unshared_magnitudes(self) -> set[Magnitude]:
+        ours, theirs = map(magnitudes, self._graphs)
+        return ours ^ theirs
 
     def _next(self, dims: Mapping[str, int], draw: Draw | None = None, *, needed: bool = False) -> Trial:
         self._chosen.append(Trial(dims, (draw or Draw())._replace(number=len(self._chosen)), needed))
@@ -130,14 +143,14 @@ class Trials:
         """Sizes past the models' thresholds, sizes right at those that switch a branch, and a long sequence."""
         each = [size_thresholds(graph) for graph in self._graphs]
         shared = set.intersection(*({threshold.limit for threshold in own} for own in each))
-        thresholds = [t for own in each for t in own if t.size != 0 and symbols([t.size]) <= set(self.sizing.names)]
+        thresholds = [t for own in each for t in own if t.size != 0 and symbols([t.size]) <= self._free]
         yield from self._past(thresholds, shared)
         switches = sorted((t for t in thresholds if t.switches), key=lambda t: (t.limit in shared, t.limit))
         for threshold in switches[:_MOST_SWITCHES]:
             for length in (threshold.limit, threshold.limit + 1):
                 yield from self._at(self._floors(length, symbols([threshold.size])))
         positions = frozenset().union(*(names for g in self._graphs for names in position_symbols(g).values()))
-        for length in _LONG if (lengths := (positions - self._batch) & set(self.sizing.names)) else ():
+        for length in _LONG if (lengths := (positions - self._batch) & self._free) else ():
             if any(min(trial.dims[name] for name in lengths) >= length for trial in self._chosen):
                 break
             yield from self._at(self._floors(length, lengths))
@@ -151,7 +164,7 @@ class Trials:
                 continue
             dims = self.sizing.from_floors(self._floors(reaches[threshold], symbols([threshold.size])))
             if dims is None or not _passes(dims, threshold):  # another symbol may have to be at least as large
-                dims = self.sizing.from_floors(self._floors(reaches[threshold], frozenset(self.sizing.names)))
+                dims = self.sizing.from_floors(self._floors(reaches[threshold], self._free))
             if dims is None or not _passes(dims, threshold, margin=0) or any(t.dims == dims for t in self._chosen):
                 continue  # the models' constraints keep it out of reach
             if threshold.certain and threshold.limit not in shared:
@@ -207,12 +220,11 @@ class Trials:
 
     def _past_magnitudes(self, *, with_shared: bool) -> Iterator[Draw]:
         """Inputs past the bounds that only one model has, and perhaps past the highest comparison in either."""
-        ours, theirs = map(magnitudes, self._graphs)
         if any(is_integer(tensor.dtype) for tensor in self._inputs):
-            for size in _highest(each.size for each in ours ^ theirs if each.of_integers):
+            for size in _highest(each.size for each in self._unshared_magnitudes if each.of_integers):
                 yield Draw(reach=4 * int(size))
         if any(is_float(tensor.dtype) for tensor in self._inputs):
-            bounds = _highest(each.size for each in ours ^ theirs if not each.of_integers)
+            bounds = _highest(each.size for each in self._unshared_magnitudes if not each.of_integers)
             if with_shared and (branch := max(map(highest_branch, self._graphs))) > max([_LARGE, *bounds]):
                 bounds.append(2 * branch)
             yield from (Draw(scale=bound if bound > _LARGE else bound**2) for bound in bounds)
