@@ -207,10 +207,11 @@ def test_a_link_a_reload_and_back_all_lead_to_the_same_view(show, llama):
         lambda: page.get_by_role("button", name="self_attn", expanded=True).locator(".handle").click(),
         lambda: page.select_option("#nesting", "sp"),
     ]
-    seen = [(page.url, state(page))]
+    # Playwright learns `page.url` from an event, which may come after the step has returned.
+    seen = [(page.evaluate("location.href"), state(page))]
     for step in steps:
         step()
-        seen.append((page.url, state(page)))
+        seen.append((page.evaluate("location.href"), state(page)))
     assert len({url for url, _ in seen}) == len(seen)
     page.reload()
     for _, before in reversed(seen[1:]):
